@@ -1,0 +1,54 @@
+"""Compressed, checked shards for PyTorch data that has outgrown RAM."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .conversion.run import convert
+    from .errors import CorruptStoreError, ShardstoreError, SourceError
+    from .record import Record
+    from .store.reader import Store, open
+    from .store.writer import Writer
+    from .stream.dataset import ShardDataset
+    from .train.closure import FullBatch
+    from .train.gathering import gather
+
+__all__ = [
+    "CorruptStoreError",
+    "FullBatch",
+    "Record",
+    "ShardDataset",
+    "ShardstoreError",
+    "SourceError",
+    "Store",
+    "Writer",
+    "convert",
+    "gather",
+    "open",
+]
+
+# Loaded on first use, so that the command line and converter workers start without torch.
+_HOMES = {
+    "CorruptStoreError": "errors",
+    "FullBatch": "train.closure",
+    "Record": "record",
+    "ShardDataset": "stream.dataset",
+    "ShardstoreError": "errors",
+    "SourceError": "errors",
+    "Store": "store.reader",
+    "Writer": "store.writer",
+    "convert": "conversion.run",
+    "gather": "train.gathering",
+    "open": "store.reader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardstore' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"shardstore.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

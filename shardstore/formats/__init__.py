@@ -1,0 +1,1 @@
+"""Columns to one checked shard and back."""

@@ -1,0 +1,166 @@
+"""Stand-ins for objects and classes that a file names and that are never imported."""
+
+import copy
+import copyreg
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+
+@dataclass
+class Origin:
+    """What pickle needs, besides the attributes, to make the real object again."""
+
+    name: str = ""  # "module.QualifiedName"
+    how: str = "new"  # "new": cls.__new__(cls, *args); "call": cls(*args); a builtin's name: base.__new__(cls, *args)
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    arg_names: tuple[str, ...] = ()  # a namedtuple's fields, where they are known
+    slots: tuple[str, ...] | None = None  # the attributes that were slots
+    state: Any = None  # a state that is not a set of attributes
+    items: list[Any] | dict[Any, Any] | None = None  # the contents of a list or dict subclass
+
+
+class Record:
+    """An object whose class was not given: it has the same attributes, and `to(device)`.
+
+    One that was a dict, list or namedtuple can also be indexed and iterated.
+
+    >>> Record(label=3).label
+    3
+    """
+
+    __slots__ = ("__dict__", "__origin__", "__weakref__")
+    __origin__: Origin
+
+    def __init__(self, /, **attributes: Any) -> None:
+        self.__origin__ = Origin("shardstore.Record")
+        vars(self).update(attributes)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Record":
+        """Return a copy with `.to(...)` applied to every tensor and graph in it."""
+        return map_movable(self, lambda value: value.to(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        origin = self.__origin__
+        if name in origin.arg_names:
+            return origin.args[origin.arg_names.index(name)]
+        if isinstance(origin.items, dict) and name in ("keys", "values", "items", "get"):
+            return getattr(origin.items, name)
+        raise AttributeError(
+            f"this Record stands in for {origin.name} and has no attribute {name!r} (it has {list(vars(self))}). "
+            "For methods and properties, pass the class: shardstore.open(url, classes=[...])."
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return _contents(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_contents(self))
+
+    def __len__(self) -> int:
+        return len(_contents(self))
+
+    def __bool__(self) -> bool:
+        return self.__origin__.items is None or bool(self.__origin__.items)
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        origin = self.__origin__
+        unnamed = [*origin.args, *(part for part in (origin.items, origin.state) if part is not None)]
+        parts = [*map(reprlib.repr, unnamed), *(f"{key}={reprlib.repr(value)}" for key, value in vars(self).items())]
+        return f"Record[{origin.name}]({', '.join(parts)})"
+
+
+def _contents(record: Record) -> Any:
+    origin = record.__origin__
+    if origin.items is not None:
+        return origin.items
+    if origin.args:
+        return origin.args[0] if origin.how == "tuple" else origin.args
+    raise TypeError(
+        f"this Record stands in for {origin.name} and holds attributes, not items. "
+        "For the class's own methods, pass it: shardstore.open(url, classes=[...])."
+    )
+
+
+def new_record(origin: Origin) -> Record:
+    """Return a Record without attributes."""
+    record = Record.__new__(Record)
+    record.__origin__ = origin
+    return record
+
+
+def absorb_state(record: Record, state: Any) -> None:
+    """Take in a pickled state: as attributes where it is made of names, and otherwise as it is."""
+
+    def named(part: Any) -> bool:
+        return type(part) is dict and bool(part) and all(type(key) is str for key in part)
+
+    if named(state):
+        vars(record).update(state)
+    elif (
+        type(state) is tuple
+        and len(state) == 2
+        and named(state[1])
+        and (state[0] is None or (named(state[0]) and state[0].keys().isdisjoint(state[1])))
+    ):
+        vars(record).update(state[0] or {}, **state[1])
+        record.__origin__.slots = tuple(state[1])
+    else:
+        record.__origin__.state = state
+
+
+class Placeholder(type):
+    """Stands in for a class or function that occurs as a value. `stored_name` is its dotted name."""
+
+    stored_name: str
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{cls.stored_name} was stored by name only. Pass it: shardstore.open(url, classes=[...]).")
+
+    def __repr__(cls) -> str:
+        return f"<placeholder for {cls.stored_name}>"
+
+
+@lru_cache(maxsize=4096)
+def placeholder(name: str) -> Placeholder:
+    """Return the stand-in for the class or function with this dotted name."""
+    return Placeholder("Placeholder", (), {"stored_name": name})
+
+
+copyreg.pickle(Placeholder, lambda cls: (placeholder, (cls.stored_name,)))
+
+
+def map_movable(tree: Any, move: Callable[[Any], Any]) -> Any:
+    """Copy a tree, applying `move` to whatever has a `to` method (tensors, graphs) and is no Record."""
+    done: dict[int, Any] = {}
+
+    def visit(value: Any) -> Any:
+        if id(value) in done:
+            return done[id(value)]
+        if not isinstance(value, Record | type) and callable(getattr(type(value), "to", None)):
+            # PyG moves a graph in place; a shallow copy leaves the original where it is.
+            result = done[id(value)] = move(copy.copy(value) if hasattr(value, "stores") else value)
+        elif isinstance(value, tuple):
+            moved = [visit(item) for item in value]
+            changed = any(new is not old for new, old in zip(moved, value))
+            result = tuple.__new__(type(value), moved) if changed else value
+        elif isinstance(value, dict | list | Record | Origin):
+            result = done[id(value)] = copy.copy(value)
+            if isinstance(value, dict | list):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    result[key] = visit(item)
+            else:
+                vars(result).update({key: visit(item) for key, item in vars(value).items()})
+                if isinstance(value, Record):
+                    result.__origin__ = visit(value.__origin__)
+        else:
+            result = value
+        return result
+
+    return visit(tree)

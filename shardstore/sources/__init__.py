@@ -1,0 +1,1 @@
+"""Legacy files to objects, without running any code that they name."""

@@ -1,0 +1,1 @@
+"""A manifest and its shards: committing, opening and reading."""

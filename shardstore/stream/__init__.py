@@ -1,0 +1,1 @@
+"""A plan to batches, in bounded memory."""

@@ -1,0 +1,1 @@
+"""Exact results over all samples and all ranks."""

@@ -1,0 +1,173 @@
+"""Objects of any class: taken apart as pickle would, and restored when the user gives the class."""
+
+import builtins
+import copyreg
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from .. import adapters
+from ..errors import SourceError
+from ..record import Origin, Placeholder, Record, absorb_state, new_record
+from ..values import Foreign, TensorData
+from .plain import SPELLINGS
+
+MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", defaultdict: "defaultdict", Counter: "counter"}
+SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", deque: "deque"}
+SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
+
+_LIGHT = {
+    *(type(None), bool, float, complex, slice, np.ndarray, np.memmap, TensorData, Foreign, Record),
+    *MAPPINGS,
+    *SEQUENCES,
+    *SETS,
+    *SPELLINGS,
+}
+
+# Types that come back as themselves where they occur as values, as a defaultdict's factory does.
+_HARMLESS = {
+    f"{cls.__module__}.{cls.__qualname__}": cls
+    for cls in (
+        *(object, bool, float, complex, slice, np.ndarray),
+        *MAPPINGS,
+        *SEQUENCES,
+        *SETS,
+        *SPELLINGS,
+        *np.sctypeDict.values(),
+    )
+}
+
+
+def is_code(value: Any) -> bool:
+    """Whether a value is a class or function, of which only the name is stored."""
+    return isinstance(value, type | FunctionType | BuiltinFunctionType)
+
+
+def name_of(code: Any) -> str:
+    """Return the dotted name under which a class or function is stored."""
+    if isinstance(code, Placeholder):
+        return code.stored_name
+    if not isinstance(code, type):
+        bound = getattr(code, "__self__", None)
+        if "<" in code.__qualname__ or not (bound is None or isinstance(bound, type(builtins))):
+            raise SourceError(f"the function {code.__qualname__} is code, which a store never holds. Leave it out.")
+    return f"{code.__module__}.{code.__qualname__}"
+
+
+def lighten(value: Any) -> Any:
+    """Return a value as a builtin, an array, a TensorData, a Foreign or a Record. Its parts stay as they are."""
+    if type(value) in _LIGHT or is_code(value) or isinstance(value, np.generic):
+        return value
+    light = adapters.take_apart(value)
+    return _to_record(value) if light is None else light
+
+
+def _to_record(value: Any) -> Record:
+    cls = type(value)
+    refusal = f"a {name_of(cls)} cannot be stored"
+    advice = "Turn it into arrays or plain values first, or leave it out."
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception as error:
+        raise SourceError(f"{refusal} ({error}). {advice}") from error
+    maker, args, state, listed, mapped = (*reduced, None, None, None)[:5] if type(reduced) is tuple else [None] * 5
+    if isinstance(value, enum.Enum):
+        origin = Origin(name_of(cls), "call", (value.value,))
+    elif maker is copyreg.__newobj__:  # type: ignore[attr-defined]
+        origin = Origin(name_of(args[0]), "new", args[1:])
+    elif maker is copyreg.__newobj_ex__:  # type: ignore[attr-defined]
+        origin = Origin(name_of(args[0]), "new", args[1], args[2])
+    elif isinstance(maker, type):
+        origin = Origin(name_of(maker), "call", args)
+    elif cls.__base__ and all(_is_pure_python(base) for base in cls.__mro__[:-1]):
+        # Its own recipe needs a function, but all that it holds is in its attributes.
+        origin, state, listed, mapped = Origin(name_of(cls)), object.__getstate__(value), None, None
+    else:
+        raise SourceError(f"{refusal}: only its library's code can rebuild it. {advice}")
+    if isinstance(value, tuple) and len(getattr(cls, "_fields", ())) == len(origin.args):
+        origin.arg_names = tuple(getattr(cls, "_fields", ()))
+    if listed is not None:
+        origin.items = list(listed)
+    elif mapped is not None:
+        origin.items = dict(mapped)
+    record = new_record(origin)
+    absorb_state(record, state)
+    return record
+
+
+def _is_pure_python(cls: type) -> bool:
+    members = vars(cls)
+    declared = "__slots__" in members or "__dict__" in members or cls.__basicsize__ == cls.__mro__[1].__basicsize__
+    return declared and not isinstance(members.get("__new__"), BuiltinFunctionType)
+
+
+class Classes:
+    """The classes that the user gave, by stored name."""
+
+    def __init__(self, given: Iterable[Any] | Mapping[str, Any] = ()) -> None:
+        listed = not isinstance(given, Mapping)
+        if listed and (isinstance(given, str) or not isinstance(given, Iterable)):
+            raise TypeError("classes must be a list of classes, or a mapping from stored name to class")
+        pairs = [*given.items()] if isinstance(given, Mapping) else [("", cls) for cls in given]
+        for name, cls in pairs:
+            if not is_code(cls) or not isinstance(name, str):
+                raise TypeError(f"classes must hold classes (under their stored names, in a mapping), not {cls!r}")
+        self._named = {name or name_of(cls): cls for name, cls in pairs}
+        # A class is often saved from __main__ and imported from elsewhere later, so a bare name matches too.
+        bare = [(cls.__name__ if listed else name, cls) for name, cls in pairs]
+        counts = Counter(name for name, _ in dict.fromkeys(bare))
+        self._bare = {name: cls for name, cls in bare if counts[name] == 1}
+
+    def __call__(self, name: str) -> Any:
+        """Return the class for a stored name, or None."""
+        return self._named.get(name, self._bare.get(name.rpartition(".")[2]))
+
+    def value(self, name: str) -> Any:
+        """Return what a name that occurs as a value stands for, or None."""
+        owner_name, _, member = name.rpartition(".")
+        owner = self(owner_name)
+        if isinstance(owner, enum.EnumType) and member in owner.__members__:
+            return owner[member]
+        found = _HARMLESS.get(name, self(name))
+        return adapters.find_value(name) if found is None else found
+
+
+def create(cls: Any, origin: Origin) -> Any:
+    """Make an object of a given class as pickle would, without its state."""
+    if origin.how == "call":
+        return cls(*origin.args)
+    if origin.how == "new":
+        return cls.__new__(cls, *origin.args, **origin.kwargs)
+    return _HARMLESS[f"builtins.{origin.how}"].__new__(cls, *origin.args)  # type: ignore[call-overload]
+
+
+def restore(instance: Any, origin: Origin, attributes: dict[str, Any]) -> None:
+    """Give a new object its items and its state, as pickle would."""
+    if isinstance(origin.items, dict):
+        for key, item in origin.items.items():
+            instance[key] = item
+    elif origin.items:
+        instance.extend(origin.items)
+    state = origin.state
+    if origin.slots is not None:
+        slots = {name: attributes.pop(name) for name in origin.slots if name in attributes}
+        state = (attributes or None, slots)
+    elif attributes:
+        state = attributes
+    if state is None:
+        return
+    set_state: Callable[[Any], None] | None = getattr(type(instance), "__setstate__", None) and instance.__setstate__
+    if set_state:
+        set_state(state)
+        return
+    for part in state if type(state) is tuple else [state]:
+        for name, value in (part or {}).items():
+            # A class may have gained or lost its slots since the file was written.
+            if isinstance(getattr(type(instance), name, None), MemberDescriptorType):
+                object.__setattr__(instance, name, value)
+            else:
+                vars(instance)[name] = value

@@ -1,0 +1,160 @@
+"""A structure and its leaves to a sample."""
+
+import json
+from collections import deque
+from collections.abc import Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from .. import adapters
+from ..errors import ShardstoreError
+from ..record import Origin, new_record, placeholder
+from ..values import Foreign
+from .flatten import flatten
+from .leaves import as_array, decode
+from .nodes import Node, Nodes, constant
+from .objects import MAPPINGS, Classes, create, restore
+
+_MAPPINGS = {kind: cls for cls, kind in MAPPINGS.items()}
+# These are made whole from their children. The others start empty, which lets a child refer back to them.
+_IMMUTABLE = {"tuple", "frozenset", "slice", "foreign", "const", "none", "code"}
+
+
+class Blueprint:
+    """The steps that build samples of one structure.
+
+    `inputs` are the nodes whose values the caller gives: the leaves in use, and `given` nodes with all under them.
+    """
+
+    def __init__(self, nodes: Nodes, classes: Classes, given: Set[int] = frozenset()) -> None:
+        self.nodes, self.classes = nodes, classes
+        self.inputs: list[int] = []
+        self._steps: list[tuple[int, bool]] = []  # node, and whether to fill rather than create it
+        self._schedule(given)
+
+    def _needs(self, number: int, fill: bool) -> Sequence[int]:
+        node = self.nodes[number]
+        return node.children() if fill or node.kind in _IMMUTABLE else node.args
+
+    def _schedule(self, given: Set[int]) -> None:
+        entered: set[int] = set()
+        made: set[int] = set()
+        waiting: dict[int, list[tuple[int, bool]]] = {}  # steps held up by a cycle through a node not yet made
+        stack: list[tuple[int, bool | None]] = [(0, None)]
+        while stack:
+            number, fill = stack.pop()
+            if fill is not None:
+                needs = [*self._needs(number, fill), *([number] if fill else [])]
+                missing = next((child for child in needs if child not in made), None)
+                if missing is not None:
+                    waiting.setdefault(missing, []).append((number, fill))
+                    continue
+                self._steps.append((number, fill))
+                made.add(number)
+                stack += reversed(waiting.pop(number, []))
+            elif number not in entered:
+                entered.add(number)
+                if number in given or self.nodes[number].kind == "leaf":
+                    self.inputs.append(number)
+                    made.add(number)
+                    continue
+                for step in (False,) if self.nodes[number].kind in _IMMUTABLE else (True, False):
+                    stack.append((number, step))
+                    stack += [(child, None) for child in reversed(self._needs(number, step))]
+        if waiting:
+            raise ShardstoreError("a sample needs itself in order to be built, so it cannot be rebuilt.")
+
+    def build(self, inputs: Sequence[Any]) -> list[Any]:
+        """Return the value of every node, the sample first."""
+        values: list[Any] = [None] * len(self.nodes)
+        for number, value in zip(self.inputs, inputs):
+            values[number] = value
+        for number, fill in self._steps:
+            if fill:
+                self._fill(self.nodes[number], values[number], values)
+            else:
+                values[number] = self._create(self.nodes[number], values)
+        return values
+
+    def _create(self, node: Node, values: list[Any]) -> Any:
+        kind = node.kind
+        args = [values[child] for child in node.args]
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind](*args)
+        match kind:
+            case "tuple":
+                return tuple(args)
+            case "list":
+                return []
+            case "none":
+                return None
+            case "object":
+                origin = _origin(node, args)
+                cls = self.classes(origin.name)
+                return new_record(origin) if cls is None else create(cls, origin)
+            case "foreign":
+                parts = dict(zip(_keys(node, values), [values[child] for child in node.values]))
+                return adapters.build(Foreign(node.meta[0], parts, json.loads(node.meta[1])), self.classes)
+            case "const":
+                return constant(node)
+            case "code":
+                found = self.classes.value(node.meta)
+                return placeholder(node.meta) if found is None else found
+            case "set":
+                return set()
+            case "frozenset":
+                return frozenset(_keys(node, values))
+            case "deque":
+                return deque(maxlen=node.meta)
+            case "slice":
+                return slice(*args)
+            case "objects":
+                return np.empty(len(node.values), object).reshape(node.meta).copy()
+        raise ShardstoreError(f"this version cannot build a {kind!r}. Upgrade shardstore.")
+
+    def _fill(self, node: Node, target: Any, values: list[Any]) -> None:
+        items = [values[child] for child in node.values]
+        if node.kind in _MAPPINGS:
+            for key, item in zip(_keys(node, values), items):
+                target[key] = item
+        elif node.kind == "object":
+            attributes = dict(zip(_keys(node, values), items))
+            standing_in = self.classes(node.meta[0]) is None
+            origin = target.__origin__ if standing_in else _origin(node, [])
+            for name, extra in zip(node.meta[5], items[len(node.keys) :]):
+                setattr(origin, "state" if name == "state" else "items", extra)
+            if standing_in:
+                vars(target).update(attributes)
+            else:
+                restore(target, origin, attributes)
+        elif node.kind == "set":
+            target.update(_keys(node, values))
+        elif node.kind == "objects":
+            cells = target.reshape(-1)
+            for position, item in enumerate(items):
+                cells[position] = item
+        else:
+            target.extend(items)
+
+
+def _keys(node: Node, values: list[Any]) -> list[Any]:
+    return [key if isinstance(key, str) else values[key] for key in node.keys]
+
+
+def _origin(node: Node, args: list[Any]) -> Origin:
+    name, how, arg_names, keywords, slots, _ = node.meta
+    split = len(args) - len(keywords)
+    return Origin(name, how, tuple(args[:split]), dict(zip(keywords, args[split:])), arg_names, slots)
+
+
+def materialize(tree: Any, classes: Classes | None = None) -> Any:
+    """Return a tree as a store would give it back: real tensors, graphs and frames, in writable memory."""
+    flat = flatten(tree)
+    leaves = dict(zip((number for number, node in enumerate(flat.nodes) if node.kind == "leaf"), flat.leaves))
+    blueprint = Blueprint(flat.nodes, classes or Classes())
+    inputs = []
+    for leaf in map(leaves.__getitem__, blueprint.inputs):
+        data = np.frombuffer(bytearray(leaf.raw()), np.uint8)
+        inputs.append(decode(leaf.type, as_array(leaf.type, leaf.shape, data)))
+    return blueprint.build(inputs)[0]
