@@ -65,8 +65,7 @@ class _Flattener:
     def refer(self, value: Any, in_key: bool = False) -> int:
         number = len(self.queue)
         cls = type(value)
-        is_array = hasattr(cls, "__array__") and (cls is not np.ndarray or not value.dtype.hasobject)
-        if cls not in _COPIED and not is_array and not (cls is tuple and not value):
+        if cls not in _COPIED and not _is_array(value) and not (cls is tuple and not value):
             identity = (id(value), in_key and cls in (tuple, frozenset))
             if self.numbers.setdefault(identity, number) != number:
                 return self.numbers[identity]
@@ -129,6 +128,12 @@ class _Flattener:
         args = self.refer_all([*origin.args, *origin.kwargs.values()])
         keys = self.refer_keys(attributes)
         return Node("object", meta, args, keys, self.refer_all([*attributes.values(), *extras.values()]))
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    return type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(value, "dtype")
 
 
 def _set_order(member: Any, depth: int = 0) -> tuple[str, Any]:
