@@ -41,3 +41,8 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
 def find_value(name: str) -> Any:
     """Return a library's class or constant that may stand for its stored name, or None. Only a fixed list does."""
     return None
+
+
+def columns(foreign: Foreign) -> Any | None:
+    """Return what `split="rows"` cuts a light form into: a dict of columns or one column. None if it has no rows."""
+    return None
