@@ -52,14 +52,24 @@ class Folder(ABC):
     """The files under one path or URL. Names are relative, with "/" between their parts."""
 
     url: str  # for messages
+    request_bytes = 1 << 20  # adjacent chunks are read together up to this size
+    concurrency = 0  # how many requests to keep under way; 0 where a read costs CPU time rather than waiting
 
     def locate(self, name: str) -> str:
         """Return a file's full name, for messages."""
         return f"{self.url}/{name}"
 
+    def uncached(self) -> "Folder":
+        """Return the folder itself, where this is a cache of it."""
+        return self
+
     @abstractmethod
-    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
-        """Return a file or a part of it, which is short if the file is."""
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """Return a part of a file that never changes. It is short if the file is."""
+
+    def read_latest(self, name: str, limit: int) -> bytes:
+        """Return a file that may have been replaced, or its first `limit` bytes."""
+        return self.read(name, 0, limit)
 
     @abstractmethod
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
@@ -68,6 +78,14 @@ class Folder(ABC):
     @abstractmethod
     def size(self, name: str) -> int:
         """Return a file's length."""
+
+    def exists(self, name: str = "") -> bool:
+        """Whether a file or folder is there."""
+        try:
+            self.size(name)
+        except FileNotFoundError:
+            return False
+        return True
 
     @abstractmethod
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
@@ -104,11 +122,11 @@ class LocalFolder(Folder):
         self.url = path.rstrip("/") or "/"
         self.path = os.path.abspath(path)
 
-    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+    def read(self, name: str, start: int, length: int) -> bytes:
         with open(f"{self.path}/{name}", "rb") as file:
             left = max(0, os.fstat(file.fileno()).st_size - start)
             file.seek(start)
-            return file.read(left if length is None else min(left, length))
+            return file.read(min(left, length))
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
         descriptor = os.open(f"{self.path}/{name}", os.O_RDONLY)
@@ -201,6 +219,8 @@ class LocalFolder(Folder):
 class RemoteFolder(Folder):
     """A folder that fsspec serves."""
 
+    concurrency = 32
+
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self.url = shown(url).rstrip("/")
         self._address = (url.rstrip("/"), dict(storage_options or {}))
@@ -215,15 +235,17 @@ class RemoteFolder(Folder):
         _, fs, root = self._connection
         return fs, f"{root}/{name}".rstrip("/")
 
-    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+    def read(self, name: str, start: int, length: int) -> bytes:
         fs, path = self._find(name)
-        if length is None:
-            fs.invalidate_cache()
-            return fs.cat_file(path)[start:]
         if length == 0:
             return b""
         data = fs.cat_file(path, start=start, end=start + length)
         return data[start : start + length] if len(data) > length else data  # the server ignored the range
+
+    def read_latest(self, name: str, limit: int) -> bytes:
+        fs, path = self._find(name)
+        fs.invalidate_cache()
+        return fs.cat_file(path)[:limit]
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
         data = self.read(name, start, len(out))
@@ -233,7 +255,7 @@ class RemoteFolder(Folder):
     def size(self, name: str) -> int:
         fs, path = self._find(name)
         fs.invalidate_cache()
-        return int(fs.size(path))
+        return int(fs.size(path) or 0)
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         fs, path = self._find(name)

@@ -3,9 +3,11 @@
 import copy
 import copyreg
 import reprlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field, is_dataclass
+from enum import Enum
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -136,29 +138,33 @@ def placeholder(name: str) -> Placeholder:
 copyreg.pickle(Placeholder, lambda cls: (placeholder, (cls.stored_name,)))
 
 
-def map_movable(tree: Any, move: Callable[[Any], Any]) -> Any:
-    """Copy a tree, applying `move` to whatever has a `to` method (tensors, graphs) and is no Record."""
+def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] = ()) -> Any:
+    """Copy a tree, applying `move` to whatever has a `to` method of its own, such as tensors and graphs.
+
+    It looks into containers, Records, dataclasses, namespaces and instances of `classes`.
+    """
     done: dict[int, Any] = {}
 
     def visit(value: Any) -> Any:
+        cls = type(value)
         if id(value) in done:
             return done[id(value)]
-        if not isinstance(value, Record | type) and callable(getattr(type(value), "to", None)):
+        if cls is not Record and callable(getattr(cls, "to", None)):
             # PyG moves a graph in place; a shallow copy leaves the original where it is.
-            result = done[id(value)] = move(copy.copy(value) if hasattr(value, "stores") else value)
+            result = done[id(value)] = move(copy.copy(value) if hasattr(cls, "stores") else value)
         elif isinstance(value, tuple):
             moved = [visit(item) for item in value]
-            changed = any(new is not old for new, old in zip(moved, value))
-            result = tuple.__new__(type(value), moved) if changed else value
-        elif isinstance(value, dict | list | Record | Origin):
+            result = tuple.__new__(cls, moved) if any(new is not old for new, old in zip(moved, value)) else value
+        elif isinstance(value, dict | list):
             result = done[id(value)] = copy.copy(value)
-            if isinstance(value, dict | list):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    result[key] = visit(item)
-            else:
-                vars(result).update({key: visit(item) for key, item in vars(value).items()})
-                if isinstance(value, Record):
-                    result.__origin__ = visit(value.__origin__)
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                result[key] = visit(item)
+        elif (cls in (Record, SimpleNamespace) or is_dataclass(cls) or cls in classes) and not isinstance(value, Enum):
+            result = done[id(value)] = copy.copy(value)
+            state = object.__getstate__(value)
+            for part in state if isinstance(state, tuple) else [state]:
+                for name, item in (part or {}).items():
+                    object.__setattr__(result, name, visit(item))
         else:
             result = value
         return result

@@ -3,13 +3,12 @@
 import json
 import reprlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import SourceError
 from .leaves import LeafType, as_array, decode
-from .objects import MAPPINGS
 
 
 class Node(NamedTuple):
@@ -45,8 +44,6 @@ class Node(NamedTuple):
 Nodes = tuple[Node, ...]
 Path = tuple[str, ...]
 
-NAMED_KINDS = {*MAPPINGS.values(), "object", "foreign"}
-
 
 def constant(node: Node) -> Any:
     """Return the value of a "const" node."""
@@ -80,7 +77,7 @@ def _label(nodes: Sequence[Node], key: int | str, position: int) -> str:
 def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, int]]:
     """Yield a node's children other than keys, each with its label. None marks a wrapper that has no name."""
     names = node.meta[2] if node.kind == "object" else ()
-    for position, child in enumerate(node.args):
+    for position, child in enumerate(() if node.kind == "defaultdict" else node.args):
         yield names[position] if position < len(names) else str(position), child
     for position, child in enumerate(node.values):
         if position < len(node.keys):
@@ -89,14 +86,27 @@ def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, in
             yield None if node.kind == "object" else str(position), child
 
 
-def find_paths(nodes: Sequence[Node]) -> dict[int, Path]:
-    """Return the shortest path to each node. Nodes inside keys have none."""
-    paths: dict[int, Path] = {0: ()}
-    for number, node in enumerate(nodes):
-        if number in paths:
-            for label, child in branches(nodes, node):
-                paths.setdefault(child, paths[number] if label is None else (*paths[number], label))
+def find_paths(nodes: Sequence[Node], top: int = 0) -> dict[int, Path]:
+    """Return the shortest path from `top` to each node below it. Nodes inside keys have none."""
+    paths: dict[int, Path] = {top: ()}
+    queue = [top]
+    for number in queue:
+        for label, child in branches(nodes, nodes[number]) if number < len(nodes) else ():
+            if child not in paths:
+                paths[child] = paths[number] if label is None else (*paths[number], label)
+                queue.append(child)
     return paths
+
+
+def leaves_under(nodes: Nodes, top: int) -> dict[Path, int]:
+    """Return the leaves below a node, by their paths from it."""
+    return {path: number for number, path in find_paths(nodes, top).items() if nodes[number].kind == "leaf"}
+
+
+def graph_library(node: Node) -> str | None:
+    """Return "pyg" or "dgl" if a node is such a graph."""
+    library = node.meta[0].partition(".")[0] if node.kind == "foreign" else None
+    return library if library in ("pyg", "dgl") else None
 
 
 def path_text(path: Path) -> str:
@@ -104,21 +114,36 @@ def path_text(path: Path) -> str:
     return ".".join(path) if path else "(sample)"
 
 
+def top_level_fields(nodes: Nodes) -> list[str]:
+    """Return the names that `fields=` may give for a structure."""
+    found = []
+    for label, child in branches(nodes, nodes[0]):
+        found += [label] if label is not None else [name for name, _ in branches(nodes, nodes[child]) if name]
+    return found
+
+
 def select_fields(nodes: Nodes, fields: frozenset[str]) -> Nodes:
     """Return a structure whose root has only these fields."""
-    root = nodes[0]
-    if root.kind in ("tuple", "list"):
-        items = tuple(child for label, child in branches(nodes, root) if label in fields)
-        return (root._replace(**{"args" if root.kind == "tuple" else "values": items}), *nodes[1:])  # type: ignore[arg-type]
-    if root.kind not in NAMED_KINDS:
-        raise SourceError("fields= needs samples that have fields: dicts, objects, graphs, tuples or lists.")
-    kept = [i for i, key in enumerate(root.keys) if _label(nodes, key, i) in fields]
-    extras = root.values[len(root.keys) :]
     table = list(nodes)
-    table[0] = root._replace(keys=tuple(root.keys[i] for i in kept), values=(*(root.values[i] for i in kept), *extras))
-    if root.kind == "object" and root.meta[5][-1:] == ("items",):  # the fields of a dict subclass
-        table[extras[-1]] = select_fields((nodes[extras[-1]], *nodes[1:]), fields)[0]
+    table[0] = _prune(nodes, nodes[0], fields)
+    for label, child in branches(nodes, nodes[0]):
+        if label is None and child:  # the items of a dict subclass, say
+            table[child] = _prune(nodes, nodes[child], fields)
     return tuple(table)
+
+
+def _prune(nodes: Nodes, node: Node, fields: frozenset[str]) -> Node:
+    if node.kind == "objects":
+        return node._replace(kind="list", meta=None, values=_prune(nodes, node._replace(kind="list"), fields).values)
+    kept = [label is None or label in fields for label, _ in branches(nodes, node)]
+    values = kept[len(kept) - len(node.values) :]
+    args = [True] if node.kind == "defaultdict" else kept[: len(node.args)]
+    meta = node.meta
+    if node.kind == "object":
+        keywords = args[len(args) - len(meta[3]) :]
+        meta = (*meta[:2], tuple(compress(meta[2], args)), tuple(compress(meta[3], keywords)), *meta[4:])
+    keys = tuple(compress(node.keys, values)) if node.values else node.keys
+    return Node(node.kind, meta, tuple(compress(node.args, args)), keys, tuple(compress(node.values, values)))
 
 
 def nodes_to_json(nodes: Nodes) -> list[Any]:

@@ -122,6 +122,9 @@ class Classes:
         counts = Counter(name for name, _ in dict.fromkeys(bare))
         self._bare = {name: cls for name, cls in bare if counts[name] == 1}
 
+    def __contains__(self, cls: object) -> bool:
+        return any(cls is given for given in self._named.values())
+
     def __call__(self, name: str) -> Any:
         """Return the class for a stored name, or None."""
         return self._named.get(name, self._bare.get(name.rpartition(".")[2]))

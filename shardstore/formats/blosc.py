@@ -1,0 +1,62 @@
+"""Blosc frames with a CRC32C, as Zarr v3 stores a chunk."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from google_crc32c import value as crc32c
+from numcodecs import blosc
+
+from ..values import Array
+from .base import Codec
+
+# On the main thread Blosc would use a global pool, whose output differs from run to run and obeys BLOSC_* variables.
+blosc.use_threads = False
+
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+# Each shuffle decodes more slowly than the one before, so it has to be this much smaller to win.
+_MUST_REACH = (1.0, 0.95, 0.8)
+
+
+class Settings(NamedTuple):
+    """How one array's chunks are compressed."""
+
+    codec: Codec
+    shuffle: int
+    typesize: int
+
+    @property
+    def compressor(self) -> str:
+        return "lz4" if self.codec.name == "none" else self.codec.name
+
+    def compress(self, data: Array) -> bytes:
+        return blosc.compress(data, self.compressor.encode(), self.codec.level, self.shuffle, 0, self.typesize)
+
+    def to_json(self) -> dict[str, Any]:
+        configuration = {"cname": self.compressor, "clevel": self.codec.level, "shuffle": _SHUFFLES[self.shuffle]}
+        return {"name": "blosc", "configuration": configuration | {"typesize": self.typesize, "blocksize": 0}}
+
+
+def choose_settings(codec: Codec, typesizes: Sequence[int], samples: Sequence[Array]) -> Settings:
+    """Try each shuffle on samples of the data, and return the one that pays."""
+    best = Settings(codec, 0, typesizes[0])
+    smallest = sum(len(best.compress(sample)) for sample in samples)
+    for shuffle in (1, 2):
+        for typesize in typesizes:
+            settings = Settings(codec, shuffle, typesize)
+            size = sum(len(settings.compress(sample)) for sample in samples)
+            if size < smallest * (1 if best.shuffle == shuffle else _MUST_REACH[shuffle]):
+                best, smallest = settings, size
+    return best
+
+
+def decode_frame(data: memoryview, crc: int, out: Array) -> None:
+    """Decode a frame that is followed by its checksum. Blosc trusts its input, so everything is checked first."""
+    if len(data) < 20 or crc32c(data[:-4]) != crc or int.from_bytes(data[-4:], "little") != crc:
+        raise ValueError("a chunk fails its checksum")
+    if struct.unpack_from("<I4xI", data, 4) != (len(out), len(data) - 4):
+        raise ValueError("a chunk has the wrong size")
+    try:
+        blosc.decompress(data[:-4], out)
+    except RuntimeError as error:
+        raise ValueError("a chunk does not decompress") from error

@@ -1,0 +1,47 @@
+"""What the manifest says of one shard: enough to plan an epoch and its memory without opening the shard."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .index import IndexRef, check_name, natural
+
+
+@dataclass(frozen=True, slots=True)
+class ShardEntry:
+    """Sizes are of decoded bytes, with the shapes of ragged values, but for `stored`."""
+
+    name: str  # the start of each of its files' names
+    samples: int
+    bytes: int
+    stored: int
+    index: IndexRef
+    block: int  # samples in a block: the unit of reading and of the first stage of the shuffle
+    block_bytes: int  # no block is larger, but for those in `large_blocks`
+    large_blocks: tuple[tuple[int, int], ...]  # block number, bytes
+    sizes: tuple[tuple[int, int], ...]  # a histogram: so many bytes at most, for so many samples
+    layout: str  # equal for shards of equal layout; "" if its samples differ in structure or have a pool
+    nodes: int  # the most nodes in a sample's structure
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ShardEntry":
+        entry = cls(
+            name=check_name(fields["name"]),
+            index=IndexRef(*map(natural, fields["index"])),
+            large_blocks=tuple((natural(block), natural(size)) for block, size in fields["large_blocks"]),
+            sizes=tuple((natural(size, 2**46), natural(count)) for size, count in fields["sizes"]),
+            layout=str(fields["layout"]),
+            **{
+                key: natural(fields[key], 2**46)
+                for key in ("samples", "bytes", "stored", "block", "block_bytes", "nodes")
+            },
+        )
+        if (
+            not entry.name.startswith("shards/")
+            or not 0 < entry.block <= entry.samples == sum(count for _, count in entry.sizes)
+            or any(block * entry.block >= entry.samples for block, _ in entry.large_blocks)
+        ):
+            raise ValueError(f"the entry for {entry.name} contradicts itself")
+        return entry

@@ -1,0 +1,155 @@
+"""A shard's index file: a header that describes the shard, then pages that list its chunks.
+
+The manifest holds the header's checksum, the header each page's, and a page each chunk's. So no file can be swapped
+unnoticed, and a reader loads only the pages that it needs.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from ..sizes import MIB
+from ..tree.layout import Layout
+from ..tree.nodes import compact_json
+from ..values import Array
+from .base import MAX_CHUNK_BYTES, Chunk, StoredArray
+
+SUFFIX = ".index"
+MAX_HEADER_BYTES = 256 * MIB
+_PAGE_CHUNKS = 512
+_FIELDS = len(Chunk._fields)
+
+
+class IndexRef(NamedTuple):
+    """What the manifest knows of an index file."""
+
+    size: int
+    header_size: int
+    header_crc: int
+
+
+class Page(NamedTuple):
+    """A page's place after the header, and the first byte of the array that its chunks hold."""
+
+    start: int
+    offset: int
+    length: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class ArrayIndex:
+    """A `StoredArray` whose chunks have not been loaded."""
+
+    file: str
+    shape: tuple[int, ...] | None
+    padded: int
+    pages: list[Page]
+
+
+@dataclass(frozen=True)
+class Header:
+    """A shard's layout, an array for each column and then the extents, and every file's size and SHA-256."""
+
+    samples: int
+    layout: Layout
+    arrays: list[ArrayIndex]
+    files: dict[str, tuple[int, str]]
+    extent_columns: dict[int, slice]  # for each ragged column, its part of a row of the extents
+
+
+def encode_index(
+    samples: int, layout: Layout, arrays: list[StoredArray], files: dict[str, tuple[int, str]]
+) -> tuple[bytes, IndexRef]:
+    """Return an index file, and the manifest's reference to it."""
+    body, described = bytearray(), []
+    for array in arrays:
+        pages = []
+        for first in range(0, len(array.chunks), _PAGE_CHUNKS):
+            data = _encode_page(array.chunks[first : first + _PAGE_CHUNKS])
+            pages.append(Page(array.chunks[first].start, len(body), len(data), crc32c(data)))
+            body += data
+        described.append({"file": array.file, "shape": array.shape, "padded": array.padded, "pages": pages})
+    fields = {"samples": samples, **layout.to_json(), "arrays": described, "files": files}
+    header = zlib.compress(compact_json(fields).encode())
+    return header + body, IndexRef(len(header) + len(body), len(header), crc32c(header))
+
+
+def _encode_page(chunks: list[Chunk]) -> bytes:
+    offset, length, crc, start, size, skip = np.array(chunks, "<i8").T
+    # As gaps after the chunk before, which are nearly all zero.
+    offset[1:] -= (offset + length)[:-1]
+    start[1:] -= (start + size)[:-1]
+    return zlib.compress(np.stack([offset, length, crc, start, size, skip]).tobytes())
+
+
+def _inflate(data: bytes, crc: int, limit: int) -> bytes:
+    if crc32c(data) != crc:
+        raise ValueError("it fails its checksum")
+    inflater = zlib.decompressobj()
+    raw = inflater.decompress(data, limit + 1)
+    if not inflater.eof or len(raw) > limit:
+        raise ValueError("a part of it is cut short or too large")
+    return raw
+
+
+def decode_page(data: bytes, page: Page) -> Array:
+    """Return a page's chunks, as a row for each field of `Chunk`."""
+    rows = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1).copy()
+    offset, length, _, start, size, _ = rows
+    if rows.min() < 0 or rows.max() > 2**50 or not 0 < size.min() <= max(size.max(), length.max()) <= MAX_CHUNK_BYTES:
+        raise ValueError("it lists an impossible chunk")
+    offset[:] = np.cumsum(offset + length) - length
+    start[:] = np.cumsum(start + size) - size
+    return rows
+
+
+def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
+    """Return a header, and the length of its text."""
+    text = _inflate(data, crc, MAX_HEADER_BYTES)
+    fields = json.loads(text)
+    layout = Layout.from_json(fields)
+    files = {check_name(f"shard{name}")[5:]: (natural(size), str(sha)) for name, (size, sha) in fields["files"].items()}
+    arrays = [
+        ArrayIndex(
+            array["file"],
+            None if array["shape"] is None else tuple(map(natural, array["shape"])),
+            natural(array["padded"], MAX_CHUNK_BYTES),
+            [Page(*map(natural, page)) for page in array["pages"]],
+        )
+        for array in fields["arrays"]
+    ]
+    pairs = list(zip(layout.columns, arrays))
+    extent_columns, extents = {}, 0
+    for number, (spec, array) in enumerate(pairs):
+        if array.shape is None:
+            extent_columns[number] = slice(extents, extents := extents + 1 + natural(spec.type.ndim, 64))
+    if (
+        [array.shape for array in arrays[len(layout.columns) :]] != ([(extents,)] if extents else [])
+        or len(pairs) < len(layout.columns)
+        or any(
+            spec.itemsize < 1 or (array.shape is not None and len(array.shape) != spec.type.ndim) for spec, array in pairs
+        )
+        or any(array.pages and array.file not in files for array in arrays)
+        or (layout.form is None) == (layout.structure is None)
+    ):
+        raise ValueError("its arrays do not match its columns")
+    return Header(natural(fields["samples"]), layout, arrays, files, extent_columns), len(text)
+
+
+def natural(value: Any, most: int = 2**60) -> int:
+    """Check a count that a file gives."""
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(f"{str(value)[:40]} is not a possible count")
+    return value
+
+
+def check_name(name: Any) -> str:
+    """Check that a file name from a store stays inside the store."""
+    if not isinstance(name, str) or "\\" in name or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+        raise ValueError(f"{str(name)[:80]!r} is not a possible file name")
+    return name

@@ -1,0 +1,171 @@
+"""One shard's bytes: ranged read, checksum, then decoding straight into the destination."""
+
+import contextlib
+import hashlib
+import threading
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import CorruptStoreError
+from ..files import Folder
+from ..lru import Lru
+from ..sizes import MIB
+from ..values import Array
+from . import index
+from .base import Chunk
+from .entry import ShardEntry
+from .registry import find_format
+
+_SMALL_INDEX = 1 << 16  # read in one request and kept
+_scratch = threading.local()
+
+# What malformed JSON or numbers raise on their way through a parser.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError, zlib.error)
+
+
+def damaged(folder: Folder, name: str, cause: object) -> CorruptStoreError:
+    """Return the error for a bad file of a store."""
+    return CorruptStoreError(
+        f"{folder.locate(name)} is damaged: {cause}. Restore it or convert again; `shardstore verify` lists every "
+        "bad file. If the store was overwritten while open, open it again."
+    )
+
+
+@contextlib.contextmanager
+def checking(folder: Folder, name: str) -> Iterator[None]:
+    """Report a missing or malformed file as damage."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise damaged(folder, name, "it is missing") from error
+    except MALFORMED as error:
+        raise damaged(folder, name, error if type(error) is ValueError else f"it is malformed ({error!r})") from error
+
+
+def _buffer(purpose: str, size: int) -> Array:
+    """Return this thread's reusable memory."""
+    buffer = getattr(_scratch, purpose, None)
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty(max(size, MIB), np.uint8)
+        setattr(_scratch, purpose, buffer)
+    return buffer[:size]
+
+
+class Want(NamedTuple):
+    """A part of a chunk, and where it is to go."""
+
+    chunk: Chunk
+    decoded: int  # the size of the whole chunk, with its padding
+    begin: int
+    out: Array
+
+
+class Read(NamedTuple):
+    """One request: adjacent chunks of one file."""
+
+    shard: "Shard"
+    file: str
+    wants: list[Want]
+
+    def run(self) -> None:
+        shard, first, last = self.shard, self.wants[0].chunk, self.wants[-1].chunk
+        name = shard.entry.name + self.file
+        data = _buffer("stored", last.offset + last.length - first.offset).data
+        with checking(shard.folder, name):
+            if not shard.folder.read_into(name, first.offset, data, shard.header.files[self.file][0]):
+                raise ValueError("it has the wrong length")
+            for chunk, decoded, begin, out in self.wants:
+                stored = data[chunk.offset - first.offset : chunk.offset - first.offset + chunk.length]
+                if len(out) == decoded:
+                    shard.decode(stored, chunk, out)
+                else:
+                    whole = _buffer("decoded", decoded)
+                    shard.decode(stored, chunk, whole)
+                    out[:] = whole[begin : begin + len(out)]
+
+
+class Shard:
+    """An open shard. `cache` keeps the pages of its index."""
+
+    def __init__(self, folder: Folder, entry: ShardEntry, format: str, cache: Lru) -> None:
+        self.folder, self.entry, self._cache = folder, entry, cache
+        self.decode = find_format(format).decode
+        self.index_name = entry.name + index.SUFFIX
+        size, header_size, crc = entry.index
+        with checking(folder, self.index_name):
+            self._index = folder.read(self.index_name, 0, size + 1 if size <= _SMALL_INDEX else header_size)
+            if len(self._index) != (size if size <= _SMALL_INDEX else header_size):
+                raise ValueError("it has the wrong length")
+            self.header, text_size = index.decode_header(self._index[:header_size], crc)
+            if self.header.samples != entry.samples:
+                raise ValueError("it disagrees with the manifest")
+        self.weight = 2048 + 6 * text_size + len(self._index)
+        self._page_starts = [[page.start for page in array.pages] for array in self.header.arrays]
+
+    def _page(self, page: index.Page) -> Array:
+        def load() -> tuple[Array, int]:
+            start = self.entry.index.header_size + page.offset
+            with checking(self.folder, self.index_name):
+                data = self._index[start : start + page.length] or self.folder.read(self.index_name, start, page.length)
+                rows = index.decode_page(data, page)
+            return rows, rows.nbytes + 512
+
+        return self._cache.get((self.folder, self.entry.name, page), load)
+
+    def wants(self, number: int, start: int, out: Array) -> Iterator[tuple[str, Want]]:
+        """Yield the chunks that fill `out` with an array's bytes from `start` on, each with its file."""
+        array, done = self.header.arrays[number], 0
+        while done < len(out):
+            found = done
+            page = bisect_right(self._page_starts[number], start + done) - 1
+            rows = self._page(array.pages[page]) if page >= 0 else np.zeros((len(Chunk._fields), 0), np.int64)
+            first, last = rows[3].searchsorted((start + done, start + len(out) - 1), "right").tolist()
+            for chunk in map(Chunk._make, rows[:, max(first - 1, 0) : last].T.tolist()):
+                begin = start + done - chunk.start
+                if not 0 <= begin < chunk.size <= (array.padded or chunk.size):
+                    break
+                size = min(chunk.size - begin, len(out) - done)
+                yield array.file, Want(chunk, array.padded or chunk.size, begin, out[done : done + size])
+                done += size
+            if done == found:
+                raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
+
+    def reads(self, wants: Iterable[tuple[str, Want]]) -> list[Read]:
+        """Merge adjacent chunks into requests."""
+        reads: list[Read] = []
+        end = size = 0
+        for file, want in sorted(wants, key=lambda item: (item[0], item[1].chunk.offset)):
+            adjacent = reads and reads[-1].file == file and want.chunk.offset == end
+            if not adjacent or size + max(want.decoded, want.chunk.length) > self.folder.request_bytes:
+                reads.append(Read(self, file, []))
+                size = 0
+            reads[-1].wants.append(want)
+            end, size = want.chunk.offset + want.chunk.length, size + max(want.decoded, want.chunk.length)
+        return reads
+
+    def problems(self) -> Iterator[CorruptStoreError]:
+        """Check every byte of every file, and yield an error for each bad one."""
+        try:
+            for page in (page for array in self.header.arrays for page in array.pages):
+                self._page(page)
+            with checking(self.folder, self.index_name):
+                if self.folder.size(self.index_name) != self.entry.index.size:
+                    raise ValueError("it has the wrong length")
+        except CorruptStoreError as error:
+            yield error
+        for file, (size, expected) in self.header.files.items():
+            name, digest = self.entry.name + file, hashlib.sha256()
+            try:
+                with checking(self.folder, name):
+                    if self.folder.size(name) != size:
+                        raise ValueError("it has the wrong length")
+                    for start in range(0, size, 8 * MIB):
+                        digest.update(self.folder.read(name, start, min(8 * MIB, size - start)))
+                    if digest.hexdigest() != expected:
+                        raise ValueError("it fails its checksum")
+            except CorruptStoreError as error:
+                yield error

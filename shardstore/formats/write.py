@@ -1,0 +1,67 @@
+"""A table to one shard."""
+
+import hashlib
+
+import numpy as np
+
+from ..files import Folder
+from ..sizes import KIB, MIB
+from ..tree.nodes import compact_json
+from ..tree.table import Table
+from ..values import Array
+from . import index
+from .base import Codec, Output
+from .entry import ShardEntry
+from .registry import find_format
+
+# Smaller blocks mix better and larger ones read faster. tools/bench_shuffle.py measures the first.
+_BLOCK_BYTES = 256 * KIB
+_BYTES_PER_COLUMN = 32 * KIB  # a wide table needs larger blocks, or its chunks would be tiny
+_MIN_BLOCKS = 128  # a small shard gets small blocks, so that it still divides evenly among ranks
+_LARGE_BLOCKS = 16
+
+
+def write_shard(folder: Folder, name: str, table: Table, nodes: int, format: str, codec: Codec) -> ShardEntry:
+    """Write a shard durably, and return its entry for the manifest."""
+    sizes = _sample_sizes(table)
+    total = int(sizes.sum())
+    target = min(max(_BLOCK_BYTES, _BYTES_PER_COLUMN * len(table.columns)), 2 * MIB, max(total // _MIN_BLOCKS, 4 * KIB))
+    block = max(1, min(table.count, target * table.count // max(total, table.count)))
+    output = Output(folder, name)
+    arrays = find_format(format).write(output, table, block, codec)
+    data, reference = index.encode_index(table.count, table.layout, arrays, output.files)
+    folder.write(name + index.SUFFIX, [data])
+    folder.flush([name + file for file in (*output.files, index.SUFFIX)])
+
+    blocks = np.add.reduceat(sizes, np.arange(0, table.count, block))
+    # Listing the few giants apart keeps them from shrinking every shuffle window.
+    usual = max(1.5 * float(np.median(blocks)), int(np.sort(blocks)[-_LARGE_BLOCKS - 1 :][0]))
+    plain = table.layout.form is not None and table.layout.pool is None
+    return ShardEntry(
+        name=name,
+        samples=table.count,
+        bytes=total,
+        stored=len(data) + sum(size for size, _ in output.files.values()),
+        index=reference,
+        block=block,
+        block_bytes=int(blocks[blocks <= usual].max()),
+        large_blocks=tuple((number, int(blocks[number])) for number in np.flatnonzero(blocks > usual).tolist()),
+        sizes=_histogram(sizes),
+        layout=hashlib.sha256(compact_json(table.layout.to_json()).encode()).hexdigest()[:12] if plain else "",
+        nodes=nodes,
+    )
+
+
+def _sample_sizes(table: Table) -> Array:
+    sizes: Array = np.zeros(1, np.int64)
+    for column in table.columns.values():
+        ragged = column.shapes is not None
+        sizes = sizes + (np.diff(column.bounds()) + 8 * (1 + column.all_shapes().shape[1]) if ragged else column.width)
+    return np.broadcast_to(sizes, table.count)
+
+
+def _histogram(sizes: Array) -> tuple[tuple[int, int], ...]:
+    if sizes.min() == sizes.max():
+        return ((int(sizes[0]), len(sizes)),)
+    classes = np.frexp(sizes)[1]
+    return tuple((int(sizes[classes == c].max()), int((classes == c).sum())) for c in np.unique(classes)[::-1])

@@ -1,0 +1,174 @@
+"""A shard as a Zarr v3 group: an array for each column, each in one file under the sharding codec."""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from ..sizes import KIB
+from ..tree.column import Column, running_total
+from ..tree.layout import ColumnSpec
+from ..tree.leaves import carrier
+from ..tree.table import Table
+from ..values import TORCH_CARRIERS, Array
+from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
+from .blosc import choose_settings, decode_frame
+
+CODECS = {name: (5, range(1, 10)) for name in ("lz4", "lz4hc", "blosclz", "zlib")}
+CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
+
+_EXTENTS = "_extents"
+_SAFE_NAME = re.compile(r"(?!__|\.)[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?\"<>|#%]{1,60}(?<![. ])")
+_TRIAL_BYTES = 128 * KIB
+
+
+class _Grid(NamedTuple):
+    """An array, and the range of the column's bytes that each chunk holds, in C order."""
+
+    shape: tuple[int, ...]
+    chunk_shape: tuple[int, ...]
+    ranges: list[tuple[int, int]]
+
+
+def write(output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
+    specs = table.layout.columns
+    names = unique_names(map(_name, specs), ("zarr.json", _EXTENTS))
+    arrays, ragged = [], []
+    for name, spec, column in zip(names, specs, table.columns.values()):
+        dtype, tail = _zarr_dtype(carrier(spec.type))
+        if column.shape is None:
+            grid, starts = _ragged_grid(column, block, dtype.itemsize)
+            ragged.append((column, starts))
+        else:
+            grid = _fixed_grid((column.count, *column.shape, *tail), block, dtype.itemsize)
+        typesizes = (8, 4) if spec.role == "pool" else (column.itemsize if column.itemsize < 256 else 1,)
+        attributes = {"role": spec.role, "path": spec.path, **spec.type._asdict(), "ragged": column.shape is None}
+        arrays.append(_write_array(output, name, column, grid, dtype, codec, typesizes, attributes))
+    if ragged:
+        extents = make_extents(ragged)
+        grid = _fixed_grid((table.count, extents.width // 8), block, 8)
+        attributes = {"role": "extents"}
+        arrays.append(_write_array(output, _EXTENTS, extents, grid, np.dtype("<i8"), codec, (8,), attributes))
+    form = table.layout.form and json.loads(table.layout.form)
+    attributes = {"samples": table.count, "columns": names, "form": form}
+    _write_metadata(output, "", {"node_type": "group", "attributes": attributes})
+    return arrays
+
+
+def decode(data: memoryview, chunk: Chunk, out: Array) -> None:
+    decode_frame(data, chunk.crc, out)
+
+
+def _name(spec: ColumnSpec) -> str | None:
+    name = f"_{spec.role}" if spec.role != "field" else ".".join(spec.path) if spec.path else "data"
+    return name if _SAFE_NAME.fullmatch(name) else None
+
+
+def _zarr_dtype(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Return a dtype that every Zarr reader has, and the axes that it adds."""
+    if dtype.name in TORCH_CARRIERS:
+        return dtype, ()
+    return (np.dtype("<i8"), ()) if dtype.kind in "mM" else (np.dtype("u1"), (dtype.itemsize,))
+
+
+def _fixed_grid(shape: tuple[int, ...], block: int, itemsize: int) -> _Grid:
+    """Cut along one axis, so that every chunk is a contiguous range: by blocks, or within a large sample."""
+    if not math.prod(shape):
+        return _Grid(shape, tuple(max(1, length) for length in shape), [])
+    strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+    axis, step = 0, block
+    if block == 1 and strides[0] > CHUNK_BYTES:
+        axis = next(axis for axis, stride in enumerate(strides) if stride <= CHUNK_BYTES)
+        step = math.ceil(shape[axis] / math.ceil(shape[axis] / (CHUNK_BYTES // strides[axis])))
+    run, size = shape[axis] * strides[axis], step * strides[axis]
+    ranges = [
+        (first + start, first + min(start + size, run))
+        for first in range(0, shape[0] * strides[0], run)
+        for start in range(0, run, size)
+    ]
+    return _Grid(shape, (*[1] * axis, step, *shape[axis + 1 :]), ranges)
+
+
+def _ragged_grid(column: Column, block: int, itemsize: int) -> tuple[_Grid, Array]:
+    """Lay values end to end, but start each block on a new chunk: a rank then reads nothing of another's.
+
+    Returns the grid, and the item at which each value starts.
+    """
+    bounds = block_bounds(column, block)
+    sizes = np.diff(bounds)
+    typical = len(column.data) / max(1, np.count_nonzero(sizes))
+    # Half a chunk of padding for each block is decoded in vain, so large blocks get several chunks.
+    wanted = min(typical * 1.25, max(32 * KIB, typical / 4), CHUNK_BYTES)
+    size = max(1, math.ceil(max(wanted, 256) / column.itemsize)) * column.itemsize
+    ranges = [
+        (start, min(start + size, stop))
+        for first, stop in zip(bounds[:-1].tolist(), bounds[1:].tolist())
+        for start in range(first, stop, size)
+    ]
+    shifts = running_total(-(-sizes // size))[:-1] * size - bounds[:-1]
+    starts = (column.bounds()[:-1] + np.repeat(shifts, block)[: column.count]) // column.itemsize
+    return _Grid((len(ranges) * size // itemsize,), (size // itemsize,), ranges), starts
+
+
+def _write_array(
+    output: Output,
+    name: str,
+    column: Column,
+    grid: _Grid,
+    dtype: np.dtype[Any],
+    codec: Codec,
+    typesizes: tuple[int, ...],
+    attributes: dict[str, Any],
+) -> StoredArray:
+    full = math.prod(grid.chunk_shape) * dtype.itemsize
+    trials = [grid.ranges[i] for i in sorted({len(grid.ranges) * k // 6 for k in (1, 3, 5)}) if grid.ranges]
+    settings = choose_settings(codec, typesizes, [column.data[a : min(b, a + _TRIAL_BYTES)] for a, b in trials])
+    stored = StoredArray(f".zarr/{name}/c{'.0' * len(grid.shape)}", column.shape, padded=full)
+
+    def pieces() -> Iterator[bytes]:
+        offset = 0
+        for number, (start, stop) in enumerate(grid.ranges):
+            data = column.data[start:stop]
+            frame = settings.compress(data if len(data) == full else np.pad(data, (0, full - len(data))))
+            crc = crc32c(frame)
+            place = (number * full, full) if column.shape is None else (start, stop - start)
+            stored.chunks.append(Chunk(offset, len(frame) + 4, crc, *place))
+            offset += len(frame) + 4
+            yield frame
+            yield struct.pack("<I", crc)
+        index = np.array([chunk[:2] for chunk in stored.chunks], "<u8").tobytes()
+        yield index + struct.pack("<I", crc32c(index))
+
+    if grid.ranges:
+        output.write(stored.file, pieces())
+    little = {"name": "bytes", "configuration": {"endian": "little"}}
+    sharding = {
+        "chunk_shape": grid.chunk_shape,
+        "codecs": [little, settings.to_json(), {"name": "crc32c"}],
+        "index_codecs": [little, {"name": "crc32c"}],
+        "index_location": "end",
+    }
+    whole = [max(1, math.ceil(length / edge)) * edge for length, edge in zip(grid.shape, grid.chunk_shape)]
+    metadata = {
+        "node_type": "array",
+        "shape": grid.shape,
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": whole}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": {"b": False, "c": [0.0, 0.0]}.get(dtype.kind, 0),
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "attributes": attributes,
+    }
+    _write_metadata(output, f"{name}/", metadata)
+    return stored
+
+
+def _write_metadata(output: Output, node: str, metadata: dict[str, Any]) -> None:
+    # Half a surrogate pair is valid in a Python key, and not in TensorStore's JSON.
+    text = json.dumps({"zarr_format": 3, **metadata}, ensure_ascii=False, separators=(",", ":"))
+    output.write(f".zarr/{node}zarr.json", [text.encode("utf-8", "replace")])

@@ -1,0 +1,60 @@
+"""The cores and the memory that this process may use, control groups included."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """Yield this process's groups and all above them: any one may set the limit."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (_CGROUPS / controllers / part for part in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """Return a file's numbers: none if it is absent or says "max"."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _statistic(path: Path, name: str) -> int | None:
+    with contextlib.suppress(OSError):
+        for line in path.read_text().splitlines():
+            if line.split()[0] == name:
+                return int(line.split()[1])
+    return None
+
+
+def usable_cores() -> int:
+    """Return how many cores this process can keep busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and min(quota) > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def free_memory() -> int:
+    """Return the bytes that can be taken without swapping or being killed."""
+    available = _statistic(Path("/proc/meminfo"), "MemAvailable:")
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 if available is None else available * 1024
+    for group in _control_groups("memory"):
+        for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
+            figures = _numbers(group / f"memory.{limit}") + _numbers(group / f"memory.{usage}")
+            if len(figures) == 2:
+                cached = _statistic(group / "memory.stat", f"{prefix}inactive_file") or 0
+                free = min(free, figures[0] - figures[1] + cached)
+    return max(0, free)

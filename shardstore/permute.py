@@ -1,0 +1,61 @@
+"""Seeded permutations from integer arithmetic alone, so that no library's version can change an order."""
+
+import hashlib
+
+import numpy as np
+
+from .values import Array
+
+_SLICE = 1 << 15  # hashing a slice at a time stays in the cache
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 6
+
+
+def derive_key(*parts: int | str) -> int:
+    """Return a 64-bit key. Keys from different parts are unrelated, however close the parts are."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def _mix(x: Array) -> Array:
+    """The finaliser of SplitMix64, in place."""
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def permutation(count: int, key: int, out: Array | None = None) -> Array:
+    """Return the numbers below `count` in the order of their hashes. `out` is 8 * count bytes to use.
+
+    >>> permutation(6, derive_key("example")).tolist()
+    [0, 0, 0, 0, 0, 0]
+    """
+    keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
+    low = np.uint64((1 << (count - 1).bit_length()) - 1)
+    for start in range(0, count, _SLICE):
+        numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
+        hashes = numbers * _GOLDEN
+        hashes += np.uint64(key)
+        # With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed.
+        np.bitwise_or(_mix(hashes) & ~low, numbers, out=keys[start : start + _SLICE])
+    keys.sort()
+    keys &= low
+    return keys.view(np.int64)
+
+
+def permutation_at(places: Array, count: int, key: int) -> Array:
+    """Return some places of a permutation that is too large to hold: a Feistel network, walked until in range."""
+    half = np.uint64(((count - 1).bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive_key(key, number)) for number in range(_ROUNDS)]
+    result = places.astype(np.uint64)
+    pending = np.arange(len(result))
+    while len(pending):
+        left, right = result[pending] >> half, result[pending] & mask
+        for round_key in keys:
+            left, right = right, left ^ (_mix(right + round_key) & mask)
+        result[pending] = left << half | right
+        pending = pending[result[pending] >= count]
+    return result.view(np.int64)

@@ -1,0 +1,98 @@
+"""One epoch's order of all samples.
+
+Shuffled, the blocks are permuted and their sequence is cut into a stretch for each rank. Each stretch is cut into
+windows of about equal weight, and the samples of a window are permuted. So a rank reads only its own blocks.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..permute import derive_key, permutation
+from ..tree.column import expand_runs
+from ..values import Array
+from .blocks import BlockSequence, Runs
+
+Interval = tuple[int, int]  # of positions in an order
+
+_SAMPLES, _WEIGHT = BlockSequence.SAMPLES, BlockSequence.WEIGHT
+_STEP = 1 << 16
+
+
+class Span(NamedTuple):
+    """Consecutive positions of an order: what to read for them, and how to take them from what was read."""
+
+    runs: Runs
+    length: int
+    rows: Callable[[Array | None], Array] | None = None  # takes 8 bytes of room a sample read; None: all, as read
+
+
+class Order:
+    """Without a sequence, the store's own order. `cuts` are the positions at which stretches start."""
+
+    def __init__(self, sequence: BlockSequence | None = None, cuts: Sequence[int] = (), window: int = 0) -> None:
+        self._sequence, self._window = sequence, window
+        self.windowed = sequence is not None and not sequence.blocks.single
+        self._cuts = [0, *cuts, sequence.blocks.samples] if sequence else []
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        """Yield the spans of these positions: one for each window, or one in all where there are no windows."""
+        if start >= stop:
+            return
+        if self._sequence is None:
+            yield Span(Runs(np.array([start]), np.array([stop])), stop - start)
+        elif not self.windowed:
+            yield Span(self._sequence.runs(start, stop), stop - start)
+        while self._sequence is not None and self.windowed and start < stop:
+            span = self._window_at(self._sequence, start, stop)
+            yield span
+            start += span.length
+
+    def samples(self, start: int, stop: int) -> Iterator[Array]:
+        """Yield the samples at these positions, in slices."""
+        step = max(1, stop - start) if self.windowed else _STEP
+        for first in range(start, stop, step):
+            for runs, _, rows in self.spans(first, min(first + step, stop)):
+                samples = expand_runs(runs.starts, runs.stops - runs.starts)
+                yield samples if rows is None else samples[rows(None)]
+
+    def _window_at(self, sequence: BlockSequence, start: int, stop: int) -> Span:
+        stretch = bisect_right(self._cuts, start)
+        low, high = self._cuts[stretch - 1], self._cuts[stretch]
+        first, last = sequence.holding(_SAMPLES, low), sequence.holding(_SAMPLES, high - 1) + 1
+        base = sequence.before(_WEIGHT, first)
+        total = sequence.before(_WEIGHT, last) - base
+        windows = -(-total // self._window)
+        number = (sequence.before(_WEIGHT, sequence.holding(_SAMPLES, start)) - base) * windows // total
+        # A block belongs to the window in whose share of the weight it starts.
+        if number:
+            first = sequence.holding(_WEIGHT, base + (number * total - 1) // windows) + 1
+        last = min(last, sequence.holding(_WEIGHT, base + ((number + 1) * total - 1) // windows) + 1)
+        begin, end = sequence.before(_SAMPLES, first), sequence.before(_SAMPLES, last)
+        opens, stop = max(begin, low), min(end, high, stop)
+
+        def rows(room: Array | None) -> Array:
+            order = permutation(end - begin, derive_key(sequence.key, "window", opens), room)
+            if begin < low or end > high:  # a block at its end is shared with a neighbour
+                mine = np.ones(end - begin, bool)
+                mine[sequence.inner_order(first)[: opens - begin]] = False
+                if end > high:
+                    shared = sequence.before(_SAMPLES, last - 1)
+                    mine[sequence.inner_order(last - 1)[high - shared :] + shared - begin] = False
+                order = _compact(order, mine)
+            return order[start - opens : stop - opens]
+
+        return Span(sequence.runs(first, last), stop - start, rows)
+
+
+def _compact(order: Array, kept: Array) -> Array:
+    """Drop the numbers that are not kept, in place."""
+    size = 0
+    for first in range(0, len(order), _STEP):
+        part = order[first : first + _STEP]
+        part = part[kept[part]]
+        order[size : size + len(part)] = part
+        size += len(part)
+    return order[:size]

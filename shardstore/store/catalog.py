@@ -1,0 +1,85 @@
+"""The shards of one or more stores, numbered as one."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+
+from ..errors import CorruptStoreError
+from ..files import Folder
+from ..formats.read import Shard
+from ..lru import Lru
+from ..sizes import MIB
+from ..tree.column import running_total
+from ..values import Array
+from .manifest import Manifest, read_manifest
+from .records import Conversion, read_conversion
+
+
+class Catalog:
+    """A snapshot of some manifests. Shards are opened when they are first read."""
+
+    def __init__(self, stores: Sequence[tuple[Folder, Manifest]]) -> None:
+        self.stores = list(stores)
+        self.entries = [entry for _, manifest in stores for entry in manifest.shards]
+        self.schema = reduce(add, (manifest.schema for _, manifest in stores))
+        self.bounds = running_total(np.array([entry.samples for entry in self.entries], np.int64))
+        self.block = np.array([entry.block for entry in self.entries], np.int64)
+        self._homes = [store for store in stores for _ in store[1].shards]
+        self._cache = Lru(12 * MIB)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Catalog, (self.stores,)
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def name(self) -> str:
+        return " + ".join(folder.url for folder, _ in self.stores)
+
+    @property
+    def concurrency(self) -> int:
+        return max(folder.concurrency for folder, _ in self.stores)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for stores with the same samples in the same shards, wherever they are."""
+        text = repr([(entry.samples, entry.index.header_crc) for entry in self.entries])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def shard(self, number: int) -> Shard:
+        def open_shard() -> tuple[Shard, int]:
+            folder, manifest = self._homes[number]
+            shard = Shard(folder, self.entries[number], manifest.format, self._cache)
+            return shard, shard.weight
+
+        return self._cache.get(number, open_shard)
+
+    def block_around(self, samples: Array) -> tuple[Array, Array]:
+        """Return where the block of each of these samples starts and stops."""
+        shards = self.bounds.searchsorted(samples, "right") - 1
+        starts = samples - (samples - self.bounds[shards]) % self.block[shards]
+        return starts, np.minimum(starts + self.block[shards], self.bounds[shards + 1])
+
+    def conversions(self) -> Iterator[Conversion]:
+        for folder, manifest in self.stores:
+            for reference in manifest.records:
+                yield read_conversion(folder, reference)
+
+    def problems(self) -> Iterator[CorruptStoreError]:
+        """Check every file anew, past any cache, and yield an error for each bad one."""
+        for cached, manifest in self.stores:
+            folder = cached.uncached()
+            for file in (None, *manifest.records, *manifest.shards):
+                try:
+                    if file is None:
+                        read_manifest(folder)
+                    elif isinstance(file, tuple):
+                        read_conversion(folder, file)
+                    else:
+                        yield from Shard(folder, file, manifest.format, Lru(0)).problems()  # type: ignore[arg-type]
+                except CorruptStoreError as error:
+                    yield error

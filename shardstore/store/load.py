@@ -1,0 +1,137 @@
+"""Runs of consecutive samples to tables, decoded in place."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..formats.read import Read, Shard, Want, damaged
+from ..tree.column import Column, expand_runs, running_total
+from ..tree.layout import Layout
+from ..tree.table import Mixture, Samples, Table
+from ..values import Array
+from ..workspace import Workspace
+from .catalog import Catalog
+
+# Returns the columns whose values to read, and those of which only the shapes are wanted.
+Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
+
+_MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
+
+
+@dataclass(eq=False, slots=True)
+class _Piece:
+    """Consecutive samples of one block."""
+
+    shard: Shard
+    start: int
+    stop: int
+    extents: Array | None = None
+
+
+@dataclass(eq=False)
+class _Requests:
+    """The chunks that a load needs, by shard."""
+
+    wants: dict[Shard, list[tuple[str, Want]]] = field(default_factory=dict)
+
+    def add(self, shard: Shard, array: int, start: int, out: Array) -> None:
+        self.wants.setdefault(shard, []).extend(shard.wants(array, start, out))
+
+    def run(self, space: Workspace) -> None:
+        space.map(Read.run, [read for shard, wants in self.wants.items() for read in shard.reads(wants)])
+
+
+def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+    """Return the samples of these runs, in order, in memory that nothing else refers to."""
+    spans = list(_split_at_blocks(catalog, starts, stops))
+    numbers = list(dict.fromkeys(number for number, _, _ in spans))
+    shards = dict(zip(numbers, space.map(catalog.shard, numbers)))
+    pieces = [_Piece(shards[number], start, stop) for number, start, stop in spans]
+    layouts: dict[Layout, int] = {}
+    group_of = {shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in shards.values()}
+    groups: list[list[_Piece]] = [[] for _ in layouts]
+    for piece in pieces:
+        groups[group_of[piece.shard]].append(piece)
+    choices = [choose(layout) for layout in layouts]
+
+    requests = _Requests()
+    for group, (values, shapes) in zip(groups, choices):
+        _request_extents(group, [*values, *shapes], requests)
+    requests.run(space)
+
+    requests = _Requests()
+    tables = []
+    for layout, group, (values, shapes) in zip(layouts, groups, choices):
+        columns = {number: _outline(group, number) for number in (*values, *shapes)}
+        for number in values:
+            _request_values(group, number, columns[number], requests, space)
+        tables.append(Table(layout, sum(piece.stop - piece.start for piece in group), columns))
+    requests.run(space)
+    if len(tables) == 1:
+        return tables[0]
+    counts = np.array([piece.stop - piece.start for piece in pieces])
+    which = np.array([group_of[piece.shard] for piece in pieces])
+    firsts = np.empty(len(pieces), np.int64)
+    for number in range(len(tables)):
+        firsts[which == number] = running_total(counts[which == number])[:-1]
+    return Mixture(tables, np.repeat(which, counts), expand_runs(firsts, counts))
+
+
+def _split_at_blocks(catalog: Catalog, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
+    bounds = catalog.bounds.data
+    for start, stop in zip(starts.tolist(), stops.tolist()):
+        while start < stop:
+            number = bisect_right(bounds, start) - 1
+            entry, first = catalog.entries[number], start - bounds[number]
+            last = min(first + stop - start, first - first % entry.block + entry.block, entry.samples)
+            yield number, first, last
+            start += last - first
+
+
+def _request_extents(pieces: list[_Piece], numbers: list[int], requests: _Requests) -> None:
+    for piece in pieces:
+        arrays = piece.shard.header.arrays
+        if any(arrays[number].shape is None for number in numbers):
+            (width,) = arrays[-1].shape or ()
+            piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
+            out = piece.extents.reshape(-1).view(np.uint8)
+            requests.add(piece.shard, len(arrays) - 1, piece.start * width * 8, out)
+
+
+def _outline(pieces: list[_Piece], number: int) -> Column:
+    """Return a column that has its shapes, and no values yet."""
+    spec = pieces[0].shard.header.layout.columns[number]
+    count = sum(piece.stop - piece.start for piece in pieces)
+    fixed = {piece.shard.header.arrays[number].shape for piece in pieces}
+    if len(fixed) == 1 and None not in fixed:
+        return Column(np.empty(0, np.uint8), spec.itemsize, count, *fixed)
+    shapes, row = np.empty((count, spec.type.ndim), np.int64), 0
+    for piece in pieces:
+        shape = piece.shard.header.arrays[number].shape
+        rows = slice(row, row := row + piece.stop - piece.start)
+        shapes[rows] = _extents(piece, number)[:, 1:] if shape is None else shape
+    if shapes.min(initial=0) < 0:
+        raise damaged(pieces[0].shard.folder, pieces[0].shard.index_name, "a value has a negative length")
+    return Column(np.empty(0, np.uint8), spec.itemsize, count, None, shapes)
+
+
+def _extents(piece: _Piece, number: int) -> Array:
+    assert piece.extents is not None
+    return piece.extents[:, piece.shard.header.extent_columns[number]]
+
+
+def _request_values(pieces: list[_Piece], number: int, column: Column, requests: _Requests, space: Workspace) -> None:
+    rows = running_total(np.array([piece.stop - piece.start for piece in pieces]))
+    bounds = [row * column.width for row in rows.tolist()] if column.shapes is None else column.bounds()[rows].tolist()
+    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
+        if not 0 <= end - begin <= min(piece.shard.entry.bytes, piece.shard.entry.stored * _MAX_RATIO):
+            raise damaged(piece.shard.folder, piece.shard.index_name, "its values are larger than the shard")
+    column.data = space.allocate(bounds[-1])
+    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
+        if piece.shard.header.arrays[number].shape is None:
+            start = int(_extents(piece, number)[0, 0]) * column.itemsize
+        else:
+            start = piece.start * ((end - begin) // (piece.stop - piece.start))
+        requests.add(piece.shard, number, start, column.data[begin:end])

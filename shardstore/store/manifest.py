@@ -1,0 +1,132 @@
+"""The one file that says what a store is."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from google_crc32c import value as crc32c
+
+from ..errors import NoStoreError, ShardstoreError
+from ..files import Folder
+from ..formats.entry import ShardEntry
+from ..formats.index import check_name, natural
+from ..formats.read import checking, damaged
+from ..formats.registry import FORMATS
+from ..sizes import MIB
+from ..tree.nodes import compact_json
+from ..tree.schema import Schema
+
+NAME = "manifest.json"
+SHARDS = "shards"
+RECORDS = "sources"
+UNFINISHED = "unfinished"  # exists from a writer's first step until its commit
+
+VERSION = 1
+MAX_BYTES = 256 * MIB  # about 700,000 shards
+
+
+class FileRef(NamedTuple):
+    """A small file that is read whole."""
+
+    name: str
+    size: int
+    crc: int
+
+    def read(self, folder: Folder) -> bytes:
+        with checking(folder, self.name):
+            data = folder.read(self.name, 0, self.size + 1)
+            if (len(data), crc32c(data)) != (self.size, self.crc):
+                raise ValueError("it fails its checksum")
+        return data
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A store at one commit."""
+
+    format: str
+    generation: int = 0
+    shards: tuple[ShardEntry, ...] = ()
+    schema: Schema = field(default_factory=Schema)
+    records: tuple[FileRef, ...] = ()  # of the conversions that made it
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    def encode(self) -> bytes:
+        return seal(
+            {
+                "shardstore": "store",
+                "version": VERSION,
+                "requires": [self.format],
+                "format": self.format,
+                "generation": self.generation,
+                "schema": self.schema.to_json(),
+                "records": self.records,
+                "shards": [shard.to_json() for shard in self.shards],
+            }
+        )
+
+
+def seal(fields: dict[str, Any]) -> bytes:
+    """Return a JSON object whose last member is the checksum of all the text before it."""
+    body = compact_json(fields).encode()[:-1]
+    return body + _seal_of(body)
+
+
+def _seal_of(body: bytes) -> bytes:
+    return b',"crc32c":"%08x"}\n' % crc32c(body)
+
+
+def is_sealed(data: bytes) -> bool:
+    """Whether this is what `seal` returned."""
+    size = len(_seal_of(b""))
+    return data[-size:] == _seal_of(data[:-size])
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    """Return a store's manifest, or explain what is there instead."""
+    try:
+        data = folder.read_latest(NAME, MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise _no_manifest(folder) from None
+    with checking(folder, NAME):
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES // MIB} MiB")
+        fields = json.loads(data)
+        unknown = [str(feature)[:80] for feature in fields["requires"] if feature not in FORMATS]
+        if natural(fields["version"]) > VERSION:
+            unknown.insert(0, f"format version {fields['version']}")
+        if not is_sealed(data):
+            hint = f" (or it needs {', '.join(unknown)}: then upgrade shardstore)" if unknown else ""
+            raise ValueError(f"it fails its checksum{hint}")
+        if unknown:
+            raise ShardstoreError(
+                f"{folder.url} needs {', '.join(unknown)}, which this version lacks. Upgrade shardstore."
+            )
+        if fields["format"] not in FORMATS:
+            raise ValueError("it names no known format")
+        manifest = Manifest(
+            fields["format"],
+            natural(fields["generation"]),
+            tuple(map(ShardEntry.from_json, fields["shards"])),
+            Schema.from_json(fields["schema"]),
+            tuple(FileRef(check_name(name), natural(size), natural(crc)) for name, size, crc in fields["records"]),
+        )
+        natural(manifest.samples)
+        return manifest
+
+
+def _no_manifest(folder: Folder) -> ShardstoreError:
+    try:
+        names = folder.names()
+    except NotADirectoryError:
+        names = ["a file"]
+    if UNFINISHED in names:
+        return NoStoreError(f"{folder.url} is unfinished. If its conversion has stopped, run the same command again.")
+    if SHARDS in names and any(name.endswith(".index") for name in folder.names(SHARDS)):
+        return damaged(folder, NAME, "it is missing")
+    if names:
+        return NoStoreError(f"{folder.url} is not a store. Convert it first: shardstore convert {folder.url} DEST")
+    return NoStoreError(f"there is no store at {folder.url}. Check the path, or make one with `shardstore convert`.")

@@ -1,0 +1,125 @@
+"""The sizes that `batch_limit` counts, from shapes alone: no values are read but a few small ones."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from .. import adapters
+from ..tree.assemble import Recipe, pooled_columns
+from ..tree.layout import ColumnSpec, Layout
+from ..tree.leaves import carrier
+from ..tree.nodes import find_paths, graph_library, leaves_under, path_text
+from ..tree.table import Table
+from ..values import Array
+from ..workspace import PLAIN
+from .load import load_runs
+from .view import View
+
+_GRAPH_MEASURES = ("nodes", "edges")
+_STEP_BYTES = 1 << 22
+
+
+def measure(view: View, names: Sequence[str]) -> Array:
+    """Return a row for each name, with each sample's size."""
+    catalog, selection = view.catalog, view.selection
+    sizes = np.zeros((len(names), len(view)), np.int64)
+    order = None if view.ascending else np.argsort(selection, kind="stable")
+    wanted = selection if order is None else np.asarray(selection)[order]
+    found: set[str] = set()
+    for number, entry in enumerate(catalog.entries):
+        blocks = max(1, _STEP_BYTES // (entry.block * 16 * entry.nodes if entry.layout else max(1, entry.block_bytes)))
+        end = int(catalog.bounds[number + 1])
+        for start in range(int(catalog.bounds[number]), end, blocks * entry.block):
+            stop = min(start + blocks * entry.block, end)
+            if isinstance(wanted, range):
+                first, last = (min(max(bound - wanted.start, 0), len(wanted)) for bound in (start, stop))
+            else:
+                first, last = wanted.searchsorted((start, stop)).tolist()
+            if first < last:
+                part = np.zeros((len(names), stop - start), np.int64)
+                for group in _Outline(view, start, stop).groups():
+                    for row, name in enumerate(names):
+                        if (values := group.measure(name)) is not None:
+                            part[row, group.rows] = values
+                            found.add(name)
+                places = slice(first, last) if order is None else order[first:last]
+                sizes[:, places] = part[:, np.asarray(wanted[first:last]) - start]
+    if len(view) and (unknown := [name for name in names if name not in found]):
+        fields = [name for name, field in catalog.schema.fields(view.assembler.fields).items() if field.shape]
+        raise ValueError(
+            f'batch_limit cannot count {unknown[0]!r} in {catalog.name}. It counts "nodes" and "edges" of graphs, '
+            f'"bytes", or the length of a field: {fields[:30]}.'
+        )
+    return sizes
+
+
+class _Outline:
+    """The shapes of consecutive samples of one shard. Values are read when they are asked for."""
+
+    def __init__(self, view: View, start: int, stop: int) -> None:
+        self.view, self.start, self.stop = view, start, stop
+        self.table = self.load(lambda spec: spec.role != "field")
+
+    def load(self, wanted: Callable[[ColumnSpec], bool]) -> Table:
+        def choose(layout: Layout) -> tuple[list[int], list[int]]:
+            needed = layout.needed(self.view.assembler.fields)
+            values = [number for number in needed if wanted(layout.columns[number])]
+            return values, [number for number in needed if number not in values]
+
+        table = load_runs(self.view.catalog, np.array([self.start]), np.array([self.stop]), choose, PLAIN)
+        assert isinstance(table, Table)
+        return table
+
+    def groups(self) -> Iterator["_Group"]:
+        for recipe, rows in self.view.assembler.by_recipe(self.table):
+            yield _Group(self, recipe, np.arange(self.table.count) if rows is None else rows)
+
+
+class _Group:
+    """The samples of an outline that have one form."""
+
+    def __init__(self, outline: _Outline, recipe: Recipe, rows: Array) -> None:
+        self.outline, self.recipe, self.rows = outline, recipe, rows
+        self.paths = find_paths(recipe.nodes)
+        self.pooled = pooled_columns(outline.table, rows, recipe)
+
+    def shapes(self, leaf: int) -> Array:
+        if leaf in self.pooled:
+            return self.pooled[leaf].all_shapes()
+        return self.outline.table.columns[self.recipe.columns[leaf]].all_shapes()[self.rows]
+
+    def values(self, leaf: int) -> Array:
+        column = self.pooled.get(leaf)
+        if column is None:
+            number = self.recipe.columns[leaf]
+            table = self.outline.load(lambda spec: spec == self.outline.table.layout.columns[number])
+            column = table.columns[number].take(self.rows, PLAIN)
+        return column.data.view(carrier(self.recipe.nodes[leaf].meta))
+
+    def measure(self, name: str) -> Array | int | None:
+        nodes = self.recipe.nodes
+        if name == "bytes":
+            leaves = self.recipe.blueprint.inputs
+            return sum(self.shapes(leaf).prod(axis=1) * carrier(nodes[leaf].meta).itemsize for leaf in leaves)
+        graphs = [number for number in self.paths if graph_library(nodes[number])]
+        if name in _GRAPH_MEASURES and graphs:
+            return sum(self.count(graph, name) for graph in graphs)
+        for number, path in self.paths.items():
+            if path_text(path) == name:
+                node = nodes[number]
+                if node.kind == "leaf":
+                    return self.shapes(number)[:, 0] if node.meta.ndim else None
+                return len(node.values or node.args or node.keys)
+        return None
+
+    def count(self, graph: int, what: str) -> Array:
+        kind, meta = self.recipe.nodes[graph].meta
+        leaves = leaves_under(self.recipe.nodes, graph)
+        shapes = {path: self.shapes(leaf) for path, leaf in leaves.items()}
+        counts = adapters.measure(kind, json.loads(meta), shapes, lambda path: self.values(leaves[path]), what)
+        if counts is not None:
+            return counts
+        table, assembler = self.outline.load(lambda _: True), self.outline.view.assembler
+        answers = [getattr(assembler.values(table, row)[graph], f"num_{what}") for row in self.rows.tolist()]
+        return np.array([(answer() if callable(answer) else answer) or 0 for answer in answers])

@@ -1,0 +1,144 @@
+"""Opening a store, and reading it sample by sample."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import CorruptStoreError
+from ..files import PathLike, folder_at
+from ..permute import derive_key, permutation
+from ..sizes import whole_number
+from ..tree.assemble import Assembler
+from ..tree.nodes import key_label
+from ..tree.objects import Classes
+from ..tree.schema import Field
+from .catalog import Catalog
+from .manifest import read_manifest
+from .records import Skipped
+from .view import View
+
+
+class Store:
+    """A snapshot of a store's samples, from `shardstore.open`. It is picklable, and a map-style torch dataset."""
+
+    def __init__(self, view: View) -> None:
+        if not isinstance(view, View):
+            raise TypeError("open a store with shardstore.open(url)")
+        self._view = view
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        return f"<Store {self._view.catalog.name}: {len(self):,} samples>"
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """Return a sample as it went in. A slice gives a subset."""
+        if isinstance(index, slice):
+            return self.subset(index)
+        try:
+            position = operator.index(index)
+        except TypeError:
+            raise TypeError(f"a store's index is an integer, not {index!r}. See subset() and open(fields=).") from None
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"index {position} is out of range for {len(self):,} samples")
+        position %= len(self)
+        return self._view.assembler.sample(self._view.load_range(position, position + 1), 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        for samples in self._view.scan():
+            for row in range(samples.count):
+                yield self._view.assembler.sample(samples, row, copy=samples.count > 1)
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        """Each field of the whole store by its dotted path, with its kind, dtype and shape."""
+        return self._view.catalog.schema.fields(self._view.assembler.fields)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The files that conversion left out, as (source, reason). One that a later append took is not listed."""
+        skipped: dict[str, Skipped] = {}
+        for conversion in self._view.catalog.conversions():
+            skipped.update((item.source, item) for item in conversion.skipped)
+            for source in conversion.sources:
+                skipped.pop(source.key, None)
+                if source.error:
+                    skipped[source.key] = Skipped(source.key, source.error)
+        return list(skipped.values())
+
+    def subset(self, indices: Iterable[int] | slice) -> "Store":
+        """Return these samples, in this order. `indices` may also be a slice or a mask."""
+        count = len(self)
+        if isinstance(indices, slice):
+            indices = range(count)[indices]
+        if isinstance(indices, range) and indices.step == 1 and 0 <= indices.start <= indices.stop <= count:
+            return Store(self._view.subset(indices))
+        positions = np.asarray(indices if isinstance(indices, Sequence) or hasattr(indices, "shape") else list(indices))
+        if positions.dtype == bool and positions.shape == (count,):
+            positions = np.flatnonzero(positions)
+        if positions.ndim != 1 or (len(positions) and positions.dtype.kind not in "iu"):
+            raise TypeError(f"indices must be a sequence of integers, or a mask of length {count}")
+        if len(positions) and not -count <= positions.min() <= positions.max() < count:
+            wrong = positions[(positions < -count) | (positions >= count)][0]
+            raise IndexError(f"index {wrong} is out of range for {count:,} samples")
+        return Store(self._view.subset(positions.astype(np.int64) % max(1, count)))
+
+    def random_split(self, lengths: Sequence[float], seed: int = 0) -> list["Store"]:
+        """Split at random by fractions that sum to 1, or by counts. Each part keeps the store's order."""
+        count, sizes = len(self), list(lengths)
+        exact = all(hasattr(size, "__index__") for size in sizes) and sum(sizes) == count
+        if not sizes or min(sizes) < 0 or not (exact or math.isclose(sum(sizes), 1)):
+            raise ValueError(f"lengths must be fractions that sum to 1 or counts that sum to {count}, not {sizes}")
+        bounds = np.cumsum(sizes)[:-1] * (1 if exact else count)
+        order = permutation(count, derive_key("split", whole_number(seed, "seed")))
+        return [Store(self._view.subset(np.sort(part))) for part in np.split(order, np.rint(bounds).astype(np.int64))]
+
+    def verify(self) -> None:
+        """Check every byte of every file. One CorruptStoreError names all the bad ones."""
+        problems = [str(error) for error in self._view.catalog.problems()]
+        if problems:
+            raise CorruptStoreError("\n".join([*(p.partition(". Restore")[0] for p in problems[:-1]), problems[-1]]))
+
+
+def view_of(store: Store) -> View:
+    """Return what streaming reads a store through."""
+    return store._view
+
+
+def field_names(fields: Iterable[Any] | str | None) -> list[str] | None:
+    """Check a `fields=` argument, and return the labels that it means."""
+    if fields is None:
+        return None
+    names = [fields] if isinstance(fields, str) else [key_label(name) for name in fields]
+    if not names:
+        raise ValueError("fields must name at least one field, or be None for all of them")
+    return names
+
+
+def open(
+    url: PathLike | Sequence[PathLike],
+    *,
+    fields: Iterable[Any] | None = None,
+    classes: Iterable[type] | Mapping[str, type] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Open a store, or a list of stores as one.
+
+    `fields` keeps only those top-level fields, and reads no others. `classes` are restored as pickle would; objects
+    of any other class come back as a `Record`.
+    """
+    urls = url if isinstance(url, list | tuple) else [url]
+    if not urls:
+        raise ValueError("the list of stores is empty")
+    names, known_classes = field_names(fields), Classes(classes)
+    folders = [folder_at(one, storage_options) for one in urls]
+    catalog = Catalog([(folder, read_manifest(folder)) for folder in folders])
+    keys = catalog.schema.keys
+    if names and keys is not None and len(catalog) and (unknown := [name for name in names if name not in keys]):
+        raise ValueError(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {list(keys[:50])}.")
+    assembler = Assembler(None if names is None else frozenset(names), known_classes)
+    return Store(View(catalog, range(len(catalog)), assembler))

@@ -1,0 +1,53 @@
+"""What each conversion took in and what it left out."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..files import Folder
+from ..formats.read import checking
+from ..tree.nodes import compact_json
+from .manifest import FileRef
+
+
+class Skipped(NamedTuple):
+    """A file that is not in the store, and why."""
+
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.reason}"
+
+
+class Taken(NamedTuple):
+    """A source as it was when it was read. One that failed has no samples and an `error`."""
+
+    key: str
+    size: int
+    stamp: str
+    crc: int | None  # of a local file, to know it again after a copy or a move
+    samples: int
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One run of `convert`. Its sources' samples follow one another from sample `first` on."""
+
+    options: dict[str, Any]
+    first: int
+    sources: list[Taken]
+    skipped: list[Skipped]
+
+    def encode(self) -> bytes:
+        return compact_json(vars(self)).encode()
+
+
+def read_conversion(folder: Folder, reference: FileRef) -> Conversion:
+    """Return the record that a manifest refers to."""
+    data = reference.read(folder)
+    with checking(folder, reference.name):
+        fields = json.loads(data)
+        sources, skipped = [Taken(*row) for row in fields["sources"]], [Skipped(*row) for row in fields["skipped"]]
+        return Conversion(dict(fields["options"]), int(fields["first"]), sources, skipped)

@@ -1,0 +1,114 @@
+"""A choice of a catalog's samples and fields, numbered from zero."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..sizes import MIB
+from ..tree.assemble import Assembler
+from ..tree.column import expand_runs
+from ..tree.layout import Layout
+from ..tree.table import Samples, join_samples
+from ..values import Array
+from ..workspace import PLAIN, Workspace
+from .catalog import Catalog
+from .load import Choice, load_runs
+
+GROUP_BYTES = 4 * MIB  # scattered samples are picked from about this much at a time
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`selection` gives the catalog's number for each sample."""
+
+    catalog: Catalog
+    selection: range | Array
+    assembler: Assembler
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for views of the same samples in the same order."""
+        if isinstance(self.selection, range):
+            whole = len(self) == len(self.catalog)
+            return self.catalog.identity + ("" if whole else f"[{self.selection.start}:{self.selection.stop}]")
+        return f"{self.catalog.identity}[{hashlib.sha256(self.selection.data).hexdigest()[:12]}]"
+
+    @property
+    def scattered(self) -> bool:
+        return not isinstance(self.selection, range)
+
+    @cached_property
+    def ascending(self) -> bool:
+        """Whether the samples are in the order in which they are stored, none of them twice."""
+        return isinstance(self.selection, range) or bool((self.selection[1:] > self.selection[:-1]).all())
+
+    def subset(self, positions: range | Array) -> "View":
+        """Return the view of these samples. Consecutive ones are kept as a range, which streams fastest."""
+        if isinstance(positions, range):
+            return replace(self, selection=self.selection[positions.start : positions.stop])
+        chosen = positions + self.selection.start if isinstance(self.selection, range) else self.selection[positions]
+        if not len(chosen):
+            return replace(self, selection=range(0))
+        if chosen[-1] - chosen[0] == len(chosen) - 1 and (chosen[1:] > chosen[:-1]).all():
+            return replace(self, selection=range(int(chosen[0]), int(chosen[-1]) + 1))
+        return replace(self, selection=chosen)
+
+    def sorted(self) -> "View":
+        """Return the same samples in the order in which they are stored."""
+        return self if self.ascending else replace(self, selection=np.sort(self.selection))
+
+    def _chosen_fields(self, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
+        return layout.needed(self.assembler.fields), ()
+
+    def load(self, starts: Array, stops: Array, space: Workspace = PLAIN) -> Samples:
+        """Return the samples of these runs, in order, in memory that nothing else refers to."""
+        if isinstance(self.selection, range):
+            first = self.selection.start
+            return load_runs(self.catalog, starts + first, stops + first, self._chosen_fields, space)
+        return _load_scattered(
+            self.catalog, self.selection[expand_runs(starts, stops - starts)], self._chosen_fields, space
+        )
+
+    def load_range(self, start: int, stop: int, space: Workspace = PLAIN) -> Samples:
+        return self.load(np.array([start]), np.array([stop]), space)
+
+    def scan(self) -> Iterator[Samples]:
+        """Yield all samples in order, some megabytes at a time."""
+        mean = sum(entry.bytes for entry in self.catalog.entries) // max(1, len(self.catalog))
+        step = max(1, (GROUP_BYTES if self.ascending else 8 * GROUP_BYTES) // max(16, mean))
+        for start in range(0, len(self), step):
+            yield self.load_range(start, min(start + step, len(self)))
+
+
+def _load_scattered(catalog: Catalog, samples: Array, choose: Choice, space: Workspace) -> Samples:
+    """Read each block once, and keep only what is wanted of it."""
+    order = None if (samples[1:] >= samples[:-1]).all() else np.argsort(samples, kind="stable")
+    wanted = samples if order is None else samples[order]
+    parts, firsts, size = [], [0], 0
+    while firsts[-1] < len(wanted):
+        first = firsts[-1]
+        entry = catalog.entries[int(catalog.bounds.searchsorted(wanted[first], "right")) - 1]
+        firsts.append(int(wanted.searchsorted(catalog.block_around(wanted[first : first + 1])[1][0])))
+        size += entry.block_bytes
+        if size >= GROUP_BYTES or firsts[-1] == len(wanted):
+            bounds = np.array(firsts)
+            starts, stops = wanted[bounds[:-1]], wanted[bounds[1:] - 1] + 1
+            loaded = load_runs(catalog, starts, stops, choose, space)
+            shifts = np.cumsum(stops - starts) - stops
+            rows = wanted[bounds[0] : bounds[-1]] + np.repeat(shifts, np.diff(bounds))
+            whole = len(rows) == loaded.count and bool((np.diff(rows) == 1).all())
+            parts.append(loaded if whole else loaded.take(rows, space))
+            firsts, size = firsts[-1:], 0
+    joined = join_samples(parts, space)
+    if order is None:
+        return joined
+    parts.clear()
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    return joined.take(places, space)

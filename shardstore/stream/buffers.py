@@ -1,0 +1,90 @@
+"""Large buffers that go back to the system, or are used again once nothing refers to them."""
+
+import contextlib
+import mmap
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from ..sizes import KIB
+from ..values import Array
+
+# malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
+_MAPPED_FROM = 256 * KIB
+
+
+class BufferPool:
+    """Reuse spares the page faults of fresh memory. Idle buffers are kept only while all together fit `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: list[mmap.mmap] = []
+        self._mapped = 0
+        self._returned: deque[mmap.mmap] = deque()
+        self._lock = threading.Lock()
+
+    def allocate(self, size: int) -> Array:
+        if size < _MAPPED_FROM:
+            return np.empty(size, np.uint8)
+        with self._lock:
+            self._collect()
+            memory = self._reuse(size) or self._map(size)
+            self._mapped += len(memory)
+            self._trim()
+        self._tidy()
+        array = np.frombuffer(memory, np.uint8, size)
+        # Every view and tensor keeps `array` alive, so this runs only when the last has gone.
+        weakref.finalize(array, self._release, memory).atexit = False
+        return array
+
+    def close(self) -> None:
+        """Keep nothing from now on."""
+        self._limit = 0
+        self._tidy(anyway=True)
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
+        if memory is None or not size / 2 <= len(memory) <= size * 2:
+            return None
+        self._idle.remove(memory)
+        self._mapped -= len(memory)
+        try:
+            if not size <= len(memory) <= size * 1.02:
+                memory.resize(size)
+        except (BufferError, OSError, SystemError):  # its array is still being destroyed, or there is no mremap
+            return None
+        return memory
+
+    def _map(self, size: int) -> mmap.mmap:
+        # As much idle memory goes as is mapped anew, so the pool never grows past what was once in use together.
+        goal = self._mapped - size
+        while self._idle and self._mapped > goal:
+            self._mapped -= len(self._idle.pop(0))
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+
+    def _release(self, memory: mmap.mmap) -> None:
+        self._returned.append(memory)
+        self._tidy()
+
+    def _tidy(self, anyway: bool = False) -> None:
+        # This never waits: the garbage collector may call it on the very thread that holds the lock.
+        while (self._returned or anyway) and self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+                self._trim()
+            finally:
+                self._lock.release()
+            anyway = False
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+
+    def _trim(self) -> None:
+        while self._idle and self._mapped > self._limit:
+            self._mapped -= len(self._idle.pop(0))

@@ -1,0 +1,100 @@
+"""A schedule to the samples of each step: one thread reads ahead, and another cuts large batches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..plan.order import Span
+from ..plan.planner import Schedule
+from ..store.view import View
+from ..tree.table import Samples, join_samples
+from ..values import Array
+from .budget import Budget
+from .ranks import decode_threads
+from .threads import Crew
+
+
+class Portion(NamedTuple):
+    """One step's samples. With a `row`, it is that one sample of a shared table; otherwise the table is its own."""
+
+    step: int
+    samples: Samples
+    row: int | None = None
+
+
+class _Load(NamedTuple):
+    """Consecutive samples of a schedule."""
+
+    length: int
+    samples: Samples
+    rows: Array | None  # their order, if it is not that of `samples`
+
+
+def feed(view: View, schedule: Schedule, steps: range, budget: Budget, single: bool) -> Iterator[Portion]:
+    """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
+    threads = decode_threads()
+    cutter = budget.batches_ahead > 0 and threads > 1
+    crew = Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory)
+    try:
+        if schedule.order.windowed:
+            loads = _windows(view, schedule, steps, crew)
+        else:
+            loads = _stretches(view, schedule, steps, budget.steps_per_load, crew)
+        direct = not schedule.order.windowed and budget.steps_per_load == 1
+        loads = crew.ahead(loads, budget.loads_ahead, lent=not direct)
+        portions = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, crew)
+        yield from crew.ahead(portions, budget.batches_ahead, lent=False) if cutter and not direct else portions
+    finally:
+        crew.close()
+
+
+def _load(view: View, span: Span, crew: Crew) -> _Load:
+    samples = view.load(*span.runs, crew)
+    return _Load(span.length, samples, span.rows and span.rows(crew.allocate(8 * samples.count)))
+
+
+def _windows(view: View, schedule: Schedule, steps: range, crew: Crew) -> Iterator[_Load]:
+    for interval in schedule.intervals(steps.start, steps[-1] + 1):
+        for span in schedule.order.spans(*interval):
+            yield _load(view, span, crew)
+
+
+def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew: Crew) -> Iterator[_Load]:
+    """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
+    for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
+        intervals = schedule.intervals(first, min(first + together, steps[-1] + 1))
+        spans = [span for interval in intervals for span in schedule.order.spans(*interval)]
+        starts, stops = map(np.concatenate, zip(*(span.runs for span in spans)))
+        yield _Load(sum(span.length for span in spans), view.load(starts, stops, crew), None)
+
+
+def _whole(loads: Iterator[_Load], steps: range) -> Iterator[Portion]:
+    for step in steps:
+        yield Portion(step, next(loads).samples)
+
+
+def _cut(loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, crew: Crew) -> Iterator[Portion]:
+    load, used = None, 0
+    for step in range(steps.start, steps[-1] + 1):
+        missing, wanted, parts = 1 if single else schedule.size(step), step in steps, []
+        while missing:
+            if load is None or used == load.length:
+                load = None  # its memory must be free before the next is read into it
+                load, used = next(loads), 0
+            count = min(missing, load.length - used)
+            if wanted and single:
+                yield Portion(step, load.samples, used if load.rows is None else int(load.rows[used]))
+            elif wanted:
+                part = slice(used, used + count)
+                parts.append(load.samples.take(part if load.rows is None else load.rows[part], crew))
+            missing, used = missing - count, used + count
+        if parts:
+            yield Portion(step, _drained(parts, crew))
+
+
+def _drained(parts: list[Samples], crew: Crew) -> Samples:
+    """Join parts and forget them, so that a suspended generator does not keep its last batch alive."""
+    joined = join_samples(parts, crew)
+    parts.clear()
+    return joined

@@ -1,0 +1,138 @@
+"""All that a pass needs, put together: a plan, a budget, the feed, and the making of each batch."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from ..formats.registry import find_format
+from ..permute import derive_key
+from ..plan.blocks import Blocks
+from ..plan.packing import most_in_a_batch
+from ..plan.planner import Planner, Schedule
+from ..store.measure import measure
+from ..store.view import View
+from ..tree.assemble import Assembler
+from ..values import Array
+from .budget import Demand, plan_budget
+from .collate import Collator
+from .feed import Portion, feed
+from .options import SAMPLES, Options
+from .staging import PINNED_BYTES, to_device
+from .workers import in_workers
+
+_PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
+
+
+@dataclass(frozen=True)
+class _BatchMaker:
+    """A portion to the batch that the user gets. It is sent to workers, so it holds no store."""
+
+    assembler: Assembler
+    single: bool
+    collate: Callable[[list[Any]], Any] | None
+    transform: Callable[[Any], Any] | None
+
+    @cached_property
+    def _stack(self) -> Collator:
+        return Collator(self.assembler)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BatchMaker, (self.assembler, self.single, self.collate, self.transform)
+
+    def __call__(self, portion: Portion) -> Any:
+        _, samples, row = portion
+        try:
+            if self.single:
+                batch = self.assembler.sample(samples, row or 0, tensors=True, copy=row is not None)
+            elif self.collate is None:
+                batch = self._stack(samples)
+            else:
+                batch = self.collate([self.assembler.sample(samples, i, tensors=True) for i in range(samples.count)])
+            return batch if self.transform is None else self.transform(batch)
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError("the transform or collate function raised StopIteration") from error
+
+
+class Pipeline:
+    """Streams one view under one set of options."""
+
+    def __init__(self, view: View, options: Options) -> None:
+        self.options = options
+        # A shuffle starts from the stored order, whatever order a subset was given in.
+        self.view = view.sorted() if options.shuffle else view
+        blocks = Blocks(view.catalog.entries, self.view.selection) if options.shuffle and len(view) else None
+        self.planner = Planner(len(view), blocks, options.seed, options.window, _Measures(self.view))
+        self.budget = plan_budget(
+            self.view, blocks, options.window, self._demand(self.view is not view), options.memory
+        )
+        self._make = _BatchMaker(view.assembler, options.single, options.collate, options.transform)
+        for _, manifest in view.catalog.stores:
+            find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
+
+    def _demand(self, copied: bool) -> Demand:
+        options, count = self.options, len(self.view)
+        samples, size, fixed = options.batch_size or 1, None, 8 * count * copied
+        if options.limits:
+            names, values = zip(*options.limits)
+            table, limits = self.planner.measure((*names, "bytes")), np.array(values)
+            samples = most_in_a_batch(np.ones(count, np.int64), table[:-1], limits)
+            size = most_in_a_batch(table[-1], table[:-1], limits)
+            fixed += count * (_PLANNING_BYTES + 16 * len(table))
+        staged = options.device is not None and options.device.type == "cuda"
+        copies = 3 * bool(options.workers) + (options.device is not None)
+        objects = options.collate is not None or self.view.catalog.schema.has_objects(self.view.assembler.fields)
+        return Demand(samples, size, options.single, objects, copies, fixed + PINNED_BYTES * staged)
+
+    def warn_of_oversized(self) -> None:
+        if self.options.limits:
+            names, values = zip(*self.options.limits)
+            over = self.planner.measure(names) > np.array(values)[:, None]
+            if over.any():
+                broken = {name: limit for name, limit, row in zip(names, values, over) if row.any()}
+                message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
+                warnings.warn(message, stacklevel=3)
+
+    def batches(self, schedule: Schedule, steps: range) -> Generator[Any, None, None]:
+        """Yield the batches of these steps. No batch is kept once it has been handed out."""
+        if not steps:
+            return
+        options = self.options
+        with contextlib.ExitStack() as stack:
+
+            def stage(items: Any) -> Iterator[Any]:
+                return stack.enter_context(contextlib.closing(items))
+
+            portions = stage(feed(self.view, schedule, steps, self.budget, options.single))
+            if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
+                position = schedule.origin
+                key = derive_key(torch.initial_seed(), options.seed, position.epoch, len(position.legs), schedule.rank)
+                batches = stage(in_workers(self._make, portions, min(options.workers, len(steps)), key))
+            else:
+                batches = map(self._make, portions)
+            if options.device is not None:
+                batches = stage(to_device(batches, options.device, self.view.assembler.classes))
+            yield from batches
+
+
+class _Measures:
+    """Each sample's sizes, measured once."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._rows: dict[str, Array] = {SAMPLES: np.broadcast_to(np.int64(1), len(view))}
+        self._last: tuple[tuple[str, ...], Array] = ((), np.empty(0))
+
+    def __call__(self, names: tuple[str, ...]) -> Array:
+        if names != self._last[0]:
+            missing = [name for name in dict.fromkeys(names) if name not in self._rows]
+            if missing:
+                self._rows.update(zip(missing, measure(self._view, missing)))
+            self._last = (names, np.stack([self._rows[name] for name in names]))
+        return self._last[1]

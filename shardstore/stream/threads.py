@@ -1,0 +1,123 @@
+"""The threads of one pass. They run numpy and codecs, never torch or the user's code."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ..values import Array
+from ..workspace import Workspace
+from .buffers import BufferPool
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_END = object()
+
+
+class Crew(Workspace):
+    """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead."""
+
+    def __init__(self, helpers: int, memory: int) -> None:
+        self._helpers, self._buffers = helpers, BufferPool(memory)
+        self._executor = ThreadPoolExecutor(max(1, helpers), "shardstore-decode")
+        self._stages: list[_Ahead] = []
+        self._closed = False
+        self._process = os.getpid()
+
+    def allocate(self, size: int) -> Array:
+        return self._buffers.allocate(size)
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        results: list[Any] = [None] * len(items)
+        numbers = iter(range(len(items)))
+
+        def drain() -> None:
+            try:
+                for number in numbers:
+                    if self._closed:
+                        raise CancelledError
+                    results[number] = work(items[number])
+            except BaseException:
+                for _ in numbers:  # so that the others stop too
+                    pass
+                raise
+
+        futures = [self._executor.submit(drain) for _ in range(min(self._helpers, len(items) - 1))]
+        try:
+            drain()
+        finally:
+            errors = [future.exception() for future in futures if not future.cancel()]
+            items = ()  # a cancelled task stays queued for a while, and must not keep buffers alive
+        for error in filter(None, errors):
+            raise error
+        return results
+
+    def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
+        """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
+        self._stages.append(_Ahead(items, depth, lent))
+        return self._stages[-1]
+
+    def close(self) -> None:
+        """Stop all threads and let all memory go."""
+        if os.getpid() != self._process:  # a forked child has none of the threads, and perhaps their locks
+            return
+        self._closed = True
+        for stage in self._stages:
+            stage.stop()
+        # The garbage collector may run this on one of those very threads.
+        wait = not threading.current_thread().name.startswith("shardstore-")
+        for stage in self._stages if wait else ():
+            stage.join()
+        self._executor.shutdown(wait, cancel_futures=True)
+        self._stages.clear()
+        self._buffers.close()
+
+
+class _Ahead(threading.Thread):
+    """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
+
+    def __init__(self, items: Iterator[Any], depth: int, lent: bool) -> None:
+        super().__init__(name="shardstore-prefetch", daemon=True)
+        self._items, self._lent = items, lent
+        self._permits = threading.Semaphore(depth)
+        self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._holding = self._stopping = False
+        self.start()
+
+    def run(self) -> None:
+        try:
+            while self._permits.acquire() and not self._stopping:
+                self._ready.put((next(self._items), None))
+        except StopIteration:
+            pass
+        except BaseException as error:
+            self._ready.put((None, error))
+        self._ready.put((_END, None))
+        del self._items
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._permits.release()
+
+    def __iter__(self) -> "_Ahead":
+        return self
+
+    def __next__(self) -> Any:
+        if self._holding:
+            self._permits.release()
+        item, error = self._ready.get()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or the traceback would refer to itself, and keep its buffers until a collection
+        if item is _END:
+            self._ready.put((_END, None))
+            raise StopIteration
+        self._holding = self._lent
+        if not self._lent:
+            self._permits.release()
+        return item

@@ -1,0 +1,37 @@
+"""A model's parameters as one float64 vector."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+
+class Vector:
+    """Zeros at first. `parts` are views of `flat` in the parameters' shapes."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.parameters = parameters
+        # Complex parameters come first, as a complex view must start at an even place.
+        order = sorted(range(len(parameters)), key=lambda number: not parameters[number].is_complex())
+        sizes = [parameters[number].numel() * (1 + parameters[number].is_complex()) for number in order]
+        device = parameters[0].device if parameters and parameters[0].is_cuda else "cpu"
+        self.flat = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+        pieces = dict(zip(order, self.flat.split(sizes)))
+        self.parts = [
+            torch.view_as_complex(pieces[n].view(*p.shape, 2)) if p.is_complex() else pieces[n].view(p.shape)
+            for n, p in enumerate(parameters)
+        ]
+
+    @torch.no_grad()
+    def add(self, values: Iterable[torch.Tensor | None], weight: float = 1.0) -> None:
+        for part, value in zip(self.parts, values):
+            if value is not None:
+                part.add_(value.to(part.device, part.dtype), alpha=weight)
+
+    def store_as_gradients(self) -> None:
+        for parameter, part in zip(self.parameters, self.parts):
+            parameter.grad = torch.empty_like(parameter).copy_(part)
+
+    @torch.no_grad()
+    def store_as_values(self) -> None:
+        for parameter, part in zip(self.parameters, self.parts):
+            parameter.copy_(part)

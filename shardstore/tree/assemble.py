@@ -1,0 +1,118 @@
+"""A row of a table to a sample."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..lru import Lru
+from ..sizes import MIB
+from ..values import Array
+from .column import Column
+from .flatten import Flat
+from .layout import POOLED, Form
+from .leaves import Leaf, LeafType, as_array, carrier, decode
+from .nodes import Nodes, select_fields
+from .objects import Classes
+from .pool import unpack_leaves
+from .rebuild import Blueprint
+from .rows import Slab
+from .table import Samples, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to build the samples of one form."""
+
+    nodes: Nodes  # with the chosen fields only
+    columns: dict[int, int]
+    blueprint: Blueprint
+    pooled: dict[int, LeafType]
+    foreign: frozenset[int]  # nodes inside graphs, frames and the like, whose arrays never become tensors
+
+
+class Assembler:
+    """Builds samples, with the fields and classes that a store was opened with."""
+
+    def __init__(self, fields: frozenset[str] | None, classes: Classes) -> None:
+        self.fields, self.classes = fields, classes
+        self._recipes = Lru(8 * MIB)
+
+    def recipe(self, table: Table, row: int) -> Recipe:
+        """Return the recipe for one sample."""
+        structure = table.layout.structure
+        text = table.layout.form or "" if structure is None else table.columns[structure].value(row)[1].tobytes()
+        return self._recipes.get(text, lambda: (self._compile(text), 20 * len(text)))
+
+    def _compile(self, text: str | bytes) -> Recipe:
+        form = Form.parse(text)
+        nodes = form.nodes if self.fields is None else select_fields(form.nodes, self.fields)
+        pooled = {number: form.nodes[number].meta for number, column in form.columns.items() if column == POOLED}
+        foreign = [child for node in nodes if node.kind == "foreign" for child in node.children()]
+        inside = set(foreign)
+        for number in foreign:
+            foreign += set(nodes[number].children()) - inside
+            inside.update(nodes[number].children())
+        return Recipe(nodes, form.columns, Blueprint(nodes, self.classes), pooled, frozenset(inside))
+
+    def arrays(self, table: Table, row: int, recipe: Recipe, copy: bool = False) -> Iterator[tuple[int, Array]]:
+        """Yield the number and the content of each leaf of one sample."""
+        pooled = {}
+        if table.layout.pool is not None:
+            pool = table.columns[table.layout.pool].value(row)[1]
+            pooled = dict(zip(recipe.pooled, unpack_leaves(pool, recipe.pooled.values())))
+        for number in recipe.blueprint.inputs:
+            shape, data = pooled.get(number) or table.columns[recipe.columns[number]].value(row)
+            yield number, as_array(recipe.nodes[number].meta, shape, data.copy() if copy or number in pooled else data)
+
+    def values(self, samples: Samples, row: int, *, tensors: bool = False, copy: bool = False) -> list[Any]:
+        """Return the value of each node of one sample. Without `copy`, its arrays are views of the table."""
+        table, row = samples.locate(row)
+        recipe = self.recipe(table, row)
+        leaves = [
+            decode(recipe.nodes[number].meta, array, tensors and number not in recipe.foreign)
+            for number, array in self.arrays(table, row, recipe, copy)
+        ]
+        return recipe.blueprint.build(leaves)
+
+    def sample(self, samples: Samples, row: int, *, tensors: bool = False, copy: bool = False) -> Any:
+        """Return one sample."""
+        return self.values(samples, row, tensors=tensors, copy=copy)[0]
+
+    def by_recipe(self, table: Table) -> list[tuple[Recipe, Array | None]]:
+        """Return each recipe of a table with the rows that have it: None where that is all of them."""
+        if table.layout.structure is None:
+            return [(self.recipe(table, 0), None)]
+        structures = table.columns[table.layout.structure]
+        groups: dict[bytes, list[int]] = {}
+        for row in range(table.count):
+            groups.setdefault(structures.value(row)[1].tobytes(), []).append(row)
+        return [(self.recipe(table, rows[0]), np.array(rows) if len(groups) > 1 else None) for rows in groups.values()]
+
+
+def pooled_columns(table: Table, rows: Array, recipe: Recipe) -> dict[int, Column]:
+    """Return a column for each pooled leaf of some rows that share a recipe."""
+    if table.layout.pool is None:
+        return {}
+    pools = table.columns[table.layout.pool]
+    unpacked = [unpack_leaves(pools.value(row)[1], recipe.pooled.values()) for row in rows.tolist()]
+    columns = {}
+    for (number, leaf_type), values in zip(recipe.pooled.items(), zip(*unpacked)):
+        shapes = np.array([shape for shape, _ in values], np.int64)
+        data = np.concatenate([data for _, data in values])
+        columns[number] = Column(data, carrier(leaf_type).itemsize, len(rows), None, shapes)
+    return columns
+
+
+def unpack_samples(samples: Samples) -> Iterator[Flat | Slab]:
+    """Yield loaded samples as a writer takes them. Nothing is built, so no library is needed and nothing changes."""
+    assembler = Assembler(None, Classes())
+    if isinstance(samples, Table) and samples.layout.form and samples.layout.pool is None:
+        recipe = assembler.recipe(samples, 0)
+        yield Slab(recipe.nodes, [samples.columns[number] for number in recipe.columns.values()], samples.count)
+        return
+    for table, row in map(samples.locate, range(samples.count)):
+        recipe = assembler.recipe(table, row)
+        arrays = dict(assembler.arrays(table, row, recipe))
+        yield Flat(recipe.nodes, [Leaf(recipe.nodes[n].meta, arrays[n].shape, arrays[n]) for n in recipe.columns])
