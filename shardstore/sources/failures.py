@@ -1,0 +1,84 @@
+"""The ways in which reading a source fails, and their wording."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..errors import ShardstoreError, SourceError
+from .limits import MAX_MESSAGE
+
+T = TypeVar("T")
+
+RESTORE = 'Copy or make it again, or go on without it with on_error="skip".'
+
+
+class NeedsCode(SourceError):
+    """Only code that the file names can rebuild its data."""
+
+
+def needs_code(name: str) -> NeedsCode:
+    """Return the error for a global that would have to be run."""
+    return NeedsCode(
+        f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names. "
+        "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
+    )
+
+
+def cut_short() -> SourceError:
+    """Return the error for data that ends too soon."""
+    return SourceError(f"it ends in the middle of its data: it is truncated or damaged. {RESTORE}")
+
+
+def damaged(cause: str) -> SourceError:
+    """Return the error for data that makes no sense."""
+    return SourceError(f"it is damaged: {cause}. {RESTORE}")
+
+
+def exactly(value: Any, cls: type[T]) -> T:
+    """Check the type of a value from a file, before anything hashes, prints or computes with it."""
+    if type(value) is not cls:
+        raise damaged(f"found {type(value).__name__} where {cls.__name__} belongs")
+    return value
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    """Check a shape, or another short sequence of sizes."""
+    if type(values) not in (tuple, list) or len(values) > 64:
+        raise damaged("a shape is not a short sequence")
+    for value in values:
+        if type(value) is not int or not 0 <= value < 2**63:
+            raise damaged("a shape holds something other than a size")
+    return tuple(values)
+
+
+def summary(error: BaseException) -> str:
+    """Return another library's error as one short line, without the secrets that a URL in it may hold."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    text = re.sub(r"(://)(?:[^/@\s]*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text[: 20 * MAX_MESSAGE])
+    return f"{type(error).__name__}: {' '.join(text.split())[:MAX_MESSAGE]}".rstrip(": .")
+
+
+def unreadable(error: BaseException) -> SourceError:
+    """Return the error for a failure of the disk or the network."""
+    return SourceError(f"it cannot be read ({summary(error)}). Check its path, its permissions and the connection.")
+
+
+@contextmanager
+def located(name: str) -> Iterator[None]:
+    """Turn every failure into a SourceError that starts with this name."""
+    try:
+        yield
+    except ShardstoreError as error:
+        raise SourceError(f"{name}: {error}") from error.__cause__
+    except MemoryError:
+        raise SourceError(
+            f"{name}: there is not enough memory to read it. Use fewer workers, or smaller files."
+        ) from None
+    except RecursionError:
+        raise SourceError(f"{name}: it is nested too deeply to read. Save it in a flatter form.") from None
+    except OSError as error:
+        raise SourceError(f"{name}: {unreadable(error)}") from None
+    except Exception as error:
+        # Damage can put any value anywhere, so every exception in a decoder means the same.
+        raise SourceError(f"{name}: {damaged(summary(error))}") from error

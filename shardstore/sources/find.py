@@ -1,0 +1,266 @@
+"""From what the user names to a list of sources."""
+
+import glob
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import ShardstoreError, SourceError
+from ..files import PathLike, connect, is_remote, local_path, shown
+from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
+from .failures import unreadable
+from .job import Skipped
+from .limits import MAX_METADATA
+
+__all__ = ["Found", "Skipped", "Source", "find_sources"]
+
+_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "md5Hash",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "last_modified",
+    "created",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file, a Zarr folder or a store."""
+
+    name: str  # for messages
+    key: str  # its identity: an absolute real path, or a URL without credentials
+    size: int
+    stamp: str  # changes when the source does
+    location: str = field(repr=False)  # the path or URL that opens it; may hold credentials
+    is_store: bool = False
+    is_zarr: bool = False
+
+
+class Found(NamedTuple):
+    """The sources in order, and the clutter among them."""
+
+    sources: list[Source]
+    skipped: list[Skipped]
+
+
+class _Entry(NamedTuple):
+    path: str
+    key: str
+    kind: str  # "file", "folder" or "special"; then also "zarr" or "store"
+    size: int
+    stamp: str
+
+    @property
+    def base(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+class _Disk:
+    """Listing local files."""
+
+    def __init__(self, path: str) -> None:
+        self.root = local_path(path).rstrip("/") or "/"
+
+    def entry(self, path: str, key: str | None = None) -> _Entry:
+        status = os.stat(path)
+        kind = "file" if stat.S_ISREG(status.st_mode) else "folder" if stat.S_ISDIR(status.st_mode) else "special"
+        return _Entry(
+            path, key or os.path.realpath(path), kind, status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
+        )
+
+    def _listed(self, path: str, key: str | None = None) -> _Entry:
+        try:
+            return self.entry(path, key)
+        except OSError:  # a broken link may stand for data; reading it will say what is wrong
+            return _Entry(path, os.path.realpath(path), "file", 0, "")
+
+    def children(self, folder: _Entry) -> list[_Entry]:
+        with os.scandir(folder.path) as listing:
+            return [self._listed(e.path, None if e.is_symlink() else os.path.join(folder.key, e.name)) for e in listing]
+
+    def matches(self) -> list[_Entry]:
+        return [self._listed(path.rstrip("/")) for path in glob.glob(self.root, recursive=True)]
+
+    def head(self, path: str, count: int) -> bytes:
+        with open(path, "rb") as file:
+            return file.read(count)
+
+    def locate(self, path: str) -> tuple[str, str]:
+        return path, os.path.abspath(path)
+
+
+class _Remote:
+    """Listing what fsspec serves."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._url = url
+        self._fs, root = connect(url, storage_options)
+        self._fs.invalidate_cache()
+        self.root: str = root.rstrip("/") or root
+
+    def _describe(self, path: str, info: Mapping[str, Any]) -> _Entry:
+        path, size = path.rstrip("/") or path, int(info.get("size") or 0)
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+        kind = "folder" if info["type"] == "directory" else "file"
+        return _Entry(path, self.locate(path)[0], kind, size, f"{size}-{version}")
+
+    def entry(self, path: str) -> _Entry:
+        return self._describe(path, self._fs.info(path))
+
+    def children(self, folder: _Entry) -> list[_Entry]:
+        entries = [self._describe(info["name"], info) for info in self._fs.ls(folder.path, detail=True)]
+        return [entry for entry in entries if entry.path != folder.path]
+
+    def matches(self) -> list[_Entry]:
+        return [self._describe(*match) for match in self._fs.glob(self.root, detail=True).items()]
+
+    def head(self, path: str, count: int) -> bytes:
+        return self._fs.cat_file(path, start=0, end=count)[:count]
+
+    def locate(self, path: str) -> tuple[str, str]:
+        # The host and the credentials are in the given URL only, so the path is put in there.
+        before, found, after = self._url.rpartition(self.root.lstrip("/") or "\0")
+        url = before + path.lstrip("/") + after.lstrip("/") if found else self._fs.unstrip_protocol(path)
+        return shown(url), url
+
+
+class _Search:
+    """The search under one path, glob or URL."""
+
+    def __init__(self, place: _Disk | _Remote, exclude: str | None) -> None:
+        self.place, self.exclude = place, exclude
+        self.entries: dict[str, _Entry] = {}
+        self.skipped: dict[str, str] = {}
+        self.visited: set[str] = set()
+        self.inside: set[str] = set()  # the files of Zarr folders and stores, which "**" matches too
+
+    def run(self) -> None:
+        try:
+            top = self.place.entry(self.place.root)
+        except (FileNotFoundError, NotADirectoryError):
+            if not re.search(r"[*?[]", self.place.root):
+                raise SourceError("there is no such file or folder. Check the path.") from None
+            for entry in sorted(self.place.matches(), key=lambda entry: natural_key(entry.path)):
+                self.visit(entry)
+        else:
+            if top.kind == "special":
+                raise SourceError("it is a pipe or a device, not a file. Save its data to a file first.")
+            self.visit(top)
+            if top.kind == "file":  # a file that is asked for by name is never clutter
+                return
+        files = [path for path, entry in self.entries.items() if entry.kind == "file"]
+        for path, reason in find_clutter(files, self.probe).items():
+            self.skipped[path] = reason
+            del self.entries[path]
+
+    def probe(self, path: str) -> bool:
+        try:
+            return self.entries[path].size > 0 and holds_data(path, self.place.head(path, PROBE))
+        except OSError:
+            return True  # it may be data; reading it will say what is wrong
+
+    def visit(self, entry: _Entry) -> None:
+        if self.exclude and f"{entry.key}/".startswith(self.exclude):
+            return
+        if entry.kind == "special":
+            self.skipped[entry.path] = "not a regular file"
+        elif entry.kind == "file":
+            if entry.path not in self.inside:
+                self.entries[entry.path] = entry
+        elif entry.key not in self.visited:  # links can make loops
+            self.visited.add(entry.key)
+            self.descend(entry)
+
+    def descend(self, folder: _Entry) -> None:
+        children = self.place.children(folder)
+        kind = self.kind_of(children)
+        if kind != "folder":
+            files = sorted(self.files_under(children))
+            digest = hashlib.sha256(ascii([(e.path[len(folder.path) :], e.stamp) for e in files]).encode()).hexdigest()
+            self.entries[folder.path] = folder._replace(kind=kind, size=sum(e.size for e in files), stamp=digest[:32])
+            return
+        for child in sorted(children, key=lambda entry: natural_key(entry.base)):
+            if is_hidden(child.base):
+                self.skipped[child.path] = "hidden"
+            else:
+                self.visit(child)
+
+    def kind_of(self, children: list[_Entry]) -> str:
+        files = {child.base: child for child in children if child.kind == "file"}
+        manifest = files.get("manifest.json")
+        if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, MAX_METADATA)):
+            return "store"
+        return "folder" if _ZARR_MARKS.isdisjoint(files) else "zarr"
+
+    def files_under(self, entries: list[_Entry]) -> Iterator[_Entry]:
+        for entry in entries:
+            if entry.kind == "file":
+                self.inside.add(entry.path)
+                yield entry
+            elif entry.kind == "folder" and entry.key not in self.visited:
+                self.visited.add(entry.key)
+                yield from self.files_under(self.place.children(entry))
+
+
+def _texts(sources: PathLike | Iterable[PathLike]) -> list[str]:
+    given = (
+        [sources] if isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable) else [*sources]
+    )
+    for source in given:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"a source must be a path, a glob or a URL, not {type(source).__name__}")
+    texts = [os.fspath(source) for source in given]
+    if not texts or not all(texts):
+        raise ValueError("sources must name at least one file, folder, glob or URL, and none may be empty")
+    return texts
+
+
+def find_sources(
+    sources: PathLike | Iterable[PathLike], storage_options: Mapping[str, Any] | None = None, exclude: str | None = None
+) -> Found:
+    """Return the sources in the order given, and those of a folder or glob in natural order.
+
+    Nothing under `exclude` is taken. A source that is reached twice is taken once.
+    """
+    if exclude is not None:
+        exclude = (shown(exclude) if is_remote(exclude) else os.path.realpath(local_path(exclude))).rstrip("/") + "/"
+    found: dict[str, Source] = {}
+    skipped: list[Skipped] = []
+    for text in _texts(sources):
+        search = _search(text, storage_options, exclude)
+        skipped += [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
+        for entry in search.entries.values():
+            name, location = search.place.locate(entry.path)
+            if entry.key in found:
+                skipped.append(Skipped(name, f"the same as {found[entry.key].name}, which is taken once"))
+            else:
+                flags = (entry.kind == "store", entry.kind == "zarr")
+                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, location, *flags)
+    return Found(list(found.values()), skipped)
+
+
+def _search(text: str, storage_options: Mapping[str, Any] | None, exclude: str | None) -> _Search:
+    try:
+        search = _Search(_Remote(text, storage_options) if is_remote(text) else _Disk(text), exclude)
+        search.run()
+    except SourceError as error:
+        raise SourceError(f"{shown(text)}: {error}") from None
+    except ShardstoreError:
+        raise
+    except Exception as error:  # remote filesystems raise their own kinds
+        failed = getattr(error, "filename", None) or text
+        raise SourceError(f"{shown(str(failed))}: {unreadable(error)}") from None
+    if not search.entries:
+        names = ", ".join(path.rpartition("/")[2] for path in list(search.skipped)[:5])
+        seen = f" (skipped {len(search.skipped)}, such as {names})" if names else ""
+        raise SourceError(f"{shown(text)}: found no data files{seen}. Check the path, or name the files themselves.")
+    return search

@@ -1,0 +1,42 @@
+"""The options and the running totals of reading one source."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .limits import Budget
+
+
+class Skipped(NamedTuple):
+    """A file or an archive member that was left out."""
+
+    source: str
+    reason: str
+
+
+@dataclass
+class Survey:
+    """What `peek` learns on the way. The dicts are ordered sets."""
+
+    kinds: dict[str, None] = field(default_factory=dict)
+    names: dict[str, None] = field(default_factory=dict)
+    refused: dict[str, None] = field(default_factory=dict)  # the names that only trust=True would run
+
+
+@dataclass
+class Job:
+    """With a `survey`, what needs the file's code becomes a stand-in, and large arrays are only outlined."""
+
+    budget: Budget
+    trust: bool = False
+    piecewise: bool = False
+    on_skip: Callable[[Skipped], None] | None = None
+    survey: Survey | None = None
+
+    def note(self, kind: str) -> None:
+        if self.survey:
+            self.survey.kinds[kind] = None
+
+    def skip(self, source: str, reason: str) -> None:
+        if self.on_skip:
+            self.on_skip(Skipped(source, reason))

@@ -1,0 +1,143 @@
+""".npy and .npz files."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..adapters.scipy import from_saved_arrays
+from ..values import Array
+from .expansion import array_size, count_fields
+from .failures import counts, damaged, exactly, located
+from .job import Job
+from .kinds import NPY_MAGIC
+from .limits import MAX_HEADER, SLAB_BYTES
+from .pickles.numpy import from_bytes
+from .stream import Reader
+from .zips import Zip
+
+LoadPickle = Callable[[Reader, Job], Any]
+
+
+def slab_bounds(rows: int, row_bytes: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Cut rows into runs of about SLAB_BYTES."""
+    step = max(1, SLAB_BYTES // max(1, row_bytes) // multiple) * multiple
+    return ((start, min(rows, start + step)) for start in range(0, rows, step))
+
+
+def outline(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return an array that takes no memory, for `peek` to describe."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+class Npy:
+    """An array whose header has been read."""
+
+    def __init__(self, reader: Reader, job: Job) -> None:
+        self.reader, self.job = reader, job
+        job.note("npy")
+        if reader.take(len(NPY_MAGIC)) != NPY_MAGIC or (version := reader.take(2)[0]) not in (1, 2, 3):
+            raise damaged("it has no .npy header of a known version")
+        if (length := reader.number(2 if version == 1 else 4)) > MAX_HEADER:
+            raise damaged(f"its .npy header is longer than {MAX_HEADER:,} bytes")
+        job.budget.step(length)
+        text = reader.take(length).decode("utf-8" if version == 3 else "latin-1")
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                header = ast.literal_eval(text)
+            except SyntaxError:  # Python 2's long integers
+                header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
+            self.dtype = np.lib.format.descr_to_dtype(exactly(header, dict)["descr"])
+        count_fields(self.dtype)
+        self.shape, self.fortran = counts(header["shape"]), exactly(header["fortran_order"], bool)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.start = reader.tell()
+        if not self.dtype.hasobject and reader.size is not None and self.nbytes > reader.size - self.start:
+            reader.check_length(self.nbytes)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it can be read a few rows at a time."""
+        return bool(self.shape) and not self.dtype.hasobject and (not self.fortran or self.reader.size is not None)
+
+    def whole(self, load_pickle: LoadPickle) -> Any:
+        if self.dtype.hasobject:
+            value = load_pickle(self.reader, self.job)
+            # np.save wraps a dict or any other object in an array without axes.
+            return value[()] if type(value) is np.ndarray and value.dtype.kind == "O" and not value.shape else value
+        if self.job.survey and self.nbytes > SLAB_BYTES:
+            self.reader.seek(self.start + self.nbytes)
+            return outline(self.shape, self.dtype)
+        array = from_bytes(self.reader.take(self.nbytes), self.dtype, self.shape, self.fortran)
+        self.job.budget.stored.spend(array_size(array))
+        return array
+
+    def rows(self, start: int, stop: int) -> Array:
+        """Return the next rows. After the last ones the reader stands at the array's end."""
+        shape, width = (stop - start, *self.shape[1:]), self.dtype.itemsize
+        if not self.fortran:
+            return from_bytes(self.reader.take(math.prod(shape) * width), self.dtype, shape)
+        data = bytearray()
+        for column in range(math.prod(shape[1:])):
+            self.reader.seek(self.start + (column * self.shape[0] + start) * width)
+            data += self.reader.take(shape[0] * width)
+        return from_bytes(data, self.dtype, shape, fortran=True)
+
+
+def read_npy(reader: Reader, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:
+    """Yield one array, whole or in slabs."""
+    array = Npy(reader, job)
+    if job.piecewise and array.has_rows and array.nbytes > SLAB_BYTES:
+        if reader.size is None:
+            job.budget.unpacked.expect(array.nbytes, in_pieces=True)
+        for bounds in slab_bounds(array.shape[0], array.nbytes // array.shape[0]):
+            yield array.rows(*bounds)
+    else:
+        yield array.whole(load_pickle)
+
+
+def is_npz(archive: Zip) -> bool:
+    """A zipped folder of .npy files is an archive of samples; np.savez makes no folder."""
+    names = list(archive.members)
+    return bool(names) and all(name.endswith(".npy") for name in names) and not all("/" in name for name in names)
+
+
+def read_npz(archive: Zip, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:
+    """Yield a dict of the arrays, whole or in slabs."""
+    job.note("npz")
+    if job.piecewise and sum(info.file_size for info in archive.members.values()) > SLAB_BYTES:
+        arrays = {name: _header(archive, name, job) for name in archive.members}
+        long = {name: array for name, array in arrays.items() if array.shape or array.dtype.hasobject}
+        lengths = {array.shape[0] if array.has_rows else 0 for array in long.values()}
+        if len(lengths) == 1 and (rows := lengths.pop()):
+            total = sum(array.nbytes for array in long.values())
+            job.budget.unpacked.expect(total, in_pieces=True)
+            lone = {name: array.whole(load_pickle) for name, array in arrays.items() if name not in long}
+            for bounds in slab_bounds(rows, total // rows):
+                yield {name[:-4]: lone[name] if name in lone else long[name].rows(*bounds) for name in arrays}
+            for array in long.values():
+                _check_end(array)
+            return
+    yield from_saved_arrays({name[:-4]: _whole(archive, name, job, load_pickle) for name in archive.members})
+
+
+def _header(archive: Zip, name: str, job: Job) -> Npy:
+    with located(name):
+        return Npy(archive.open(name), job)
+
+
+def _whole(archive: Zip, name: str, job: Job, load_pickle: LoadPickle) -> Any:
+    array = _header(archive, name, job)
+    with located(name):
+        value = array.whole(load_pickle)
+        _check_end(array)
+        return value
+
+
+def _check_end(array: Npy) -> None:
+    if array.reader.ahead(1):
+        raise damaged("bytes follow the end of an array")

@@ -1,0 +1,1 @@
+"""An unpickler that runs nothing but the constructors in this package, which make light values."""

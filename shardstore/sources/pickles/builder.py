@@ -1,0 +1,280 @@
+"""What the pickle instructions that name, call or change something mean when no code may run."""
+
+import _compat_pickle
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...errors import SourceError
+from ...record import Origin, Placeholder, Record, absorb_state, new_record, placeholder
+from ..expansion import MENTION, plain_size, weigh
+from ..failures import NeedsCode, damaged, exactly, needs_code
+from ..job import Job
+from ..limits import MAX_GLOBALS, MAX_KEY_DEPTH, MAX_KEY_PARTS, MAX_NAME
+from ..stream import Reader
+from . import allowed
+from .by_value import is_code
+from .standins import Internal
+
+T = TypeVar("T")
+
+_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
+_TEXT = {str, bytes}
+
+
+class Builder:
+    """The state of one pickle. Constructors get it as their first argument."""
+
+    def __init__(self, reader: Reader, job: Job, persistent: Callable[[Any], Any] | None = None) -> None:
+        self.reader, self.job, self.budget = reader, job, job.budget
+        self.spend = job.budget.made.spend
+        self.persistent = persistent or (lambda _: self.refuse("the persistent_load of its own Unpickler"))
+        self.protocol = 0
+        # Pickle makes an object and fills it in later. Most light values can only be made whole, so they
+        # replace a stand-in. By id: the stand-in, and what replaced it.
+        self.moved: dict[int, tuple[Any, Any]] = {}
+        self.notes: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what a later constructor must know of it
+        self._names: set[str] = set()
+        self._hashes: dict[int, list[Any]] = {}
+
+    def current(self, value: Any) -> Any:
+        """Return what has replaced a value, or the value."""
+        return self.moved[id(value)][1] if id(value) in self.moved else value
+
+    def spend_on(self, value: Any) -> None:
+        """Pay for going through a whole value, which a file can ask for any number of times."""
+        self.spend(weigh(value).size)
+
+    def named(self, name: str) -> Placeholder:
+        """Return the stand-in for a class or function."""
+        if name not in self._names:
+            self._names.add(name)
+            if len(name) > MAX_NAME or len(self._names) > MAX_GLOBALS:
+                raise damaged(
+                    f"it names more than {MAX_GLOBALS:,} globals, or one of more than {MAX_NAME:,} characters"
+                )
+            self.budget.step(16)
+        return placeholder(name)
+
+    def find(self, module: str, name: str) -> Any:
+        """Return what a global stands for. Nothing is imported."""
+        if self.protocol < 3:  # written with Python 2's names
+            renamed = _compat_pickle.NAME_MAPPING.get((module, name))
+            module, name = renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+        name = f"{module}.{name}"
+        found = self.named(name)
+        if self.job.survey:
+            self.job.survey.names[name] = None
+        return allowed.CONSTANTS[name]() if name in allowed.CONSTANTS else found
+
+    def refuse(self, name: str, args: tuple[Any, ...] = (), error: NeedsCode | None = None) -> Record:
+        """Stop at what needs the file's code. A survey goes on, with a stand-in."""
+        if not self.job.survey:
+            raise error or needs_code(name)
+        self.job.survey.refused[name] = None
+        return new_record(Origin(name, "call", args))
+
+    def call(self, function: Any, args: Any) -> Any:
+        """Stand in for `function(*args)`."""
+        if type(args) is not tuple:
+            raise damaged("a call's arguments are not a tuple")
+        if type(function) is not Placeholder:
+            name = _name_of(function)
+            maker = allowed.INSTANCE_MAKERS.get(name)
+            return maker(self, *args) if maker else self.refuse(name, args)
+        name = function.stored_name
+        maker = allowed.MAKERS.get(name) or allowed.maker_by_pattern(name)
+        if maker:
+            try:
+                return maker(self, *args)
+            except NeedsCode as error:
+                return self.refuse(name, args, error)
+        if name in allowed.PASSIVE or _is_foreign_class(name):
+            return self.record(name, "call", args)
+        return self.refuse(name, args)
+
+    def record(self, name: str, how: str, args: tuple[Any, ...]) -> Record:
+        if args:
+            self.spend(MENTION * len(args))
+        return new_record(Origin(name, how, args))
+
+    def new(self, cls: Any, args: Any, kwargs: Any = None) -> Any:
+        """Stand in for `cls.__new__(cls, *args, **kwargs)`."""
+        if type(cls) is not Placeholder:
+            return self.refuse(_name_of(cls), exactly(args, tuple))
+        record = self.record(cls.stored_name, "new", exactly(args, tuple))
+        if kwargs is not None:
+            self.spend(MENTION * len(exactly(kwargs, dict)))
+            record.__origin__.kwargs = {exactly(name, str): value for name, value in kwargs.items()}
+        return record
+
+    def build(self, target: Any, state: Any) -> Any:
+        """Give an object its state, and return it or what replaces it."""
+        cls = type(target)
+        if cls is Internal and target.finish:
+            finish = target.finish
+        elif cls is Record:
+            finish = allowed.find_finisher(target.__origin__.name, state)
+            for part in state if type(state) is tuple and len(state) == 2 else (state,):
+                if type(part) is dict:
+                    self.spend(MENTION * len(part))
+            if not finish:
+                absorb_state(target, state)
+                return target
+        elif cls is OrderedDict and type(state) is dict:  # a state_dict's _metadata
+            self.spend(MENTION * len(state))
+            if any(hasattr(OrderedDict, exactly(name, str)) for name in state):
+                raise damaged("an attribute of an OrderedDict hides one of its methods")
+            vars(target).update(state)
+            return target
+        elif is_code(target) or state is None or (type(state) is dict and not state):
+            return target
+        elif self.job.survey and cls is Internal:
+            return target
+        else:
+            raise damaged(f"it sets attributes on {_name_of(target)}")
+        try:
+            result = finish(self, target, state)
+        except NeedsCode as error:
+            result = self.refuse(_name_of(target), (), error)
+            absorb_state(result, state)
+        if result is not target:
+            self.moved[id(target)] = (target, result)
+        return result
+
+    def keys(self, keys: Iterable[T]) -> list[T]:
+        """Check values that are about to be hashed and compared."""
+        keys = list(keys)
+        for key in keys:
+            cls = type(key)
+            if cls in _TEXT:
+                if len(key) > 256:  # type: ignore[arg-type]
+                    self.spend(len(key))  # type: ignore[arg-type]
+            elif cls is not int or key.bit_length() > 64:  # type: ignore[attr-defined]
+                cost = _key_cost(key)
+                self.spend(cost)
+                # Keys can be chosen to share one hash, and then each is compared with all before it.
+                alike = self._hashes.setdefault(hash(key), [])
+                self.spend(cost * len(alike))
+                if key not in alike:
+                    alike.append(key)
+        return keys
+
+    def set_items(self, target: Any, flat: list[Any]) -> Any:
+        """Add keys and values, given by turns, to a mapping, and return it."""
+        mapping = target
+        if type(target) is Record:
+            mapping = self._items(target, dict)
+        elif type(target) not in _MAPPINGS:
+            if is_code(target):
+                return target
+            raise damaged(f"it sets items of {_name_of(target)}")
+        if len(flat) % 2:
+            raise damaged("a key has no value")
+        for key, value in zip(self.keys(flat[::2]), flat[1::2]):
+            mapping[key] = value
+        return target
+
+    def extend(self, target: Any, items: list[Any]) -> None:
+        if type(target) is Record:
+            target = self._items(target, list)
+        elif type(target) not in (list, deque):
+            raise damaged(f"it appends to {_name_of(target)}")
+        target.extend(items)
+
+    def _items(self, record: Record, cls: type) -> Any:
+        if record.__origin__.items is None:
+            record.__origin__.items = cls()
+        return exactly(record.__origin__.items, cls)
+
+    def settle(self, value: Any) -> Any:
+        """Check a finished value: no stand-in is left in it, and it does not expand too far."""
+        value = self.current(value)
+        weight = weigh(value, watch=self.moved)
+        while weight.watched and not self.job.survey:
+            # A cycle reached a stand-in before it was replaced.
+            if not sum(self._repoint(container) for container in weight.containers):
+                raise SourceError(
+                    "an array, frame or graph in it holds itself through a tuple or a key. Break that cycle."
+                )
+            weight = weigh(value, watch=self.moved)
+            self.spend(weight.size)
+        for other in weight.others:
+            if type(other) is Internal:
+                self.refuse(other.name)
+        self.budget.stored.spend(weight.size)
+        return value
+
+    def _repoint(self, container: Any) -> int:
+        if type(container) is np.ndarray:
+            places: Iterable[tuple[Any, Any]] = np.ndenumerate(container)
+        elif type(container) in (list, deque):
+            places = enumerate(container)
+        elif type(container) in _MAPPINGS:
+            places = container.items()
+        else:
+            return 0
+        stale = [(place, value) for place, value in places if id(value) in self.moved]
+        for place, value in stale:
+            container[place] = self.current(value)
+        return len(stale)
+
+
+class DryBuilder(Builder):
+    """Makes nothing, so that a pickle can be scanned for its persistent ids and its end."""
+
+    def call(self, function: Any, args: Any) -> Any:
+        return None
+
+    def new(self, cls: Any, args: Any, kwargs: Any = None) -> Any:
+        return None
+
+    def build(self, target: Any, state: Any) -> Any:
+        return None
+
+    def set_items(self, target: Any, flat: list[Any]) -> Any:
+        return None
+
+    def extend(self, target: Any, items: list[Any]) -> None:
+        pass
+
+
+def _name_of(value: Any) -> str:
+    if type(value) is Record:
+        return value.__origin__.name
+    if type(value) is Placeholder:
+        return value.stored_name
+    return value.name if type(value) is Internal else f"a {type(value).__name__}"
+
+
+def _is_foreign_class(name: str) -> bool:
+    """A class's arguments are its data. A function's are not, and the standard library's classes do things."""
+    return name.rpartition(".")[2].lstrip("_")[:1].isupper() and name.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _key_cost(key: Any) -> int:
+    cost, level, parts = 0, [key], 0
+    for _ in range(MAX_KEY_DEPTH):
+        inner: list[Any] = []
+        for part in level:
+            cls = type(part)
+            if cls is tuple or cls is frozenset:
+                parts += len(part)
+                if parts > MAX_KEY_PARTS:
+                    raise damaged(f"a dict key or set member has more than {MAX_KEY_PARTS:,} parts")
+                inner += part
+            elif cls is slice:
+                inner.append((part.start, part.stop, part.step))
+            elif cls in _TEXT:
+                cost += len(part)
+            elif cls is int:
+                cost += part.bit_length() >> 3
+            else:
+                cost += plain_size(part)
+        if not inner:
+            return cost + MENTION * (parts + 1)
+        level = inner
+    raise damaged(f"a dict key or set member is nested more than {MAX_KEY_DEPTH} levels deep")

@@ -1,0 +1,245 @@
+"""Constructors for the builtins and the standard library."""
+
+import datetime
+import decimal
+import fractions
+import pathlib
+import re
+import uuid
+import warnings
+import zoneinfo
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...errors import SourceError
+from ...record import Placeholder, Record
+from ..expansion import MENTION
+from ..failures import damaged, exactly, needs_code
+from ..limits import MAX_DIGITS, MAX_HEADER, MAX_NAME
+from .by_value import is_code
+from .standins import Finisher, Maker, as_bytes, class_name, under
+
+if TYPE_CHECKING:
+    from .builder import Builder
+
+_BASES = {f"builtins.{cls.__name__}": cls for cls in (tuple, int, float, complex, str, bytes, frozenset, list, dict)}
+
+
+def _members(load: "Builder", items: Any) -> Any:
+    if type(items) not in (list, tuple, set, frozenset):
+        raise damaged(f"found {type(items).__name__} where a collection belongs")
+    load.spend(4 * MENTION * len(items))
+    return items
+
+
+def _mapping(cls: type) -> Maker:
+    def make(load: "Builder", items: Any = ()) -> Any:
+        if type(items) is tuple and not items:
+            return cls()
+        flat = []
+        for key, value in _members(load, list(items.items()) if type(items) is dict else items):
+            flat += key, value
+        return load.set_items(cls(), flat)
+
+    return make
+
+
+def _defaultdict(load: "Builder", factory: Any = None) -> Any:
+    mapping: defaultdict[Any, Any] = defaultdict()
+    mapping.default_factory = factory  # unlike the constructor, this takes a stand-in that cannot be called
+    return mapping
+
+
+def _encode(load: "Builder", text: Any = "", encoding: Any = "latin1") -> bytes:
+    """Protocols 0 to 2 spell bytes as text. Any other codec's name would import a module."""
+    if type(text) is list:
+        return bytes(exactly(byte, int) for byte in _members(load, text))
+    if exactly(encoding, str) not in ("latin1", "latin-1"):
+        raise needs_code(f"the codec {encoding}")
+    data = as_bytes(text)
+    load.spend(len(data))
+    return bytes(data)
+
+
+def _numbers(cls: Callable[..., Any], *types: type) -> Maker:
+    def make(load: "Builder", *args: Any) -> Any:
+        for arg in args:
+            if type(arg) not in types or (type(arg) is int and arg.bit_length() > 4 * MAX_DIGITS):
+                raise damaged(f"{cls.__name__} is given something other than a number of sensible size")
+            load.budget.step(arg.bit_length() >> 3 if type(arg) is int else 0)
+        return cls(*args)
+
+    return make
+
+
+def _text(load: "Builder", value: Any, limit: int) -> str:
+    if len(exactly(value, str)) > limit:
+        raise damaged(f"a number, name or pattern has more than {limit:,} characters")
+    load.spend(len(value))
+    return value
+
+
+def _fraction(load: "Builder", *args: Any) -> Any:
+    if len(args) == 1:  # as text, which Fraction would also take with a huge exponent
+        args = tuple(map(int, _text(load, args[0], MAX_DIGITS).split("/")))
+    return _numbers(fractions.Fraction, int)(load, *args)
+
+
+def _path(cls: type) -> Maker:
+    return lambda load, *parts: cls(*(_text(load, part, MAX_HEADER) for part in _members(load, parts)))
+
+
+def _pattern(load: "Builder", pattern: Any, flags: Any) -> Any:
+    source = _text(load, pattern.decode("latin-1") if type(pattern) is bytes else pattern, MAX_HEADER)
+    load.budget.step(200 * len(source))  # one range of characters can take a millisecond to compile
+    with warnings.catch_warnings(action="ignore"):
+        return re.compile(pattern, exactly(flags, int) & ~re.DEBUG)
+
+
+def _zone(load: "Builder", key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
+    load.budget.step(200)
+    try:
+        return zoneinfo.ZoneInfo.no_cache(_text(load, key, MAX_NAME))
+    except zoneinfo.ZoneInfoNotFoundError:
+        raise SourceError(f"its time zone {key} is not known on this machine. Install the tzdata package.") from None
+
+
+def _pytz_zone(load: "Builder", key: Any, offset: Any = None, saving: Any = None, name: Any = None) -> Any:
+    zone = _zone(load, key)
+    if offset is not None:
+        load.notes[id(zone)] = (
+            zone,
+            datetime.timezone(datetime.timedelta(seconds=exactly(offset, int)), exactly(name, str)),
+        )
+    return zone
+
+
+def time_zone(zone: Any) -> Any:
+    """Check a tzinfo argument."""
+    if type(zone) is Record:
+        raise needs_code(zone.__origin__.name)
+    return zone if zone is None or type(zone) is zoneinfo.ZoneInfo else exactly(zone, datetime.timezone)
+
+
+def _moment(cls: Any) -> Maker:
+    def make(load: "Builder", *args: Any) -> Any:
+        if type(args[0]) is int:
+            return cls(*(arg if type(arg) is int else time_zone(arg) for arg in args[:8]))
+        value = cls(bytes(as_bytes(args[0])[:11]), *map(time_zone, args[1:2]))
+        cls.fromisoformat(value.isoformat())  # the constructor does not check packed fields
+        if len(args) < 2 or id(args[1]) not in load.notes:
+            return value
+        # A pytz zone carries the offset that it had, where zoneinfo works it out. The instant must stay.
+        fixed = load.notes[id(args[1])][1]
+        choices = (value, value.replace(fold=1))
+        return next((one for one in choices if one.utcoffset() == fixed.utcoffset(None)), value.replace(tzinfo=fixed))
+
+    return make
+
+
+def _getattr(load: "Builder", owner: Any, name: Any, default: Any = None) -> Any:
+    """An attribute of a class is one more name: a method, a nested class or a member of an enum."""
+    if type(owner) is Placeholder:
+        return load.named(f"{owner.stored_name}.{exactly(name, str)}")
+    if is_code(owner):
+        return owner
+    raise needs_code("builtins.getattr")
+
+
+def _reconstruct(load: "Builder", cls: Any, base: Any, content: Any) -> Record:
+    """How protocols 0 and 1 make an instance."""
+    if class_name(base) == "builtins.object":
+        return load.record(class_name(cls), "new", ())
+    builtin = _BASES.get(class_name(base))
+    if builtin is None:
+        raise needs_code(class_name(cls))
+    exactly(content, builtin)
+    if builtin not in (list, dict):
+        return load.record(class_name(cls), builtin.__name__, (content,))
+    load.spend(MENTION * len(content))
+    record = load.record(class_name(cls), "new", ())
+    record.__origin__.items = content.copy()
+    return record
+
+
+def cython_object(load: "Builder", cls: Any, checksum: Any, state: Any) -> Any:
+    """How Cython's classes are made."""
+    record = load.new(cls, ())
+    return record if state is None else load.build(record, state)
+
+
+def _array(load: "Builder", cls: Any, typecode: Any, machine_format: Any, content: Any) -> Record:
+    if exactly(machine_format, int) > 1 and machine_format % 2:  # big-endian
+        raise needs_code("array._array_reconstructor")
+    return load.record(class_name(cls), "call", (exactly(typecode, str), exactly(content, bytes)))
+
+
+def _uuid(load: "Builder", record: Record, state: Any) -> uuid.UUID:
+    return uuid.UUID(int=exactly(exactly(state, dict)["int"], int))
+
+
+MAKERS: dict[str, Maker] = {
+    "_codecs.encode": _encode,
+    "array._array_reconstructor": _array,
+    "builtins.bytearray": lambda load, *args: bytearray(_encode(load, *args)),
+    "builtins.bytes": _encode,
+    "builtins.complex": _numbers(complex, float, int),
+    "builtins.dict": _mapping(dict),
+    "builtins.frozenset": lambda load, items=(): frozenset(load.keys(_members(load, items))),
+    "builtins.getattr": _getattr,
+    "builtins.list": lambda load, items=(): list(_members(load, items)),
+    "builtins.object": lambda load: load.record("builtins.object", "new", ()),
+    "builtins.range": _numbers(range, int),
+    "builtins.set": lambda load, items=(): set(load.keys(_members(load, items))),
+    "builtins.slice": lambda load, *args: slice(*args),
+    "builtins.tuple": lambda load, items=(): tuple(_members(load, items)),
+    "builtins.type": lambda load, value: (
+        load.named("builtins.NoneType") if value is None else load.refuse("builtins.type")
+    ),
+    "collections.Counter": _mapping(Counter),
+    "collections.OrderedDict": _mapping(OrderedDict),
+    "collections.defaultdict": _defaultdict,
+    "collections.deque": lambda load, items=(), maxlen=None: deque(_members(load, items), maxlen),
+    "copyreg.__newobj__": lambda load, cls, *args: load.new(cls, args),
+    "copyreg.__newobj_ex__": lambda load, cls, args, kwargs: load.new(cls, args, kwargs),
+    "copyreg._reconstructor": _reconstruct,
+    "datetime.date": _moment(datetime.date),
+    "datetime.datetime": _moment(datetime.datetime),
+    "datetime.time": _moment(datetime.time),
+    "datetime.timedelta": _numbers(datetime.timedelta, int),
+    "datetime.timezone": lambda load, *args: datetime.timezone(*args),
+    "decimal.Decimal": lambda load, text: decimal.Decimal(_text(load, text, MAX_DIGITS)),
+    "fractions.Fraction": _fraction,
+    "pytz.FixedOffset": lambda load, minutes: datetime.timezone(datetime.timedelta(minutes=exactly(minutes, int))),
+    "pytz._UTC": lambda load: datetime.UTC,
+    "pytz._p": _pytz_zone,
+    "re._compile": _pattern,
+    "zoneinfo.ZoneInfo._unpickle": _zone,
+    **under(
+        "pathlib pathlib._local",
+        {
+            "Path": _path(pathlib.PosixPath),
+            "PosixPath": _path(pathlib.PosixPath),
+            "PurePosixPath": _path(pathlib.PurePosixPath),
+            "PureWindowsPath": _path(pathlib.PureWindowsPath),
+            "WindowsPath": _path(pathlib.PureWindowsPath),
+        },
+    ),
+}
+FINISHERS: dict[str, Finisher] = {"uuid.UUID": _uuid}
+CONSTANTS: dict[str, Callable[[], Any]] = {"builtins.Ellipsis": lambda: ...}
+PASSIVE = frozenset(
+    {
+        "argparse.Namespace",
+        "array.array",
+        "functools.partial",
+        "ipaddress.IPv4Address",
+        "ipaddress.IPv6Address",
+        "operator.attrgetter",
+        "operator.itemgetter",
+        "random.Random",
+        "time.struct_time",
+        "types.SimpleNamespace",
+    }
+)

@@ -1,0 +1,258 @@
+"""From a source to the objects in it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ..errors import ShardstoreError, SourceError
+from ..files import connect, is_remote
+from . import dglfile, npy, tars, torchfile, trusted, webdataset
+from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
+from .compression import DECOMPRESSORS, decompress
+from .failures import RESTORE, NeedsCode, damaged, located, unreadable
+from .find import Source
+from .job import Job, Skipped
+from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
+from .limits import MAX_WRAPPERS, Budget
+from .pickles.machine import Unpickler
+from .stream import Reader
+from .zarrs import read_zarr
+from .zips import Zip
+
+Names = tuple[str, ...]  # a source, then the members that lead to the current one
+
+
+def read_objects(
+    source: Source,
+    *,
+    trust: bool = False,
+    piecewise: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    on_skip: Callable[[Skipped], None] | None = None,
+) -> Iterator[Any]:
+    """Yield a source's objects one at a time, as light trees. Any failure is a SourceError that names the source.
+
+    With `trust`, an object that needs its file's code is loaded with it, and is not light. With `piecewise`, large
+    .npy, .npz and Zarr arrays come as consecutive slabs of rows. `on_skip` hears of the clutter in archives.
+    """
+    return run_job(source, Job(Budget(source.size, trust), trust, piecewise, on_skip), storage_options)
+
+
+def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+    """Yield a source's objects."""
+    with located(source.name), ExitStack() as stack:
+        if source.is_store:
+            raise SourceError("it is a store already. Read it with shardstore.open, or see `shardstore info`.")
+        if source.is_zarr:
+            objects = read_zarr(source.location, job, storage_options)
+        else:
+            reader = stack.enter_context(_opened(source, job, storage_options))
+            objects = _read(reader, job, (source.name,), 0)
+        # An object passes through a list, so that no variable keeps it alive while the next is read.
+        while passing := list(islice(objects, 1)):
+            job.budget.next_object()
+            yield passing.pop()
+
+
+class _RemoteFile:
+    """Keeps a failure of the network from being taken for damage."""
+
+    def __init__(self, file: Any) -> None:
+        self.file, self.seek = file, file.seek
+
+    def read(self, count: int, /) -> bytes:
+        with _networked():
+            return self.file.read(count)
+
+
+@contextmanager
+def _networked() -> Iterator[None]:
+    try:
+        yield
+    except (ShardstoreError, MemoryError):
+        raise
+    except Exception as error:
+        raise unreadable(error) from None
+
+
+@contextmanager
+def _opened(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Reader]:
+    if not is_remote(source.location):
+        with open(source.location, "rb") as local:
+            yield Reader(local, job.budget, os.fstat(local.fileno()).st_size)
+        return
+    with _networked():
+        fs, path = connect(source.location, storage_options)
+        on_web = path.startswith(("http://", "https://"))
+        file = fs.open(path, "rb", **({"block_size": 0} if on_web else {}))
+    # Many web servers can give neither a range nor a size, so their files are downloaded first.
+    with file, Reader(_RemoteFile(file), job.budget, None if on_web else source.size).with_random_access() as whole:
+        whole.budget = job.budget = Budget(whole.size or 0, job.trust)
+        yield whole
+
+
+def _read(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
+    """Yield the objects of a file of any kind."""
+    if depth > MAX_WRAPPERS:
+        raise SourceError(f"it has more than {MAX_WRAPPERS} layers of compression and archives. Unpack it first.")
+    head = reader.ahead(HEAD)
+    kind = sniff(head)
+    if kind == "zfile":
+        reader.take(22 if head[21:22] == b" " else 21)
+        kind = "zlib"
+    if kind in DECOMPRESSORS:
+        job.note(kind)
+        yield from _read(decompress(reader, kind), job, names, depth + 1)
+    elif kind == "zip":
+        with reader.with_random_access() as whole:
+            yield from _read_zip(Zip(whole), job, names, depth + 1)
+    elif kind == "tar" and len(names) > 1:  # reading a tar takes two passes, and the outer archive allows one
+        with reader.with_random_access() as whole:
+            yield from _read_tar(whole, job, names, depth + 1)
+    elif kind == "tar":
+        yield from _read_tar(reader, job, names, depth + 1)
+    elif kind == "dgl":
+        yield dglfile.load_graphs(reader, job)
+    elif kind is None and (error := not_data(head)):
+        raise error
+    elif kind is None and not is_old_pickle(head):
+        yield from _read_unlikely(reader, job)
+    else:
+        yield from _read_sequence(reader, job)
+
+
+def _read_unlikely(reader: Reader, job: Job) -> Iterator[Any]:
+    """Protocols 0 and 1 have no signature, so a file of no known kind is still tried as a pickle."""
+    try:
+        yield _load_pickle(reader, job)
+    except (NeedsCode, MemoryError, OSError):
+        raise
+    except Exception:
+        raise SourceError(
+            f"it is not a pickle or any other kind of file that shardstore reads, or it is damaged. {RESTORE}"
+        ) from None
+    yield from _read_sequence(reader, job)
+
+
+def _read_sequence(reader: Reader, job: Job) -> Iterator[Any]:
+    """Yield what one dump or save after another has written."""
+    while (head := reader.ahead(len(NPY_MAGIC))) not in (b"", b"\n", b"\r\n"):
+        if head == NPY_MAGIC:
+            yield from npy.read_npy(reader, job, _load_pickle)
+        else:
+            yield _load_pickle(reader, job)
+
+
+def _load_safely(reader: Reader, job: Job, found: list[str]) -> Any:
+    value = Unpickler(reader, job).load()
+    if type(value) is int and value == torchfile.MAGIC_NUMBER:
+        found.append("torch")
+        return torchfile.load_legacy(reader, job)
+    job.note("pickle")
+    return value
+
+
+def _load_pickle(reader: Reader, job: Job) -> Any:
+    found: list[str] = []
+    if not job.trust:
+        return _load_safely(reader, job, found)
+    with reader.holding() as start:
+        try:
+            return _load_safely(reader, job, found)
+        except NeedsCode:
+            reader.seek(start)
+        return trusted.load_torch(reader) if found else trusted.load_pickle(reader)
+
+
+def _load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
+    try:
+        return torchfile.load_zipped(archive, root, job)
+    except NeedsCode:
+        if not job.trust:
+            raise
+    archive.reader.seek(0)
+    return trusted.load_torch(archive.reader)
+
+
+def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]:
+    if (root := torchfile.find_root(archive)) is not None:
+        yield _load_torch_zip(archive, root, job)
+    elif npy.is_npz(archive):
+        yield from npy.read_npz(archive, job, _load_pickle)
+    else:
+        job.note("zip")
+
+        def probe(name: str) -> bool:
+            with located(name):
+                return holds_data(name, archive.open(name).ahead(PROBE))
+
+        chosen = _choose(_visible(list(archive.members), job, names), probe, job, names)
+        for name in sorted(chosen, key=natural_key):
+            with located(name):
+                yield from _read(archive.open(name), job, (*names, name), depth)
+
+
+def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
+    members, others = tars.list_members(reader)
+    for name in others:
+        job.skip(": ".join((*names, name)), "a link or a device, not a file")
+    visible = set(_visible([member.name for member in members], job, names))
+    members = [member for member in members if member.name in visible]
+    if visible >= {"sys_info", "pickle", "tensors", "storages"}:
+        raise SourceError("it is in torch's earliest format, a tar. Load it with torch.load, and save it again.")
+    if samples := webdataset.group_samples(members):
+        job.note("WebDataset tar")
+        for member in members:
+            if not webdataset.belongs(member):
+                job.skip(": ".join((*names, member.name)), "not a part of any WebDataset sample")
+        opened = tars.open_members(reader, [member for sample in samples for member in sample])
+        for sample in samples:
+            yield _load_sample(islice(opened, len(sample)), replace(job, piecewise=False), names, depth)
+        return
+    job.note("tar")
+    is_data = {member.name: member.is_data for member in members}
+    chosen = set(_choose(list(is_data), is_data.__getitem__, job, names))
+    members = sorted((member for member in members if member.name in chosen), key=lambda one: natural_key(one.name))
+    for member, content in tars.open_members(reader, members):
+        with located(member.name):
+            yield from _read(content, job, (*names, member.name), depth)
+
+
+def _load_sample(members: Iterator[tuple[tars.Member, Reader]], job: Job, names: Names, depth: int) -> dict[str, Any]:
+    def load(content: Reader) -> Any:
+        objects = list(islice(_read(content, job, (*names, ""), depth), 2))
+        if len(objects) != 1:
+            raise damaged("a member of a sample must hold one object")
+        return objects[0]
+
+    sample: dict[str, Any] = {}
+    for member, content in members:
+        sample["__key__"], field = webdataset.split_name(member.name)
+        with located(member.name):
+            sample[field] = webdataset.decode_field(member, content, load)
+    return sample
+
+
+def _visible(members: list[str], job: Job, names: Names) -> list[str]:
+    visible = []
+    for name in members:
+        parts = name.split("/")
+        if parts[-1] in ("zarr.json", ".zarray"):
+            raise SourceError("it is an archive with Zarr data in it. Unpack it, and convert the folder.")
+        if any(map(is_hidden, parts)):
+            job.skip(": ".join((*names, name)), "hidden")
+        else:
+            visible.append(name)
+    return visible
+
+
+def _choose(members: list[str], probe: Callable[[str], bool], job: Job, names: Names) -> list[str]:
+    clutter = find_clutter(members, probe)
+    for name, reason in clutter.items():
+        job.skip(": ".join((*names, name)), reason)
+    if len(clutter) == len(members):
+        raise SourceError('it is an archive with no data files in it. Leave it out, or pass on_error="skip".')
+    return [name for name in members if name not in clutter]

@@ -1,0 +1,134 @@
+"""Zarr arrays and groups, read with zarr-python once their metadata is known to name only plain codecs."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import SourceError
+from ..extras import require
+from ..files import Folder, folder_at, is_remote
+from .clutter import natural_key
+from .failures import damaged, exactly, located, needs_code
+from .job import Job
+from .limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
+from .npy import outline, slab_bounds
+
+# Others may run code: numcodecs has a "pickle" codec, and loads plug-ins by name.
+_CODECS = frozenset(
+    "adler32 astype bitround blosc bytes bz2 crc32 crc32c delta fixedscaleoffset fletcher32 gzip jenkins_lookup3 lz4 "
+    "lzma packbits quantize sharding_indexed shuffle transpose vlen-bytes vlen-utf8 zlib zstd".split()
+)
+
+Path = tuple[str, ...]
+
+
+def _document(folder: Folder, name: str) -> dict[str, Any]:
+    if len(text := folder.read_latest(name, MAX_METADATA + 1)) > MAX_METADATA:
+        raise damaged(f"{name} is longer than {MAX_METADATA:,} bytes")
+    return exactly(json.loads(text), dict)
+
+
+def _check_codecs(codecs: Any, job: Job) -> None:
+    for codec in codecs if isinstance(codecs, list) else [codecs] if codecs else []:
+        # Zarr 2 goes by "id", and Zarr 3 by "name".
+        for name in [codec] if isinstance(codec, str) else [codec[key] for key in ("id", "name") if key in codec]:
+            if exactly(name, str).removeprefix("numcodecs.") not in _CODECS and not job.trust:
+                raise needs_code(f"the Zarr codec {name}")
+        if isinstance(codec, dict) and isinstance(settings := codec.get("configuration"), dict):
+            _check_codecs([settings["id"]] if "id" in settings else None, job)
+            _check_codecs(settings.get("codecs"), job)
+            _check_codecs(settings.get("index_codecs"), job)
+
+
+def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | None, dict[str, Any]]]:
+    """Yield each node's path, its format if it is an array, and its attributes."""
+    if len(path) > MAX_KEY_DEPTH:
+        raise damaged(f"its groups are nested more than {MAX_KEY_DEPTH} levels deep")
+    job.budget.step(1000)
+    prefix = "".join(f"{part}/" for part in path)
+    try:
+        names = folder.names(prefix)
+    except NotADirectoryError:
+        names = []
+    if "zarr.json" in names:
+        version, metadata = 3, _document(folder, f"{prefix}zarr.json")
+        is_array, attributes = metadata["node_type"] != "group", metadata.get("attributes") or {}
+    elif ".zarray" in names or ".zgroup" in names:
+        version, is_array = 2, ".zarray" in names
+        metadata = _document(folder, f"{prefix}.zarray") if is_array else {}
+        attributes = _document(folder, f"{prefix}.zattrs") if ".zattrs" in names else {}
+    elif names and names != [path[-1]]:
+        raise damaged(f"its folder {prefix} has no Zarr metadata")
+    else:
+        job.skip(folder.locate(prefix[:-1]), "not a Zarr array or group")
+        return
+    for key in ("codecs", "compressor", "filters"):
+        _check_codecs(metadata.get(key), job)
+    yield path, version if is_array else None, attributes
+    if not is_array:
+        for name in sorted(names, key=natural_key):
+            if name != "zarr.json" and not name.startswith("."):
+                yield from _nodes(folder, (*path, name), job)
+
+
+def _nbytes(array: Any, shape: tuple[int, ...]) -> int:
+    return math.prod(max(1, length) for length in shape) * array.dtype.itemsize
+
+
+def _fetch(array: Any, path: Path, rows: slice | None, job: Job) -> Any:
+    if array is None:
+        return {}
+    shape = (rows.stop - rows.start, *array.shape[1:]) if rows and array.shape else array.shape
+    if job.survey and _nbytes(array, shape) > SLAB_BYTES:
+        return outline(shape, array.dtype)
+    job.budget.unpacked.expect(_nbytes(array, array.chunks))
+    job.budget.stored.spend(_nbytes(array, shape))
+    job.budget.step(100 * math.prod(-(-length // max(1, chunk)) for length, chunk in zip(shape, array.chunks)))
+    check_fits_memory(_nbytes(array, shape))
+    with located("/".join(path) or "its array"):
+        return np.asarray(array[rows if rows and array.shape else ...])
+
+
+def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice | None, job: Job) -> Any:
+    values: dict[Path, Any] = {}
+    for path, array in arrays.items():
+        values[path] = _fetch(array, path, rows, job)
+        if path:
+            values[path[:-1]][path[-1]] = values[path]
+    if not attributes:
+        return values[()]
+    # As one text, since that goes with every row under split="rows", where a list among them would not.
+    return {**(values[()] if arrays[()] is None else {"data": values[()]}), "__attrs__": json.dumps(attributes)}
+
+
+def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+    """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
+    job.note("Zarr")
+    zarr = require("zarr", "zarr", "reading Zarr")
+    options = {"storage_options": dict(storage_options)} if storage_options and is_remote(location) else {}
+    arrays: dict[Path, Any] = {}
+    attributes = {}
+    for path, version, own in _nodes(folder_at(location, storage_options), (), job):
+        name = "/".join(path)
+        if own:
+            attributes[f"/{name}"] = own
+        store = location if is_remote(location) else zarr.storage.LocalStore(location, read_only=True)
+        with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
+            arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version, **options)
+    long = [array for array in arrays.values() if array is not None and array.shape]
+    if all(array is None for array in arrays.values()):
+        raise SourceError('it is a Zarr group with no arrays in it. Leave it out, or pass on_error="skip".')
+    total = sum(_nbytes(array, array.shape) for array in long)
+    if job.piecewise and total > SLAB_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
+        job.budget.stored.expect(total, in_pieces=True)
+        rows = long[0].shape[0]
+        chunk = max(long, key=lambda array: _nbytes(array, array.shape)).chunks[0]
+        whole_chunks = chunk * total // rows <= 4 * SLAB_BYTES  # so that none is decoded twice
+        for bounds in slab_bounds(rows, total // rows, chunk if whole_chunks else 1):
+            yield _assemble(arrays, attributes, slice(*bounds), job)
+    else:
+        yield _assemble(arrays, attributes, None, job)
