@@ -1,5 +1,8 @@
 """The exceptions that shardstore raises."""
 
+import pickle
+import traceback
+
 
 def printable(text: str) -> str:
     r"""Escape control codes, so that text from a file cannot steer a terminal. Line breaks stay.
@@ -33,5 +36,20 @@ class DestinationError(ShardstoreError, FileExistsError):
     """A destination is taken, by other data or by another writer."""
 
 
+class WriteError(ShardstoreError, OSError):
+    """A destination cannot be written: its disk is full, say."""
+
+
 class MissingExtraError(ShardstoreError, ImportError):
     """An optional package is needed and is not installed."""
+
+
+def portable_error(error: Exception) -> Exception:
+    """Return an error that a worker process can send to its parent, with the traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:  # its constructor takes other arguments than it keeps, say
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(printable(f"In a shardstore worker process:\n{trace}"))
+    return error

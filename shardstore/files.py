@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .errors import MissingExtraError
+from .errors import MissingExtraError, ShardstoreError, WriteError
 
 PathLike = str | os.PathLike[str]
 Bytes = bytes | bytearray | memoryview
@@ -35,6 +35,11 @@ def shown(url: str) -> str:
     'https://host/data'
     """
     return re.sub(r"(?<=://)[^/@]*@", "", url).partition("?")[0] if is_remote(url) else url
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """Return what changes when a local file does."""
+    return f"{status.st_size}-{status.st_mtime_ns}"
 
 
 def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
@@ -280,6 +285,21 @@ class RemoteFolder(Folder):
         fs.invalidate_cache()
         for file in fs.find(path):  # rm() would read brackets in a name as a pattern
             fs.rm_file(file)
+
+
+@contextlib.contextmanager
+def writing(folder: Folder) -> Iterator[None]:
+    """Say which destination a failed write was for."""
+    try:
+        yield
+    except ShardstoreError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "Make room" if full else "Check the path and its permissions"
+        failure = WriteError(f"{folder.url} cannot be written: {error.strerror or error}. {advice}, and try again.")
+        failure.errno = error.errno
+        raise failure from error
 
 
 def folder_at(url: PathLike, storage_options: Mapping[str, Any] | None = None) -> Folder:

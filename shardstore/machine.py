@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,3 +59,9 @@ def free_memory() -> int:
                 cached = _statistic(group / "memory.stat", f"{prefix}inactive_file") or 0
                 free = min(free, figures[0] - figures[1] + cached)
     return max(0, free)
+
+
+def peak_memory() -> int:
+    """Return the most resident memory that this process has had."""
+    peak = _statistic(Path("/proc/self/status"), "VmHWM:")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if peak is None else peak * 1024  # macOS counts bytes

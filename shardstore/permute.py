@@ -30,7 +30,7 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     """Return the numbers below `count` in the order of their hashes. `out` is 8 * count bytes to use.
 
     >>> permutation(6, derive_key("example")).tolist()
-    [0, 0, 0, 0, 0, 0]
+    [3, 0, 1, 4, 5, 2]
     """
     keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
     low = np.uint64((1 << (count - 1).bit_length()) - 1)

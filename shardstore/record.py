@@ -161,7 +161,7 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
                 result[key] = visit(item)
         elif (cls in (Record, SimpleNamespace) or is_dataclass(cls) or cls in classes) and not isinstance(value, Enum):
             result = done[id(value)] = copy.copy(value)
-            state = object.__getstate__(value)
+            state: Any = object.__getstate__(value)
             for part in state if isinstance(state, tuple) else [state]:
                 for name, item in (part or {}).items():
                     object.__setattr__(result, name, visit(item))

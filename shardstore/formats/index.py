@@ -132,7 +132,8 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
         [array.shape for array in arrays[len(layout.columns) :]] != ([(extents,)] if extents else [])
         or len(pairs) < len(layout.columns)
         or any(
-            spec.itemsize < 1 or (array.shape is not None and len(array.shape) != spec.type.ndim) for spec, array in pairs
+            spec.itemsize < 1 or (array.shape is not None and len(array.shape) != spec.type.ndim)
+            for spec, array in pairs
         )
         or any(array.pages and array.file not in files for array in arrays)
         or (layout.form is None) == (layout.structure is None)

@@ -112,7 +112,7 @@ def _name(spec: ColumnSpec) -> str | None:
 def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     if dtype.names:  # the .npy format cannot describe every structured dtype
         try:
-            np.lib.format.descr_to_dtype(dtype.descr)
+            np.lib.format.descr_to_dtype(dtype.descr)  # type: ignore[arg-type]
             str(dtype.descr).encode("latin-1")
         except ValueError:
             dtype = np.dtype(f"V{dtype.itemsize}")

@@ -80,6 +80,6 @@ class Catalog:
                     elif isinstance(file, tuple):
                         read_conversion(folder, file)
                     else:
-                        yield from Shard(folder, file, manifest.format, Lru(0)).problems()  # type: ignore[arg-type]
+                        yield from Shard(folder, file, manifest.format, Lru(0)).problems()
                 except CorruptStoreError as error:
                     yield error

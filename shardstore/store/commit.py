@@ -9,7 +9,7 @@ from typing import Self
 from google_crc32c import value as crc32c
 
 from ..errors import CorruptStoreError, DestinationError, NoStoreError
-from ..files import Folder
+from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..tree.schema import Schema
 from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
@@ -39,7 +39,7 @@ class Destination:
 
     def __enter__(self) -> Self:
         folder = self.folder
-        with contextlib.ExitStack() as stack:
+        with writing(folder), contextlib.ExitStack() as stack:
             try:
                 self._created = not folder.exists()
                 self._locked = stack.enter_context(folder.lock())
@@ -61,8 +61,8 @@ class Destination:
         try:
             return read_manifest(folder)
         except CorruptStoreError as error:
-            ours = (
-                any(self._own_files()) or (folder.names() == [NAME] and b'"shardstore"' in folder.read_latest(NAME, 64))
+            ours = any(self._own_files()) or (
+                folder.names() == [NAME] and b'"shardstore"' in folder.read_latest(NAME, 64)
             )
             if ours and self.overwrite:
                 self._remove([*self._own_files(), NAME])  # nothing can say any more what they hold
@@ -78,13 +78,17 @@ class Destination:
             "folder. The sources come first and the destination last."
         )
 
+    def taken(self, detail: str = "") -> DestinationError:
+        """Return the error for a store that is in the way."""
+        return DestinationError(
+            f"{self.folder.url} already holds a store{detail}. Pass overwrite=True (--overwrite) to replace it, "
+            "or append=True (--append) to add to it."
+        )
+
     def begin(self, token: str | None = None) -> None:
         """Start to write. Writers with the same `token` must write the same files."""
         if self.found is not None and not (self.append or self.overwrite):
-            raise DestinationError(
-                f"{self.folder.url} already holds a store. Pass overwrite=True (--overwrite) to replace it, "
-                "or append=True (--append) to add to it."
-            )
+            raise self.taken()
         self.prefix = f"{_generation(self.found) + 1:04d}"
         if not self._locked:  # names must then keep writers apart
             self.prefix += f"-{token or uuid.uuid4().hex[:12]}"

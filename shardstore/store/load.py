@@ -106,7 +106,7 @@ def _outline(pieces: list[_Piece], number: int) -> Column:
     count = sum(piece.stop - piece.start for piece in pieces)
     fixed = {piece.shard.header.arrays[number].shape for piece in pieces}
     if len(fixed) == 1 and None not in fixed:
-        return Column(np.empty(0, np.uint8), spec.itemsize, count, *fixed)
+        return Column(np.empty(0, np.uint8), spec.itemsize, count, fixed.pop())
     shapes, row = np.empty((count, spec.type.ndim), np.int64), 0
     for piece in pieces:
         shape = piece.shard.header.arrays[number].shape

@@ -113,7 +113,7 @@ class _Group:
                 return len(node.values or node.args or node.keys)
         return None
 
-    def count(self, graph: int, what: str) -> Array:
+    def count(self, graph: int, what: Any) -> Array:
         kind, meta = self.recipe.nodes[graph].meta
         leaves = leaves_under(self.recipe.nodes, graph)
         shapes = {path: self.shapes(leaf) for path, leaf in leaves.items()}

@@ -131,7 +131,7 @@ def open(
     `fields` keeps only those top-level fields, and reads no others. `classes` are restored as pickle would; objects
     of any other class come back as a `Record`.
     """
-    urls = url if isinstance(url, list | tuple) else [url]
+    urls: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
     if not urls:
         raise ValueError("the list of stores is empty")
     names, known_classes = field_names(fields), Classes(classes)

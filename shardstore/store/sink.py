@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..files import Folder
+from ..files import Folder, writing
 from ..formats.base import Codec
 from ..formats.entry import ShardEntry
 from ..formats.registry import parse_codec
@@ -100,6 +100,7 @@ class ShardSink:
         table, schema, nodes = self._builder.finish()
         self._builder = TableBuilder()
         name = f"{SHARDS}/{self.prefix}-{len(self.written.shards):04d}"
-        self.written.shards.append(write_shard(self.folder, name, table, nodes, *self.options[:2]))
-        self.written.schema += schema
-        self.on_shard()
+        with writing(self.folder):
+            self.written.shards.append(write_shard(self.folder, name, table, nodes, *self.options[:2]))
+            self.written.schema += schema
+            self.on_shard()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, folder_at
+from ..files import PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
 from ..tree.rows import Slab, split_rows
 from .commit import Destination
@@ -44,8 +44,9 @@ class Writer:
         destination = self._destination.__enter__()
         try:
             options = ShardOptions.of(*self._arguments, destination.base)
-            destination.begin()
-            destination.discard_leftovers(())
+            with writing(destination.folder):
+                destination.begin()
+                destination.discard_leftovers(())
         except BaseException:
             destination.__exit__()
             raise
@@ -63,7 +64,8 @@ class Writer:
                 if self._broken:
                     raise ShardstoreError(f"{sink.folder.url} was not committed: an earlier call failed part-way.")
                 sink.flush()
-                self._destination.commit(sink.options.format, sink.written.shards, sink.written.schema)
+                with writing(sink.folder):
+                    self._destination.commit(sink.options.format, sink.written.shards, sink.written.schema)
             except BaseException:
                 self._destination.abandon()
                 raise

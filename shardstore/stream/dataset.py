@@ -17,12 +17,12 @@ from ..plan.cursor import Cursor
 from ..plan.planner import Schedule
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
+from ..ranks import Place, find_place, group_place
 from ..sizes import parse_size, whole_number
 from ..store.reader import Store, open, view_of
 from .board import Board
 from .options import Options, parse_device, parse_limits, parse_place
 from .pipeline import Pipeline
-from .ranks import Place, find_place, group_place
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -250,6 +250,11 @@ def _refuse_second_sharding(place: Place | None) -> None:
                 "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly."
             )
         frame = frame.f_back
+
+
+def pipeline_of(dataset: ShardDataset) -> Pipeline:
+    """Return what a dataset streams through."""
+    return dataset._pipeline
 
 
 class FullPass:

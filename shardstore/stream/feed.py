@@ -7,11 +7,11 @@ import numpy as np
 
 from ..plan.order import Span
 from ..plan.planner import Schedule
+from ..ranks import decode_threads
 from ..store.view import View
 from ..tree.table import Samples, join_samples
 from ..values import Array
 from .budget import Budget
-from .ranks import decode_threads
 from .threads import Crew
 
 
@@ -31,11 +31,13 @@ class _Load(NamedTuple):
     rows: Array | None  # their order, if it is not that of `samples`
 
 
-def feed(view: View, schedule: Schedule, steps: range, budget: Budget, single: bool) -> Iterator[Portion]:
+def feed(
+    view: View, schedule: Schedule, steps: range, budget: Budget, single: bool, crew: Crew | None = None
+) -> Iterator[Portion]:
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
-    threads = decode_threads()
+    threads = 1 if crew else decode_threads()
     cutter = budget.batches_ahead > 0 and threads > 1
-    crew = Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory)
+    crew = crew or Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory)
     try:
         if schedule.order.windowed:
             loads = _windows(view, schedule, steps, crew)

@@ -8,8 +8,8 @@ import torch
 
 from ..plan.deal import TAILS
 from ..plan.position import Batching, Limits
+from ..ranks import Place, checked_place
 from ..sizes import parse_size, whole_number
-from .ranks import Place, checked_place
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from .collate import Collator
 from .feed import Portion, feed
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
+from .threads import Crew
 from .workers import in_workers
 
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
@@ -99,7 +100,7 @@ class Pipeline:
                 message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
                 warnings.warn(message, stacklevel=3)
 
-    def batches(self, schedule: Schedule, steps: range) -> Generator[Any, None, None]:
+    def batches(self, schedule: Schedule, steps: range, crew: Crew | None = None) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
         if not steps:
             return
@@ -109,7 +110,7 @@ class Pipeline:
             def stage(items: Any) -> Iterator[Any]:
                 return stack.enter_context(contextlib.closing(items))
 
-            portions = stage(feed(self.view, schedule, steps, self.budget, options.single))
+            portions = stage(feed(self.view, schedule, steps, self.budget, options.single, crew))
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
                 key = derive_key(torch.initial_seed(), options.seed, position.epoch, len(position.legs), schedule.rank)

@@ -1,26 +1,18 @@
 """Batches to a device. For CUDA they go through reused pinned buffers and a side stream, one step ahead."""
 
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..ranks import resolve_device
 from ..record import map_movable
 from ..sizes import MIB
-from .ranks import variable
 
 _SEGMENT_BYTES = 4 * MIB  # a power of two, to which pinned allocations are rounded up
 _SEGMENTS = 4
 PINNED_BYTES = _SEGMENTS * _SEGMENT_BYTES
-
-
-def resolve(device: torch.device) -> torch.device:
-    """Give a bare "cuda" its number: the current device's, or the local rank's if CUDA has not been touched."""
-    if device.type != "cuda" or device.index is not None:
-        return device
-    if torch.cuda.is_initialized():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", (variable("LOCAL_RANK") or 0) % max(1, torch.cuda.device_count()))
 
 
 class CudaLink:
@@ -133,8 +125,8 @@ class Stager:
 
 def to_device(batches: Iterator[Any], device: torch.device, classes: Container[type]) -> Iterator[Any]:
     """Yield each batch on a device."""
-    device = resolve(device)
+    device = resolve_device(device)
     if device.type == "cuda":
         yield from Stager(CudaLink(device), classes).run(batches)
     else:
-        yield from map(lambda batch: map_movable(batch, lambda value: value.to(device), classes), batches)
+        yield from map(partial(map_movable, move=lambda value: value.to(device), classes=classes), batches)

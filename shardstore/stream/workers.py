@@ -6,7 +6,6 @@ import os
 import pickle
 import random
 import signal
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 from ..adapters.torch import take_apart, to_tensor
+from ..errors import portable_error
 from ..permute import derive_key
 from ..values import TORCH_CARRIERS
 from ..workspace import PLAIN
@@ -29,10 +29,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends tensors by value. torch's shared memory would hold a descriptor for each one that the caller keeps."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.layout == torch.strided and value.device.type == "cpu":
-            if str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS and not value.is_nested:
-                data = take_apart(value)
-                return to_tensor, (data.array, data.dtype, data.requires_grad)
+        dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+        if dense and value.device.type == "cpu" and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
+            data = take_apart(value)
+            return to_tensor, (data.array, data.dtype, data.requires_grad)
         return super().reducer_override(value)
 
 
@@ -58,20 +58,10 @@ def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int) -> None:
             random.seed(seed)
             np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
             torch.default_generator.manual_seed(seed)
-            reply = _dump((make(portion), None))  # type: ignore[operator]
+            reply = _dump((make(portion), None))
         except Exception as error:
-            reply = _dump((None, _portable(error)))
+            reply = _dump((None, portable_error(error)))
         pipe.send_bytes(reply)
-
-
-def _portable(error: Exception) -> Exception:
-    trace = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(_dump(error))
-    except Exception:  # its constructor takes other arguments than it keeps, say
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In a shardstore worker process:\n{trace}")
-    return error
 
 
 class _Worker:

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..sizes import whole_number
 from ..stream.dataset import FullPass, ShardDataset
+from ..team import Team
 from .minimize import minimize
-from .team import Team
 from .vector import Vector
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..stream.dataset import FullPass, ShardDataset
-from .team import Team
+from ..team import Team
 
 
 def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None) -> Any:

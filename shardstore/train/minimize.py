@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ..extras import require
+from ..team import Team
 from ..values import Array
-from .team import Team
 from .vector import Vector
 
 Metrics = dict[str, float]

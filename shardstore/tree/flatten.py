@@ -1,6 +1,6 @@
 """A sample to its structure and its leaves."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -100,8 +100,10 @@ class _Flattener:
             return Node("leaf", leaf.type)
         cls = type(value)
         if cls in MAPPINGS:
-            factory = (self.refer(value.default_factory),) if cls is defaultdict else ()
-            return Node(MAPPINGS[cls], None, factory, self.refer_keys(value), self.refer_all(value.values()))
+            extra = (self.refer(value.default_factory),) if cls is defaultdict else ()
+            if cls is OrderedDict and vars(value):  # a state_dict's _metadata
+                extra = (self.refer(vars(value)),)
+            return Node(MAPPINGS[cls], None, extra, self.refer_keys(value), self.refer_all(value.values()))
         if cls is tuple:
             return Node("tuple", None, self.refer_all(value, in_key))
         if cls in SEQUENCES:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import adapters
 from .leaves import LeafType, as_array, decode
 
 
@@ -76,7 +77,7 @@ def _label(nodes: Sequence[Node], key: int | str, position: int) -> str:
 
 def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, int]]:
     """Yield a node's children other than keys, each with its label. None marks a wrapper that has no name."""
-    names = node.meta[2] if node.kind == "object" else ()
+    names = node.meta[2] if node.kind == "object" else ("__dict__",) if node.kind == "ordereddict" else ()
     for position, child in enumerate(() if node.kind == "defaultdict" else node.args):
         yield names[position] if position < len(names) else str(position), child
     for position, child in enumerate(node.values):
@@ -136,6 +137,8 @@ def _prune(nodes: Nodes, node: Node, fields: frozenset[str]) -> Node:
     if node.kind == "objects":
         return node._replace(kind="list", meta=None, values=_prune(nodes, node._replace(kind="list"), fields).values)
     kept = [label is None or label in fields for label, _ in branches(nodes, node)]
+    if node.kind == "foreign":  # it cannot be built without its other parts
+        kept = [keep or not adapters.is_field(node.meta[0], key) for keep, key in zip(kept, node.keys)]
     values = kept[len(kept) - len(node.values) :]
     args = [True] if node.kind == "defaultdict" else kept[: len(node.args)]
     meta = node.meta

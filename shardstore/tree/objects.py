@@ -60,6 +60,8 @@ def name_of(code: Any) -> str:
 
 def lighten(value: Any) -> Any:
     """Return a value as a builtin, an array, a TensorData, a Foreign or a Record. Its parts stay as they are."""
+    if type(value) is np.ndarray and value.dtype.hasobject and value.dtype.kind != "O":
+        return adapters.take_apart(value)  # StringDType, or objects among its fields
     if type(value) in _LIGHT or is_code(value) or isinstance(value, np.generic):
         return value
     light = adapters.take_apart(value)
@@ -74,7 +76,8 @@ def _to_record(value: Any) -> Record:
         reduced = value.__reduce_ex__(4)
     except Exception as error:
         raise SourceError(f"{refusal} ({error}). {advice}") from error
-    maker, args, state, listed, mapped = (*reduced, None, None, None)[:5] if type(reduced) is tuple else [None] * 5
+    recipe: Any = (*reduced, None, None, None)[:5] if type(reduced) is tuple else [None] * 5
+    maker, args, state, listed, mapped = recipe
     if isinstance(value, enum.Enum):
         origin = Origin(name_of(cls), "call", (value.value,))
     elif maker is copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -112,7 +115,7 @@ class Classes:
         listed = not isinstance(given, Mapping)
         if listed and (isinstance(given, str) or not isinstance(given, Iterable)):
             raise TypeError("classes must be a list of classes, or a mapping from stored name to class")
-        pairs = [*given.items()] if isinstance(given, Mapping) else [("", cls) for cls in given]
+        pairs: list[tuple[str, Any]] = [*given.items()] if isinstance(given, Mapping) else [("", cls) for cls in given]
         for name, cls in pairs:
             if not is_code(cls) or not isinstance(name, str):
                 raise TypeError(f"classes must hold classes (under their stored names, in a mapping), not {cls!r}")
@@ -145,7 +148,7 @@ def create(cls: Any, origin: Origin) -> Any:
         return cls(*origin.args)
     if origin.how == "new":
         return cls.__new__(cls, *origin.args, **origin.kwargs)
-    return _HARMLESS[f"builtins.{origin.how}"].__new__(cls, *origin.args)  # type: ignore[call-overload]
+    return _HARMLESS[f"builtins.{origin.how}"].__new__(cls, *origin.args)
 
 
 def restore(instance: Any, origin: Origin, attributes: dict[str, Any]) -> None:

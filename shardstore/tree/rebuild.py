@@ -81,7 +81,10 @@ class Blueprint:
         kind = node.kind
         args = [values[child] for child in node.args]
         if kind in _MAPPINGS:
-            return _MAPPINGS[kind](*args)
+            mapping = _MAPPINGS[kind]()
+            if args:  # set, not passed: a factory's stand-in need not be callable
+                setattr(mapping, "default_factory" if kind == "defaultdict" else "__dict__", args[0])
+            return mapping
         match kind:
             case "tuple":
                 return tuple(args)

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from ..machine import usable_cores
-from ..sizes import whole_number
+from .machine import usable_cores
+from .sizes import whole_number
 
 _MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter lock
 
@@ -54,13 +54,26 @@ def find_place(inherited: Place | None = None) -> Place:
     return checked_place(rank or 0, world or 1)
 
 
+def resolve_device(device: torch.device) -> torch.device:
+    """Give a bare "cuda" its number: the current device's, or the local rank's if CUDA has not been touched."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", (variable("LOCAL_RANK") or 0) % max(1, torch.cuda.device_count()))
+
+
+def local_ranks() -> int:
+    """Return how many ranks share this host."""
+    if neighbours := variable("LOCAL_WORLD_SIZE"):
+        return neighbours
+    # Without a launcher's word, all ranks may be here, or one for each GPU.
+    place = group_place()
+    world = place.world if place else variable("WORLD_SIZE") or 1
+    return min(world, torch.cuda.device_count()) if world > 1 and torch.cuda.device_count() > 1 else world
+
+
 def decode_threads() -> int:
     """Return this process's share of the host's cores."""
-    neighbours = variable("LOCAL_WORLD_SIZE")
-    if not neighbours:  # without a launcher's word, all ranks may be here, or one for each GPU
-        place = group_place()
-        neighbours = place.world if place else variable("WORLD_SIZE") or 1
-        if neighbours > 1 and torch.cuda.device_count() > 1:
-            neighbours = min(neighbours, torch.cuda.device_count())
     worker = get_worker_info()
-    return max(1, min(_MAX_THREADS, usable_cores() // (neighbours * (worker.num_workers if worker else 1))))
+    return max(1, min(_MAX_THREADS, usable_cores() // (local_ranks() * (worker.num_workers if worker else 1))))

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..errors import CorruptStoreError
-from ..stream.ranks import Place, group_place, variable
-from ..stream.staging import resolve
+from .errors import ShardstoreError
+from .ranks import Place, group_place, resolve_device, variable
 
 T = TypeVar("T")
 
@@ -27,7 +26,9 @@ class Team:
             self.place = Place(dist.get_rank(group), dist.get_world_size(group))
             backend = str(dist.get_backend(group))
             if "nccl" in backend and (backend == "nccl" or (device is not None and device.type == "cuda")):
-                self._device = resolve(device if device is not None and device.type == "cuda" else torch.device("cuda"))
+                self._device = resolve_device(
+                    device if device is not None and device.type == "cuda" else torch.device("cuda")
+                )
         elif (variable("WORLD_SIZE") or 1) > 1:
             raise ValueError(
                 f"WORLD_SIZE is {variable('WORLD_SIZE')}, but the ranks cannot reach one another yet. "
@@ -48,14 +49,15 @@ class Team:
         try:
             result = work()
         except Exception as error:
-            summary = f"{type(error).__name__}: {error}"
-            self.exchange((None, (isinstance(error, CorruptStoreError), summary, traceback.format_exc())))
+            ours = isinstance(error, ShardstoreError)
+            summary = str(error) if ours else f"{type(error).__name__}: {error}"
+            self.exchange((None, (type(error) if ours else RuntimeError, summary, traceback.format_exc())))
             raise
         outcomes: list[tuple[T, Any]] = self.exchange((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                corrupt, summary, trace = failure
-                relayed = (CorruptStoreError if corrupt else RuntimeError)(f"rank {rank} failed with {summary}")
+                kind, summary, trace = failure
+                relayed = kind(f"rank {rank} failed: {summary}")
                 relayed.add_note(f"On rank {rank}:\n{trace}")
                 raise relayed
         return [result for result, _ in outcomes]

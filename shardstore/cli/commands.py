@@ -1,0 +1,95 @@
+"""What each command does. Each imports only what it needs."""
+
+import json
+import os
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+from ..errors import ShardstoreError, printable
+from ..files import folder_at
+from ..store.reader import open
+from .info import describe, render
+
+
+def _load_function(name: str | None) -> Callable[[Any], Any] | None:
+    if name is None:
+        return None
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise ValueError(f"--transform must look like my_module:function or my_file.py:function, not {name!r}")
+    sys.path.append(os.getcwd())
+    try:
+        module = Namespace(**runpy.run_path(place)) if place.endswith(".py") else import_module(place)
+        return attrgetter(attribute)(module)
+    except Exception as error:
+        raise ValueError(f"--transform {name} cannot be loaded: {type(error).__name__}: {error}") from None
+
+
+def convert(options: Namespace) -> None:
+    from ..conversion.extract import Extraction
+    from ..conversion.run import ConversionJob
+    from ..conversion.summary import wants_progress
+    from ..store.commit import Destination
+    from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE
+
+    if options.trust:
+        sys.path.append(os.getcwd())  # where the classes that the files name usually are
+    fields = options.fields and [name for names in options.fields for name in names.split(",")]
+    split = None if options.split == "none" else options.split
+    job = ConversionJob(
+        options.sources,
+        Destination(
+            folder_at(options.dest, options.storage_options), append=options.append, overwrite=options.overwrite
+        ),
+        Extraction(split, fields, _load_function(options.transform), options.trust, options.storage_options),
+        (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
+        options.on_error,
+        options.workers,
+    )
+    summary = job.run(options.distributed, wants_progress(options.progress))
+    if summary is not None:
+        print(summary)
+
+
+def info(options: Namespace) -> None:
+    facts = describe(open(options.store, storage_options=options.storage_options))
+    print(json.dumps(facts, indent=2) if options.json else printable(render(facts)))
+
+
+def peek(options: Namespace) -> None:
+    from ..sources.peek import peek
+
+    print(peek(options.source, options.storage_options))
+
+
+def verify(options: Namespace) -> None:
+    from ..conversion.compare import Comparison
+    from ..conversion.summary import counted
+
+    store = open(options.store, storage_options=options.storage_options)
+    store.verify()
+    print(printable(f"{options.store}: every checksum is right ({counted(len(store), 'sample')})."))
+    if options.against:
+        if options.trust:
+            sys.path.append(os.getcwd())
+        comparison = Comparison(store, _load_function(options.transform), options.trust, options.storage_options)
+        if problems := list(comparison.problems(options.against)):
+            raise ShardstoreError(
+                "\n".join([f"keep the sources: the store differs from {len(problems)} of them.", *problems])
+            )
+        others = len(store) - comparison.samples
+        print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")
+        for note in [*comparison.caveats, *([f"{counted(others, 'sample')} came from elsewhere."] if others else [])]:
+            print(printable(note))
+
+
+def bench(options: Namespace) -> None:
+    from .bench import measure
+
+    store = open(options.store, storage_options=options.storage_options)
+    print(measure(store, options.batch_size, options.shuffle, options.memory, options.seconds))

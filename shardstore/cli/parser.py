@@ -1,0 +1,95 @@
+"""The commands and their flags."""
+
+import argparse
+import json
+from typing import Any
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"shardstore {version('shardstore')}")
+        parser.exit()
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):  # the text may hold a secret, so it is not repeated
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""") from None
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line."""
+    parser = argparse.ArgumentParser(
+        "shardstore",
+        description="Turn pickled batches into compressed shards that PyTorch streams in bounded memory.",
+        epilog="Start with: shardstore convert batches/ train.store",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, details: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        return commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+
+    convert = command(
+        "convert",
+        "convert legacy files to a store",
+        "No code in them is run. If it is cut off, the same command goes on from the finished shards.",
+    )
+    flag = convert.add_argument
+    flag("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or store")
+    flag("dest", metavar="DEST", help="the new store's folder or URL")
+    flag("--split", choices=("none", "items", "rows"), help="a sample is each object (default), item or row")
+    flag("--fields", nargs="+", action="extend", metavar="NAME", help="keep only these top-level fields: x y, or x,y")
+    flag("--format", choices=("zarr", "webdataset"), help="the shards' format (default: zarr)")
+    flag(
+        "--codec",
+        metavar="NAME[:LEVEL]",
+        help="lz4 (default), zstd, lz4hc, zlib, blosclz or none; webdataset: gzip or none",
+    )
+    flag("--shard-size", metavar="SIZE", help="the data in one shard, before compression (default: 128MiB)")
+    existing = convert.add_mutually_exclusive_group().add_argument
+    existing("--append", action="store_true", help="add the sources that are not in the store yet")
+    existing("--overwrite", action="store_true", help="replace a store that is there")
+    flag(
+        "--on-error",
+        choices=("raise", "skip"),
+        default="raise",
+        help="stop at a bad source (default), or list it and go on",
+    )
+    flag("--workers", type=int, metavar="N", help="at most this many processes (default: by cores and memory)")
+    flag("--distributed", action="store_true", help="share the work among the ranks that torchrun started")
+    flag("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: on a terminal)")
+
+    info = command("info", "show a store's size and schema")
+    info.add_argument("store", metavar="STORE", help="a store's folder or URL")
+    info.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+    peek = command(
+        "peek", "show what a legacy file holds, the globals that it names and the split that fits", "It runs nothing."
+    )
+    peek.add_argument("source", metavar="SOURCE", help="a file, folder, glob or URL")
+
+    verify = command("verify", "check every byte of a store", "Run it with --against before you delete the sources.")
+    verify.add_argument("store", metavar="STORE", help="a store's folder or URL")
+    verify.add_argument("--against", nargs="+", metavar="SOURCE", help="also compare every value with these sources")
+
+    bench = command("bench", "measure how fast a store streams, and where the time goes")
+    flag = bench.add_argument
+    flag("store", metavar="STORE", help="a store's folder or URL")
+    flag("--batch-size", type=int, metavar="N", help="samples in a batch (default: about 4 MB, if they can be stacked)")
+    flag("--shuffle", action=argparse.BooleanOptionalAction, default=True, help="shuffle, as training does (default)")
+    flag("--memory", metavar="SIZE", help="the memory budget (default: 256MiB, or the least that works)")
+    flag("--seconds", type=float, default=10, metavar="S", help="stop each pass after this long (default: 10)")
+
+    for reading in (convert, verify):
+        reading.add_argument("--transform", metavar="MODULE:FUNCTION", help="map each object with this function first")
+        reading.add_argument(
+            "--trust", action="store_true", help="let files run their own code where nothing else works"
+        )
+    for each in (convert, info, peek, verify, bench):
+        each.add_argument("--storage-options", type=_json_object, metavar="JSON", help="options for fsspec")
+    return parser

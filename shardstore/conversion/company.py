@@ -1,0 +1,50 @@
+"""The ranks that share a conversion: usually this process alone, which then needs no torch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+# One rank may convert for hours while another waits. A dead one is noticed at once all the same.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Company:
+    """`together(work)` returns every rank's result, or raises on all."""
+
+    rank: int = 0
+    world: int = 1
+    on_this_host: int = 1
+    together: Callable[[Callable[[], Any]], list[Any]] = lambda work: [work()]
+
+    def led(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on rank 0, and return its result on all."""
+        return self.together(lambda: None if self.rank else work())[0]
+
+
+@contextlib.contextmanager
+def company(distributed: bool) -> Iterator[Company]:
+    """Yield the ranks of torch.distributed, which is started from torchrun's variables if need be."""
+    if not distributed:
+        yield Company()
+        return
+    import torch.distributed as dist
+
+    from ..ranks import find_place, group_place, local_ranks
+    from ..team import Team
+
+    if find_place().world == 1:
+        yield Company()
+        return
+    if group_place() is None:
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+        group = None
+    else:
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    try:
+        team = Team(group, None)
+        yield Company(*team.place, local_ranks(), team.together)
+    finally:
+        dist.destroy_process_group(group)

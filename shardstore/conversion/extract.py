@@ -1,0 +1,101 @@
+"""One source to its samples: each object goes through `transform`, then `fields`, then `split`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import CorruptStoreError, SourceError
+from ..sources.find import Source
+from ..sources.read import read_objects
+from ..sources.split import fitting_splits, items, select
+from ..store.reader import open, view_of
+from ..store.records import Skipped
+from ..tree.assemble import unpack_samples
+from ..tree.flatten import Flat, flatten
+from ..tree.rebuild import materialize
+from ..tree.rows import Slab, split_rows
+
+SPLITS = (None, "items", "rows")
+
+
+@dataclass
+class Notes:
+    """What reading found besides samples."""
+
+    skipped: list[Skipped] = field(default_factory=list)
+    fits: dict[str, int] | None = None  # the other splits that the first object would allow
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """The options that decide what the samples are."""
+
+    split: str | None
+    fields: list[str] | None
+    transform: Callable[[Any], Any] | None
+    trust: bool
+    storage_options: Mapping[str, Any] | None
+
+    def __post_init__(self) -> None:
+        if self.split not in SPLITS:
+            raise ValueError(f"split must be one of {list(SPLITS)}, not {self.split!r}")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"transform must be a function, not {self.transform!r}")
+
+    def samples(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
+        """Yield a source's samples. Any failure is a SourceError that names the source."""
+        try:
+            if source.is_store and (self.split, self.fields, self.transform) == (None, None, None):
+                store = open(source.location, storage_options=self.storage_options)
+                for samples in view_of(store).scan():
+                    yield from unpack_samples(samples)
+                return
+            for held in map(_boxed, self._objects(source, notes)):
+                try:
+                    yield from self._split(held, notes)
+                except SourceError as error:
+                    raise SourceError(f"{source.name}: {error}") from error.__cause__
+                except (RecursionError, MemoryError) as error:
+                    raise SourceError(f"{source.name}: it is too large or too deep to split ({error!r}).") from None
+        except CorruptStoreError as error:
+            raise SourceError(str(error)) from None
+
+    def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
+        if source.is_store:
+            return iter(open(source.location, storage_options=self.storage_options))
+        return read_objects(
+            source,
+            trust=self.trust,
+            piecewise=self.split == "rows" and self.transform is None,
+            storage_options=self.storage_options,
+            on_skip=lambda skipped: notes.skipped.append(Skipped(*skipped)),
+        )
+
+    def _split(self, held: list[Any], notes: Notes) -> Iterator[Flat | Slab]:
+        """The object comes in a list, so that it is gone as soon as the next form of it exists."""
+        if self.transform is not None:
+            held.append(materialize(held.pop()))
+            try:
+                held.append(self.transform(held.pop()))
+            except Exception as error:
+                raise SourceError(f"the transform raised {type(error).__name__}: {error}") from error
+            if held[0] is None:
+                raise SourceError("the transform returned None. It must return the object to store.")
+        value = select(held.pop(), self.fields, self.split)
+        if self.split == "rows":
+            yield from split_rows(value)
+        elif self.split == "items":
+            yield from map(flatten, items(value))
+        else:
+            if notes.fits is None:
+                notes.fits = fitting_splits(value)
+            yield flatten(value)
+
+
+def _boxed(value: Any) -> list[Any]:
+    return [value]
+
+
+def count_of(item: Flat | Slab) -> int:
+    """Return how many samples an item is."""
+    return item.count if isinstance(item, Slab) else 1

@@ -1,0 +1,117 @@
+"""Telling whether a transform or a source is the one that an earlier run had."""
+
+import functools
+import hashlib
+import os
+import pickle
+import sysconfig
+import uuid
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from google_crc32c import extend
+
+from ..files import is_remote
+from ..sizes import MIB
+from ..sources.find import Source
+from ..store.records import Taken
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def digest(*parts: Any) -> str:
+    """Return a short hash of plain values."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def function_digest(function: Any) -> str:
+    """Return a hash of a callable's code and of the values that it uses. If in doubt, it matches no other."""
+    try:
+        return digest(_describe(function, set()))
+    except Exception:
+        return uuid.uuid4().hex[:16]
+
+
+def _describe(value: Any, seen: set[int]) -> Any:
+    if value is None or isinstance(value, int | float | complex | str | bytes):
+        return value
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        parts = [ascii(_describe(part, seen)) for part in (value.items() if isinstance(value, dict) else value)]
+        return sorted(parts) if isinstance(value, set | frozenset) else parts
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _describe(value.co_consts, seen)
+    if isinstance(value, FunctionType | type):
+        name = (value.__module__, value.__qualname__)
+        if id(value) in seen:
+            return name
+        seen.add(id(value))
+        if isinstance(value, type):
+            return name, _describe(
+                [member for member in vars(value).values() if isinstance(member, FunctionType)], seen
+            )
+        if value.__code__.co_filename.startswith(_INSTALLED):  # a library's globals lead everywhere
+            return name, _describe(_enclosed(value), seen)
+        used = {key: value.__globals__[key] for key in _names(value.__code__) if key in value.__globals__}
+        return _describe([value.__code__, value.__defaults__, value.__kwdefaults__, _enclosed(value), used], seen)
+    if isinstance(value, MethodType):
+        return _describe([value.__func__, value.__self__], seen)
+    if isinstance(value, functools.partial):
+        return _describe([value.func, value.args, value.keywords], seen)
+    if hasattr(value, "detach"):  # a tensor's pickle holds its address
+        return str(value.dtype), _describe(value.detach().cpu().double().numpy(), seen)
+    if hasattr(value, "__dict__") and not hasattr(value, "__array__") and vars(value):
+        return _describe([type(value), vars(value)], seen)
+    return _describe(type(value), seen), hashlib.sha256(pickle.dumps(value)).hexdigest()
+
+
+def _enclosed(function: Any) -> list[Any]:
+    return [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+
+
+def _names(code: CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]
+
+
+def content_crc(source: Source) -> int | None:
+    """Return the CRC32C of a local file. Other sources are known by their stamps alone."""
+    if source.is_store or source.is_zarr or is_remote(source.location):
+        return None
+    crc = 0
+    with open(source.location, "rb", buffering=0) as file:
+        while data := file.read(min(source.size + 1, MIB)):
+            crc = extend(crc, data)
+    return crc
+
+
+def is_unchanged(source: Source, taken: Taken) -> bool:
+    """Whether a source still holds what was taken from it, even if it has been touched or copied since."""
+    if (source.key, source.stamp) == (taken.key, taken.stamp):
+        return True
+    return source.size == taken.size and taken.crc is not None and content_crc(source) == taken.crc
+
+
+class Known:
+    """The sources that a store was made from."""
+
+    def __init__(self, taken: list[Taken]) -> None:
+        self._by_key = {one.key: one for one in taken}
+        self._by_name: dict[tuple[str, int], list[Taken]] = {}
+        for one in self._by_key.values():
+            self._by_name.setdefault((os.path.basename(one.key), one.size), []).append(one)
+
+    def find(self, source: Source, copies: bool = False) -> Taken | None:
+        """Return what was taken from this path, or from this file before it was moved (or, with `copies`, copied)."""
+        if source.key in self._by_key:
+            return self._by_key[source.key]
+        alike = self._by_name.get((os.path.basename(source.key), source.size), [])
+        moved = [one for one in alike if one.crc is not None and (copies or not os.path.exists(one.key))]
+        crc = content_crc(source) if moved else None
+        found = next((one for one in moved if one.crc == crc), None)
+        if found is not None:
+            alike.remove(found)  # one file cannot have moved to two places
+        return found

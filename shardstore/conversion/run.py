@@ -1,0 +1,187 @@
+"""Legacy files to a store."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+from ..errors import DestinationError, ShardstoreError, SourceError
+from ..files import PathLike, folder_at, writing
+from ..formats import index
+from ..sizes import whole_number
+from ..sources.find import find_sources
+from ..store.commit import Destination
+from ..store.reader import Store, field_names, open
+from ..store.records import Conversion, Skipped
+from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
+from .company import Company, company
+from .extract import Extraction
+from .fingerprint import digest, function_digest
+from .history import History
+from .pool import count_workers, run_tasks
+from .summary import Summary, counted, progress_bar, wants_progress
+from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
+
+
+def convert(
+    sources: PathLike | Iterable[PathLike],
+    dest: PathLike,
+    *,
+    split: str | None = None,
+    fields: Iterable[Any] | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    format: str = DEFAULT_FORMAT,
+    codec: str | None = None,
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    append: bool = False,
+    overwrite: bool = False,
+    on_error: str = "raise",
+    trust: bool = False,
+    workers: int | None = None,
+    distributed: bool = False,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Convert legacy files to a store, and open it. If this is cut off, the same call goes on where it stopped.
+
+    Args:
+        sources: A file, folder, glob or URL, or a list of them. They are never changed.
+        dest: The store's folder or URL.
+        split: What one sample is: each object (None), each of its "items", or each of its "rows".
+        fields: The top-level fields to keep.
+        transform: Maps each object, before `fields` and `split`.
+        format: "zarr" or "webdataset".
+        codec: A compressor with an optional level, such as "zstd:5".
+        shard_size: The data in one shard, before compression.
+        append: Add the sources that are not in the store yet.
+        overwrite: Replace a store that is there.
+        on_error: "skip" goes on without a source that cannot be read, and lists it in `Store.skipped`.
+        trust: Let files run their own code where nothing else can load them.
+        workers: At most this many processes. By default, as many as cores and memory allow.
+        distributed: Share the work among the ranks of torch.distributed. All of them must make this call.
+        progress: Show a bar and a summary. By default, on a terminal.
+        storage_options: For fsspec.
+    """
+    job = ConversionJob(
+        sources,
+        Destination(folder_at(dest, storage_options), append=append, overwrite=overwrite),
+        Extraction(split, field_names(fields), transform, bool(trust), storage_options),
+        (format, codec, shard_size),
+        on_error,
+        workers,
+    )
+    shown = wants_progress(progress)
+    summary = job.run(distributed, shown)
+    if summary is not None and shown:
+        print(summary, file=sys.stderr)
+    elif summary is not None and summary.failed:
+        message = f"skipped {counted(len(summary.failed), 'source')} that could not be read: see Store.skipped"
+        warnings.warn(message, stacklevel=2)
+    return open(dest, storage_options=storage_options)
+
+
+@dataclass
+class ConversionJob:
+    """One call of `convert`. Rank 0 plans and commits; every rank runs its share of the tasks."""
+
+    sources: PathLike | Iterable[PathLike]
+    destination: Destination
+    extraction: Extraction
+    shard_arguments: tuple[str, str | None, int | str]
+    on_error: str
+    workers: int | None
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
+        if self.workers is not None:
+            self.workers = whole_number(self.workers, "workers", 0)
+        format, codec, shard_size = self.shard_arguments
+        ShardOptions.of(format, None if self.destination.append else codec, shard_size)
+        self._folder = self.destination.folder
+        self._summary = Summary(self._folder.url)
+
+    def run(self, distributed: bool, shown: bool) -> Summary | None:
+        """Convert, and return the summary on rank 0."""
+        started = time.perf_counter()
+        with company(distributed) as ranks, contextlib.ExitStack() as stack:
+            options, tasks = ranks.led(lambda: self._plan(stack))
+            if tasks:
+                try:
+                    shares = ranks.together(lambda: self._work(options, tasks, ranks, shown))
+                    outcomes = [shares[number % ranks.world][number // ranks.world] for number in range(len(tasks))]
+                    ranks.led(lambda: self._commit(options, outcomes, ranks.world > 1))
+                except (SourceError, DestinationError, ValueError):
+                    if not ranks.rank:  # a second run would fail alike, so nothing is kept for one
+                        self.destination.abandon()
+                    raise
+        self._summary.seconds = time.perf_counter() - started
+        return None if ranks.rank else self._summary
+
+    def _plan(self, stack: contextlib.ExitStack) -> tuple[ShardOptions, list[Task]]:
+        destination, extraction, summary = self.destination, self.extraction, self._summary
+        sources, clutter = find_sources(self.sources, extraction.storage_options, exclude=self._folder.url)
+        summary.clutter = [Skipped(*one) for one in clutter]
+        stack.enter_context(destination)
+        options = ShardOptions.of(*self.shard_arguments, destination.base)
+        self._recipe = {
+            "split": extraction.split,
+            "fields": extraction.fields,
+            "transform": None if extraction.transform is None else function_digest(extraction.transform),
+            "format": options.format,
+            "codec": str(options.codec),
+            "shard_size": options.shard_size,
+        }
+        if destination.found is not None and not destination.overwrite:
+            history, given = History(self._folder, destination.found), len(sources)
+            if destination.append:
+                sources = history.new_sources(sources)
+            elif difference := history.difference(sources, self._recipe, self.on_error == "skip"):
+                raise destination.taken(f", and {difference}")
+            else:
+                sources = []
+            summary.total, summary.known = destination.found.samples, given - len(sources)
+            if not sources:
+                return options, []
+        groups = list(group_sources(sources, options.shard_size))
+        prints = [digest(self._recipe, [(source.key, source.stamp) for source in group]) for group in groups]
+        with writing(self._folder):
+            destination.begin(digest(prints))
+            tasks = [Task(f"{destination.prefix}-{n:05d}", *task) for n, task in enumerate(zip(prints, groups))]
+            finished = (shard.name for task in tasks for shard in saved_outcome(self._folder, task).written.shards)
+            destination.discard_leftovers(set(finished))
+        return options, tasks
+
+    def _work(self, options: ShardOptions, tasks: Sequence[Task], ranks: Company, shown: bool) -> list[Outcome]:
+        mine = tasks[ranks.rank :: ranks.world]
+        runner = Runner(self._folder, self.extraction, options, self.on_error == "skip")
+        workers = count_workers(runner, mine, self.workers, ranks.on_this_host)
+        size = sum(source.size for task in mine for source in task.sources)
+        with progress_bar(size, shown and not ranks.rank) as report:
+            return run_tasks(runner, mine, workers, report, insist=self.workers is not None)
+
+    def _commit(self, options: ShardOptions, outcomes: list[Outcome], from_other_ranks: bool) -> None:
+        summary, base = self._summary, self.destination.base
+        shards = [shard for outcome in outcomes for shard in outcome.written.shards]
+        taken = [one for outcome in outcomes for one in outcome.taken or ()]
+        summary.failed = [Skipped(one.key, one.error) for one in taken if one.error]
+        summary.clutter += [one for outcome in outcomes for one in outcome.notes.skipped]
+        if not shards and base is None:
+            cause = f"every source was skipped. {summary.failed[0]}" if summary.failed else f"{taken[0].key} is empty."
+            raise SourceError(f"there are no samples to store: {cause}")
+        if from_other_ranks and not all(self._folder.exists(shard.name + index.SUFFIX) for shard in shards):
+            raise ShardstoreError(f"{self._folder.url} is not one folder for all ranks. Use a shared disk or a URL.")
+        first = 0 if base is None else base.samples
+        record = Conversion(self._recipe, first, taken, summary.clutter).encode()
+        with writing(self._folder):
+            self.destination.commit(options.format, shards, reduce(add, (o.written.schema for o in outcomes)), record)
+        summary.samples = sum(shard.samples for shard in shards)
+        summary.total, summary.sources, summary.shards = first + summary.samples, len(taken), len(shards)
+        summary.source_bytes = sum(one.size for one in taken if not one.error)
+        summary.stored_bytes = sum(shard.stored for shard in shards)
+        summary.fits = next((outcome.notes.fits for outcome in outcomes if outcome.notes.fits is not None), {})

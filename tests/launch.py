@@ -1,0 +1,94 @@
+"""Real ranks for tests. Each launch costs seconds, so one function should check many things."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, env=None, cwd=ROOT):
+    """Start Python with these arguments."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | ENVIRONMENT | (env or {}),
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, timeout=180, status=0):
+    """Wait for a process, check its exit status (unless that is None), and leave nothing of it running."""
+    try:
+        out, errors = process.communicate(timeout=timeout)
+    finally:
+        if process.poll() is None:
+            process.terminate()  # torchrun then ends its ranks, which are in sessions of their own
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert status in (None, process.returncode), f"exit status {process.returncode}\n{out}\n{errors}"
+    return subprocess.CompletedProcess(process.args, process.returncode, out, errors)
+
+
+def python(*arguments, timeout=180, status=0, **options):
+    """Run Python with these arguments."""
+    return finish(start(*arguments, **options), timeout, status)
+
+
+def torchrun_arguments(ranks, port=None):
+    port = port or free_port()
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+
+
+def torchrun(ranks, function, *arguments, backend="gloo", timeout=180):
+    """Call a module-level function on each rank, and return their results. `backend=None` starts no group."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((function.__module__, function.__name__, arguments, backend)))
+        python(*torchrun_arguments(ranks), "-m", "tests.launch", folder, timeout=timeout)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def _be_a_rank(folder):
+    import torch.distributed as dist
+
+    module, name, arguments, backend = pickle.loads(Path(folder, "call").read_bytes())
+    if backend:
+        dist.init_process_group(backend)
+    result = getattr(importlib.import_module(module), name)(*arguments)
+    Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(result))
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _be_a_rank(sys.argv[1])
