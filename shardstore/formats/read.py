@@ -5,13 +5,14 @@ import hashlib
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from google_crc32c import value as crc32c
 
 from ..errors import CorruptStoreError
-from ..files import Folder
+from ..files import Folder, StoredFile
 from ..lru import Lru
 from ..sizes import MIB
 from ..values import Array
@@ -19,6 +20,8 @@ from . import index
 from .base import Chunk
 from .entry import ShardEntry
 from .registry import find_format
+
+T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
 _scratch = threading.local()
@@ -50,7 +53,7 @@ def _buffer(purpose: str, size: int) -> Array:
     """Return this thread's reusable memory."""
     buffer = getattr(_scratch, purpose, None)
     if buffer is None or len(buffer) < size:
-        buffer = np.empty(max(size, MIB), np.uint8)
+        buffer = np.empty(size + size // 4, np.uint8)
         setattr(_scratch, purpose, buffer)
     return buffer[:size]
 
@@ -72,20 +75,25 @@ class Read(NamedTuple):
     wants: list[Want]
 
     def run(self) -> None:
-        shard, first, last = self.shard, self.wants[0].chunk, self.wants[-1].chunk
-        name = shard.entry.name + self.file
+        first, last = self.wants[0].chunk, self.wants[-1].chunk
+        file = StoredFile(self.shard.entry.name + self.file, *self.shard.header.files[self.file])
         data = _buffer("stored", last.offset + last.length - first.offset).data
-        with checking(shard.folder, name):
-            if not shard.folder.read_into(name, first.offset, data, shard.header.files[self.file][0]):
-                raise ValueError("it has the wrong length")
-            for chunk, decoded, begin, out in self.wants:
-                stored = data[chunk.offset - first.offset : chunk.offset - first.offset + chunk.length]
-                if len(out) == decoded:
-                    shard.decode(stored, chunk, out)
-                else:
-                    whole = _buffer("decoded", decoded)
-                    shard.decode(stored, chunk, whole)
-                    out[:] = whole[begin : begin + len(out)]
+        try:
+            self.shard.folder.fetch(file, first.offset, data, lambda: self._decode(data, first.offset))
+        except Exception:
+            with checking(self.shard.folder, file.name):  # only now, as entering it costs time
+                raise
+
+    def _decode(self, data: memoryview, offset: int) -> None:
+        decode = self.shard.decode
+        for chunk, decoded, begin, out in self.wants:
+            stored = data[chunk.offset - offset : chunk.offset - offset + chunk.length]
+            if len(out) == decoded:
+                decode(stored, chunk, out)
+            else:
+                whole = _buffer("decoded", decoded)
+                decode(stored, chunk, whole)
+                out[:] = whole[begin : begin + len(out)]
 
 
 class Shard:
@@ -96,25 +104,39 @@ class Shard:
         self.decode = find_format(format).decode
         self.index_name = entry.name + index.SUFFIX
         size, header_size, crc = entry.index
-        with checking(folder, self.index_name):
-            self._index = folder.read(self.index_name, 0, size + 1 if size <= _SMALL_INDEX else header_size)
-            if len(self._index) != (size if size <= _SMALL_INDEX else header_size):
-                raise ValueError("it has the wrong length")
-            self.header, text_size = index.decode_header(self._index[:header_size], crc)
-            if self.header.samples != entry.samples:
+        self._file = StoredFile(self.index_name, size, f"{header_size} {crc}")
+
+        def parse(data: bytes) -> tuple[bytes, index.Header, int]:
+            header, text_size = index.decode_header(data[:header_size], crc)
+            if header.samples != entry.samples:
                 raise ValueError("it disagrees with the manifest")
+            for page in (page for array in header.arrays for page in array.pages if len(data) > header_size):
+                if crc32c(data[header_size + page.offset :][: page.length]) != page.crc:
+                    raise ValueError("it fails its checksum")
+            return data, header, text_size
+
+        self._index, self.header, text_size = self._from_index(0, size if size <= _SMALL_INDEX else header_size, parse)
         self.weight = 2048 + 6 * text_size + len(self._index)
         self._page_starts = [[page.start for page in array.pages] for array in self.header.arrays]
+
+    def _from_index(self, start: int, length: int, parse: Callable[[bytes], T]) -> T:
+        with checking(self.folder, self.index_name):
+            if length > index.MAX_HEADER_BYTES:
+                raise ValueError("a part of it is too large")
+            data = np.empty(length, np.uint8).data
+            return self.folder.fetch(self._file, start, data, lambda: parse(bytes(data)))
 
     def _page(self, page: index.Page) -> Array:
         def load() -> tuple[Array, int]:
             start = self.entry.index.header_size + page.offset
-            with checking(self.folder, self.index_name):
-                data = self._index[start : start + page.length] or self.folder.read(self.index_name, start, page.length)
-                rows = index.decode_page(data, page)
+            if start < len(self._index):
+                with checking(self.folder, self.index_name):
+                    rows = index.decode_page(self._index[start : start + page.length], page)
+            else:
+                rows = self._from_index(start, page.length, lambda data: index.decode_page(data, page))
             return rows, rows.nbytes + 512
 
-        return self._cache.get((self.folder, self.entry.name, page), load)
+        return self._cache.get((self._file, page), load)
 
     def wants(self, number: int, start: int, out: Array) -> Iterator[tuple[str, Want]]:
         """Yield the chunks that fill `out` with an array's bytes from `start` on, each with its file."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..errors import CorruptStoreError
 from ..files import PathLike, folder_at
+from ..files.cache import Cache, with_cache
 from ..permute import derive_key, permutation
-from ..sizes import whole_number
+from ..sizes import parse_size, whole_number
 from ..tree.assemble import Assembler
 from ..tree.nodes import key_label
 from ..tree.objects import Classes
@@ -124,19 +125,29 @@ def open(
     *,
     fields: Iterable[Any] | None = None,
     classes: Iterable[type] | Mapping[str, type] = (),
+    cache_dir: PathLike | None = None,
+    cache_size: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Store:
     """Open a store, or a list of stores as one.
 
     `fields` keeps only those top-level fields, and reads no others. `classes` are restored as pickle would; objects
-    of any other class come back as a `Record`.
+    of any other class come back as a `Record`. With `cache_dir`, what is read of the shards is kept there, compressed,
+    for every process of this node, up to `cache_size`.
     """
     urls: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
     if not urls:
         raise ValueError("the list of stores is empty")
     names, known_classes = field_names(fields), Classes(classes)
     folders = [folder_at(one, storage_options) for one in urls]
-    catalog = Catalog([(folder, read_manifest(folder)) for folder in folders])
+    if cache_size is not None and cache_dir is None:
+        raise ValueError("cache_size needs a cache_dir")
+    limit = None if cache_size is None else parse_size(cache_size, "cache_size")
+    stores = [(folder, read_manifest(folder)) for folder in folders]
+    if cache_dir is not None:
+        cache = Cache(cache_dir, limit)
+        stores = [(with_cache(folder, cache), manifest) for folder, manifest in stores]
+    catalog = Catalog(stores)
     keys = catalog.schema.keys
     if names and keys is not None and len(catalog) and (unknown := [name for name in names if name not in keys]):
         raise ValueError(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {list(keys[:50])}.")

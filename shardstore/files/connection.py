@@ -1,0 +1,174 @@
+"""Requests through fsspec: retried where that can help, and reported without credentials."""
+
+import errno
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ..errors import MissingExtraError, ShardstoreError
+from .urls import shown
+
+T = TypeVar("T")
+
+CONCURRENCY = 64
+ATTEMPTS = 8
+FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
+
+_CONNECT_SECONDS, _READ_SECONDS = 10, 30
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.IGNORECASE)
+_jitter = random.SystemRandom()  # the global generator is the user's
+
+
+class RemoteError(ShardstoreError, OSError):
+    """A server cannot be reached, or keeps failing."""
+
+
+class RefusedError(RemoteError, PermissionError):
+    """A server refuses access."""
+
+
+class ShortReply(Exception):
+    """Fewer bytes came than the file has."""
+
+
+def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    options = {"use_listings_cache": False, **options}
+    if url.startswith(("s3://", "s3a://")):
+        # Retries are ours: those of botocore would multiply them.
+        config = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
+        config |= {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}
+        options["config_kwargs"] = config | options.get("config_kwargs", {})
+    elif url.startswith(("http://", "https://")):
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
+        options["client_kwargs"] = {"timeout": timeout} | options.get("client_kwargs", {})
+    return options
+
+
+def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
+    """Return the fsspec filesystem and the path for a URL."""
+    import fsspec
+
+    try:
+        fs, path = fsspec.url_to_fs(url, **_with_defaults(url, storage_options or {}))
+    except ImportError as error:
+        extra = next((name for name in ("s3", "http") if url.startswith(name)), None)
+        advice = f"Install the extra shardstore[{extra}]: in a checkout, pip install '.[{extra}]'" if extra else "Install it"
+        raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}.") from error
+    if url.startswith("s3"):
+        fs.retries = 1
+    return fs, path
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error of aiohttp, botocore or fsspec."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        if isinstance(status := status or getattr(cause, "status", None), int):
+            return status
+    return None
+
+
+def _is_transient(error: Exception, status: int | None) -> bool:
+    if status is not None and status >= 400:
+        timed_out = status == 400 and "RequestTimeout" in str(error.__cause__)
+        return status in (408, 409, 429) or (status >= 500 and status != 501) or timed_out
+    if isinstance(error, FileNotFoundError):  # fsspec's HTTP says so of any failure, and keeps the real one as its cause
+        return error.__cause__ is not None and not isinstance(error.__cause__, FileNotFoundError | KeyError)
+    final = (FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+    return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__
+
+
+class Connection:
+    """One URL's filesystem. It is made anew in each process, as none survives a fork."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._url, self._options = url, dict(storage_options or {})
+        self._locks: dict[int, threading.Lock] = {}
+        self._open: dict[int, tuple[Any, str]] = {}  # a parent's stays: closing it would wait for a thread that is gone
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self._url, self._options)
+
+    def filesystem(self) -> tuple[Any, str]:
+        """Return the filesystem, and the URL's path in it."""
+        process = os.getpid()
+        with self._locks.setdefault(process, threading.Lock()):
+            if process not in self._open:
+                self._open[process] = connect(self._url, self._options)
+        return self._open[process]
+
+    def call(self, url: str, request: Callable[[Any], T]) -> T:
+        """Return `request(filesystem)`. `url` names the object in errors. Only a real absence is FileNotFoundError."""
+        fs, attempt = self.filesystem()[0], 1
+        while True:
+            try:
+                return request(fs)
+            except ShardstoreError:
+                raise
+            except Exception as error:
+                status = _status(error)
+                refused = status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__
+                if refused or not _is_transient(error, status) or attempt == ATTEMPTS:
+                    failure = self._failure(url, error, status, refused, attempt)
+                    break
+            time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1))
+            attempt += 1
+        raise failure  # outside the handler, as the original may hold credentials
+
+    def _failure(self, url: str, error: Exception, status: int | None, refused: bool, attempts: int) -> OSError:
+        if isinstance(error, FileExistsError) or status == 412:
+            return FileExistsError(errno.EEXIST, "It exists", url)
+        if isinstance(error, FileNotFoundError) and not refused and not _is_transient(error, status):
+            return FileNotFoundError(errno.ENOENT, "No such object or bucket", url)
+        cause = [*_causes(error)][-1]
+        detail = self._without_secrets(f"{f'HTTP {status}, ' if status else ''}{type(cause).__name__}: {cause}")[:300]
+        if refused:
+            return RefusedError(f"{url}: access was refused ({detail}). Check the credentials and storage_options.")
+        tries = f" {attempts} times" if attempts > 1 else ""
+        return RemoteError(f"{url}: the request failed{tries} ({detail}). Check the URL, the network and the server.")
+
+    def _without_secrets(self, text: str) -> str:
+        text = re.sub(r"(://)(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+        options = list(self._options.items())
+        for name, value in options:
+            if isinstance(value, Mapping):
+                options += value.items()
+            elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(str(name)):
+                text = text.replace(value, "***")
+        return text
+
+    def read(self, url: str, path: str, start: int, length: int) -> bytes:
+        """Return a range of an object. It is short only if the object is."""
+
+        def request(fs: Any) -> bytes:
+            try:
+                data: bytes = fs.cat_file(path, start=start, end=start + length)
+            except Exception as error:
+                if _status(error) != 416:  # the range starts past the end
+                    raise
+                return b""
+            if len(data) == length:
+                return data
+            if len(data) >= start + length:  # the server ignored the range
+                return data[start : start + length]
+            size = fs.info(path)["size"]
+            if size is not None and len(data) == size:
+                return data[start : start + length]
+            if size is not None and start + len(data) < size:
+                raise ShortReply(f"{len(data)} bytes came in place of {length}")
+            return data[:length]
+
+        return self.call(url, request) if length else b""

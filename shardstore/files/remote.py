@@ -1,0 +1,97 @@
+"""Files that fsspec serves: object storage, web servers and the rest."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ..errors import WriteError
+from .connection import CONCURRENCY, Connection
+from .folder import Bytes, Folder
+from .urls import shown
+
+T = TypeVar("T")
+
+
+class RemoteFolder(Folder):
+    """A URL's files. Only whole objects are written, so a failure never leaves a part of one."""
+
+    concurrency = CONCURRENCY
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.url = shown(url).rstrip("/")
+        self._on_web = url.startswith(("http://", "https://"))
+        self._connection = Connection(url, storage_options)
+
+    def _path(self, name: str) -> str:
+        root = self._connection.filesystem()[1]
+        root, mark, query = root.partition("?") if self._on_web else (root, "", "")  # a token goes with every file
+        return f"{root.rstrip('/')}/{name}".rstrip("/") + mark + query
+
+    def _call(self, name: str, request: Callable[[Any, str], T]) -> T:
+        path = self._path(name)
+        return self._connection.call(self.locate(name), lambda fs: request(fs, path))
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        return self._connection.read(self.locate(name), self._path(name), start, length)
+
+    def read_latest(self, name: str, limit: int) -> bytes:
+        return self._call(name, lambda fs, path: fs.cat_file(path)[:limit])
+
+    def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
+        data = self.read(name, start, len(out))
+        out[: len(data)] = data
+        return len(data) == len(out)
+
+    def size(self, name: str) -> int:
+        def request(fs: Any, path: str) -> int:
+            size = fs.info(path)["size"]
+            return len(fs.cat_file(path)) if size is None else size
+
+        return self._call(name, request)
+
+    def write(self, name: str, pieces: Iterable[Bytes]) -> None:
+        self.publish(name, b"".join(pieces))
+
+    def publish(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        tries = 0
+
+        def request(fs: Any, path: str) -> None:
+            nonlocal tries
+            tries += 1
+            if "file" in fs.protocol or "sftp" in fs.protocol:  # these have real folders
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            fs.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
+
+        try:
+            self._call(name, request)
+        except FileExistsError:
+            if tries == 1 or self.read_latest(name, len(data) + 1) != data:  # else only the first reply was lost
+                raise
+
+    def names(self, under: str = "") -> list[str]:
+        if self._on_web:
+            return []
+        try:
+            entries = self._call(under, lambda fs, path: fs.ls(path, detail=False))
+        except FileNotFoundError:
+            return []
+        paths = [entry.rstrip("/") for entry in entries]
+        if entries == [self._path(under)]:
+            raise NotADirectoryError(self.locate(under))
+        return sorted({path.rpartition("/")[2] for path in paths if path != self._path(under)})
+
+    def remove(self, name: str) -> None:
+        # rm() and find() would read brackets in a name as a pattern.
+        with contextlib.suppress(NotADirectoryError):
+            children = self.names(name)
+            for child in children:
+                self.remove(f"{name}/{child}")
+            return
+        with contextlib.suppress(FileNotFoundError):
+            self._call(name, lambda fs, path: fs.rm_file(path))
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[bool]:
+        if self._on_web:
+            raise WriteError(f"{self.url} cannot be written: web servers are read-only. Convert to a folder, and upload it.")
+        yield False
