@@ -9,6 +9,7 @@ from ..formats.entry import ShardEntry
 from ..permute import derive_key, permutation, permutation_at
 from ..tree.column import running_total
 from ..values import Array
+from .spread import spread_at
 
 SAMPLE_WEIGHT = 16  # what a sample adds to a window besides its bytes: its place in the permutation
 _SLICE = 1 << 16
@@ -101,15 +102,18 @@ class BlockSequence:
     def _slice(self, number: int) -> _Slice:
         held = self._held.get(number)
         if held is None:
-            count, key = self.blocks.count, derive_key(self.key, "blocks")
-            places = np.arange(number * _SLICE, min((number + 1) * _SLICE, count))
-            runs, weights = self.blocks.at(
-                permutation(count, key) if count < _SLICE else permutation_at(places, count, key)
-            )
+            places = np.arange(number * _SLICE, min((number + 1) * _SLICE, self.blocks.count))
+            runs, weights = self.blocks.at(self._numbers_at(places))
             samples = running_total(runs.stops - runs.starts) + self._marks[0][number]
             held = _Slice(runs, (samples, running_total(weights) + self._marks[1][number]))
             self._held = {**dict([*self._held.items()][-1:]), number: held}
         return held
+
+    def _numbers_at(self, places: Array) -> Array:
+        count, key = self.blocks.count, derive_key(self.key, "blocks")
+        if not self.blocks.single:
+            return spread_at(places, count, key)
+        return permutation(count, key) if count < _SLICE else permutation_at(places, count, key)
 
     def before(self, measure: int, place: int) -> int:
         """Return the samples or the weight of the blocks before a place."""

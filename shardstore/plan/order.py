@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..permute import derive_key, permutation
-from ..tree.column import expand_runs
+from ..tree.column import expand_runs, running_total
 from ..values import Array
 from .blocks import BlockSequence, Runs
 
@@ -19,6 +19,7 @@ Interval = tuple[int, int]  # of positions in an order
 
 _SAMPLES, _WEIGHT = BlockSequence.SAMPLES, BlockSequence.WEIGHT
 _STEP = 1 << 16
+_PICKED_WINDOW = 1 << 21  # samples: picking permutes them outside the memory budget
 
 
 class Span(NamedTuple):
@@ -29,6 +30,17 @@ class Span(NamedTuple):
     rows: Callable[[Array | None], Array] | None = None  # takes 8 bytes of room a sample read; None: all, as read
 
 
+class _Stretch(NamedTuple):
+    """One rank's part of an order."""
+
+    low: int  # positions
+    high: int
+    first: int  # places of blocks
+    last: int
+    base: int  # the weight before it
+    weight: int
+
+
 class Order:
     """Without a sequence, the store's own order. `cuts` are the positions at which stretches start."""
 
@@ -36,6 +48,7 @@ class Order:
         self._sequence, self._window = sequence, window
         self.windowed = sequence is not None and not sequence.blocks.single
         self._cuts = [0, *cuts, sequence.blocks.samples] if sequence else []
+        self._stretch = _Stretch(0, 0, 0, 0, 0, 0)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         """Yield the spans of these positions: one for each window, or one in all where there are no windows."""
@@ -45,10 +58,11 @@ class Order:
             yield Span(Runs(np.array([start]), np.array([stop])), stop - start)
         elif not self.windowed:
             yield Span(self._sequence.runs(start, stop), stop - start)
-        while self._sequence is not None and self.windowed and start < stop:
-            span = self._window_at(self._sequence, start, stop)
-            yield span
-            start += span.length
+        else:
+            while start < stop:
+                span = self._window_at(self._sequence, start, stop)
+                yield _picked(span)
+                start += span.length
 
     def samples(self, start: int, stop: int) -> Iterator[Array]:
         """Yield the samples at these positions, in slices."""
@@ -58,12 +72,18 @@ class Order:
                 samples = expand_runs(runs.starts, runs.stops - runs.starts)
                 yield samples if rows is None else samples[rows(None)]
 
+    def _stretch_at(self, sequence: BlockSequence, position: int) -> _Stretch:
+        stretch = self._stretch  # kept, since its two ends may lie in slices of the sequence that are no longer held
+        if not stretch.low <= position < stretch.high:
+            number = bisect_right(self._cuts, position)
+            low, high = self._cuts[number - 1], self._cuts[number]
+            first, last = sequence.holding(_SAMPLES, low), sequence.holding(_SAMPLES, high - 1) + 1
+            base = sequence.before(_WEIGHT, first)
+            stretch = self._stretch = _Stretch(low, high, first, last, base, sequence.before(_WEIGHT, last) - base)
+        return stretch
+
     def _window_at(self, sequence: BlockSequence, start: int, stop: int) -> Span:
-        stretch = bisect_right(self._cuts, start)
-        low, high = self._cuts[stretch - 1], self._cuts[stretch]
-        first, last = sequence.holding(_SAMPLES, low), sequence.holding(_SAMPLES, high - 1) + 1
-        base = sequence.before(_WEIGHT, first)
-        total = sequence.before(_WEIGHT, last) - base
+        low, high, first, last, base, total = self._stretch_at(sequence, start)
         windows = -(-total // self._window)
         number = (sequence.before(_WEIGHT, sequence.holding(_SAMPLES, start)) - base) * windows // total
         # A block belongs to the window in whose share of the weight it starts.
@@ -85,6 +105,17 @@ class Order:
             return order[start - opens : stop - opens]
 
         return Span(sequence.runs(first, last), stop - start, rows)
+
+
+def _picked(span: Span) -> Span:
+    """Read only the samples themselves where far fewer are wanted than a window has blocks: a repeated one, say."""
+    (starts, stops), length, rows = span
+    if rows is None or 2 * length > len(starts) or (stops - starts).sum() > _PICKED_WINDOW:
+        return span
+    bounds, wanted = running_total(stops - starts), rows(None)
+    blocks = bounds.searchsorted(wanted, "right") - 1
+    samples = starts[blocks] + wanted - bounds[blocks]
+    return Span(Runs(samples, samples + 1), length)
 
 
 def _compact(order: Array, kept: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,10 +17,11 @@ from .order import Interval, Order
 from .packing import balanced_cuts, divide, pack
 from .position import Batching, Leg, Limits, Position
 
-# With limits, every epoch must fit one number of steps: that of some trial orders, and this much more.
-_STEP_MARGIN = 1.02
-_TRIALS = 2
-_TRIES, _STRICT_TRIES = 16, 6
+# With limits, every epoch must fit one number of steps, which some trial orders decide.
+_TRIALS, _SMALL_TRIALS, _SMALL = 2, 12, 10_000  # few samples vary more, and cost little to try
+_MARGIN = 1.01
+_MOST_MARGIN = 1.1  # what may be added so that each rank can keep to its own stretch
+_TRIES, _STRICT_TRIES = 16, 8
 
 
 class Remainder:
@@ -103,7 +104,8 @@ class Planner:
     ) -> None:
         self.samples, self.seed, self.window, self.measure = samples, seed, window, measure
         self.blocks = blocks if samples else None
-        self._trials: dict[tuple[int, Limits], int] = {}
+        self._trials = _SMALL_TRIALS if samples < _SMALL else _TRIALS
+        self._steps: dict[tuple[int, Limits], int] = {}
 
     def length(self, batching: Batching, rank: int) -> int:
         """Return a rank's steps in a whole epoch."""
@@ -154,38 +156,45 @@ class Planner:
     def _pack(self, order: Order, intervals: list[Interval], limits: Limits) -> Array:
         return pack((samples for part in intervals for samples in order.samples(*part)), *self._sizes(limits))
 
-    def _arrange(self, key: int, batching: Batching) -> tuple[Order, list[int]]:
+    def _arrange(self, batching: Batching, *key: int | str) -> tuple[Order, list[Interval]]:
+        """Return a shuffled order, and each rank's stretch of it."""
         assert self.blocks is not None
-        sequence = BlockSequence(self.blocks, key)
+        sequence = BlockSequence(self.blocks, derive_key(self.seed, *key))
         cuts = balanced_cuts(sequence, *self._sizes(batching.limits), batching.world)
-        return Order(sequence, cuts, self.window), cuts
-
-    def _trial_orders(self, batching: Batching) -> Iterator[Order]:
-        for trial in range(_TRIALS):
-            yield self._arrange(derive_key("trial", self.seed, trial), batching)[0]
+        return Order(sequence, cuts, self.window), list(pairwise([0, *cuts, self.samples]))
 
     def _limited_steps(self, batching: Batching) -> int:
         key = (batching.world, batching.limits)
-        if key not in self._trials:
-            orders = [Order()] if self.blocks is None else self._trial_orders(batching)
-            batches = max(len(self._pack(order, [(0, self.samples)], batching.limits)) - 1 for order in orders)
-            varied = self.blocks is not None and np.ptp(self._sizes(batching.limits)[0], axis=1).any()
-            batches = min(self.samples, int(batches * _STEP_MARGIN) if varied else batches)
-            self._trials[key] = math.ceil(batches / batching.world)
-        return self._trials[key]
+        if key not in self._steps:
+            self._steps[key] = self._count_steps(batching)
+        return self._steps[key]
+
+    def _count_steps(self, batching: Batching) -> int:
+        def batches(order: Order, stretch: Interval) -> int:
+            return len(self._pack(order, [stretch], batching.limits)) - 1
+
+        if self.blocks is None:
+            return math.ceil(batches(Order(), (0, self.samples)) / batching.world)
+        least = busiest = 0
+        for trial in range(self._trials):
+            order, stretches = self._arrange(batching, "trial", trial)
+            least = max(least, math.ceil(batches(order, (0, self.samples)) / batching.world))
+            busiest = max(busiest, *(batches(order, stretch) for stretch in stretches))
+        varied = np.ptp(self._sizes(batching.limits)[0], axis=1).any()
+        roomy = min(int(busiest * _MARGIN) if varied else busiest, int(least * _MOST_MARGIN) + 1)
+        return max(least, min(roomy, self.samples // batching.world))
 
     def _start_limited(self, epoch: int, batching: Batching, steps: int) -> tuple[Order, Deal]:
         """Try orders until one fits the steps. Every rank makes the same tries, so none needs to ask another."""
         whole, batches = [(0, self.samples)], steps * batching.world
-        for attempt in range(_TRIES):
-            order, cuts = self._arrange(derive_key("epoch", self.seed, epoch, attempt), batching)
-            stretches = list(pairwise([0, *cuts, self.samples]))
+        keys = [("epoch", epoch, attempt) for attempt in range(_TRIES)]
+        for attempt, key in enumerate([*keys, ("trial", epoch % self._trials)]):  # a trial is known to fit
+            order, stretches = self._arrange(batching, *key)
             packed = [self._pack(order, [stretch], batching.limits) for stretch in stretches]
             if all(len(bounds) - 1 <= steps <= bounds[-1] for bounds in packed):
                 starts = [divide(bounds, steps)[:-1] + start for bounds, (start, _) in zip(packed, stretches)]
                 return order, ListedDeal(np.concatenate([*starts, [self.samples]]), steps)
             # From here on a rank may also take samples from its neighbour's stretch, at the cost of reading more.
             if attempt >= _STRICT_TRIES and len(bounds := self._pack(order, whole, batching.limits)) - 1 <= batches:
-                return order, ListedDeal(divide(bounds, batches), steps)
-        order = next(self._trial_orders(batching))  # which is known to fit
-        return order, ListedDeal(divide(self._pack(order, whole, batching.limits), batches), steps)
+                break
+        return order, ListedDeal(divide(bounds, batches), steps)

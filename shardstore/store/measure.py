@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -110,7 +111,7 @@ class _Group:
                 node = nodes[number]
                 if node.kind == "leaf":
                     return self.shapes(number)[:, 0] if node.meta.ndim else None
-                return len(node.values or node.args or node.keys)
+                return len(node.values or node.args or node.keys) if node.kind != "foreign" else None
         return None
 
     def count(self, graph: int, what: Any) -> Array:

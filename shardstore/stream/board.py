@@ -1,73 +1,106 @@
 """What a dataset and its copies in a torch DataLoader's workers tell one another, through shared memory."""
 
+import contextlib
 import json
 import os
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from ..plan.position import Position
 from ..plan.state import position_from_json, position_to_json
+from ..values import Array
 
 _WORKERS = 512
 _TEXT_BYTES = 1 << 18
-_VERSION, _LENGTH, _WARNED, _BEGUN, _FINISHED = 0, 1, 2, 4, 4 + _WORKERS
-_NUMBERS = _FINISHED + _WORKERS
+_POSTING, _LENGTH, _BEGUN, _SPENT = range(4)
+SAMPLES_REPEAT, EPOCH_REPEATS = 4, 5  # the warnings that all workers together give once
+_FINISHED = 6
+_TEXT = _FINISHED + _WORKERS
 
 
 class Board:
-    """The parent posts where the next pass starts. Each worker notes which posting it has begun and finished."""
+    """The parent posts where the next pass starts. Workers note which posting they have begun and finished."""
 
     def __init__(self, position: Position) -> None:
-        self._memory = torch.zeros(_NUMBERS + _TEXT_BYTES // 8, dtype=torch.int64, device="cpu")
-        self._share()
-        self.owner = os.getpid()
-        self.post(position)
+        self._posted, self._owner = position, 0
+        self.claim()
+        _boards.add(self)
+
+    def claim(self) -> None:
+        """Take memory of its own in a rank that got the board from its launcher, or all ranks would share one."""
+        if self._owner != os.getpid() and get_worker_info() is None:
+            self._memory = _shared(torch.zeros(_TEXT + _TEXT_BYTES // 8, dtype=torch.int64, device="cpu"))
+            self._owner = os.getpid()
+            self.post(self._posted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.claim()
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._share()  # a plain pickle has made a private copy
-
-    def _share(self) -> None:
-        try:
-            self._memory.share_memory_()
-        except RuntimeError:  # no shared memory here, so there can be no DataLoader workers either
-            return
+        _shared(self._memory)  # a plain pickle has made a private copy
+        _boards.add(self)
 
     @property
-    def _numbers(self) -> np.ndarray[Any, Any]:
+    def _numbers(self) -> Array:
+        self.claim()
         return self._memory.numpy()
 
     def post(self, position: Position) -> None:
-        text = json.dumps(position_to_json(position)).encode()
-        numbers = self._numbers
-        numbers[_NUMBERS:].view(np.uint8)[: len(text)] = np.frombuffer(text, np.uint8)
+        text, numbers = json.dumps(position_to_json(position)).encode(), self._numbers
+        numbers[_TEXT:].view(np.uint8)[: len(text)] = np.frombuffer(text, np.uint8)
         numbers[_LENGTH] = len(text)
-        numbers[_VERSION] += 1
+        numbers[_POSTING] += 1
+        self._posted = position
 
     def read(self) -> tuple[Position, int]:
         """Return the posted position, and the number of the posting."""
         numbers = self._numbers
-        text = numbers[_NUMBERS:].view(np.uint8)[: numbers[_LENGTH]].tobytes()
-        return position_from_json(json.loads(text)), int(numbers[_VERSION])
+        text = numbers[_TEXT:].view(np.uint8)[: numbers[_LENGTH]].tobytes()
+        return position_from_json(json.loads(text)), int(numbers[_POSTING])
 
-    def begun(self, worker: int | None = None) -> bool:
-        """Whether this worker, or any, has begun a pass from the posted position."""
-        return self._noted(_BEGUN, worker)
+    @property
+    def begun(self) -> bool:
+        """Whether any worker has begun a pass from the posted position."""
+        return bool(self._numbers[_BEGUN] == self._numbers[_POSTING])
 
-    def finished(self, worker: int | None = None) -> bool:
-        return self._noted(_FINISHED, worker)
+    @property
+    def spent(self) -> bool:
+        """Whether all of a DataLoader's workers have finished one."""
+        return bool(self._numbers[_SPENT] == self._numbers[_POSTING])
 
-    def _noted(self, first: int, worker: int | None) -> bool:
-        notes = self._numbers[first : first + _WORKERS]
-        return bool(((notes if worker is None else notes[worker % _WORKERS]) == self._numbers[_VERSION]).any())
+    def note_begun(self, posting: int) -> None:
+        self._numbers[_BEGUN] = posting
 
-    def note(self, worker: int, posting: int, *, finished: bool) -> None:
-        self._numbers[(_FINISHED if finished else _BEGUN) + worker % _WORKERS] = posting
+    def note_finished(self, posting: int, worker: int, workers: int) -> None:
+        finished = self._numbers[_FINISHED:_TEXT]
+        finished[worker % _WORKERS] = posting
+        if (finished[:workers] == posting).all():
+            self._numbers[_SPENT] = posting
 
-    def first_warning(self, *, repeat: bool = False) -> bool:
-        """Return True once for each of the two warnings, for all processes together."""
-        first = not self._numbers[_WARNED + repeat]
-        self._numbers[_WARNED + repeat] = 1
+    def first_time(self, warning: int) -> bool:
+        """Return True once for each warning."""
+        first = not self._numbers[warning]
+        self._numbers[warning] = 1
         return first
+
+
+def _shared(memory: torch.Tensor) -> torch.Tensor:
+    with contextlib.suppress(RuntimeError):  # no shared memory here, so there can be no DataLoader workers either
+        memory.share_memory_()
+    return memory
+
+
+def _claim_all() -> None:
+    for board in list(_boards):
+        board.claim()
+
+
+_boards: weakref.WeakSet[Board] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_claim_all)

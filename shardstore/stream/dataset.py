@@ -2,27 +2,26 @@
 
 import contextlib
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..files import PathLike
-from ..plan.cursor import Cursor
 from ..plan.planner import Schedule
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
 from ..ranks import Place, find_place, group_place
 from ..sizes import parse_size, whole_number
 from ..store.reader import Store, open, view_of
-from .board import Board
+from .board import SAMPLES_REPEAT
 from .options import Options, parse_device, parse_limits, parse_place
 from .pipeline import Pipeline
+from .progress import Progress, WorkerProgress
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -79,15 +78,12 @@ class ShardDataset(IterableDataset[Any]):
         self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
         self._pipeline = Pipeline(self._view, self._options)
         self._pipeline.warn_of_oversized()
-        self._cursor = Cursor()
-        self._shared = Board(self._cursor.upcoming)
+        self._progress = Progress()
+        self._worker_progress: WorkerProgress | None = None
         self._inherited: Place | None = None
-        self._warned = self._lost = False
-        # Only in a DataLoader's worker: where it started and its next step, and whether that is for the next pass.
-        self._progress: tuple[Position, int] | None = None
-        self._resuming = False
 
     def __getstate__(self) -> dict[str, Any]:
+        # A spawned DataLoader worker has neither the process group nor its parent's stack.
         _refuse_second_sharding(self._options.place or group_place())
         return {**vars(self), "_inherited": group_place() or self._inherited}
 
@@ -108,128 +104,78 @@ class ShardDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. The epoch of a state that was just loaded keeps its position."""
-        epoch, board, cursor = whole_number(epoch, "epoch", 0), self._board, self._cursor
-        if board.finished():  # a DataLoader's workers have used up what was posted
-            cursor.begin()
-        self._lost = (self._lost or board.begun()) and epoch == cursor.upcoming.epoch
-        cursor.set_epoch(epoch)
-        board.post(cursor.upcoming)
+        self._progress.set_epoch(whole_number(epoch, "epoch", 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out: small JSON, the same on every rank."""
-        if (worker := get_worker_info()) is not None:  # torchdata's StatefulDataLoader asks each worker
-            position, step = self._progress or (self._shared.read()[0], None)
-            return encode_state(position, self._settings) | {"worker": [worker.id, worker.num_workers, step]}
-        if self._lost or self._board.begun():
-            raise RuntimeError(
-                "a DataLoader's workers iterate copies of this ShardDataset, so it cannot know its position. Iterate "
-                "it directly (it has num_workers= too), or use torchdata's StatefulDataLoader."
-            )
-        return encode_state(self._cursor.reported, self._settings)
+        if (worker := self._in_worker()) is None:
+            return encode_state(self._progress.position(), self._settings)
+        position, own = worker.state()  # torchdata's StatefulDataLoader asks each worker
+        return encode_state(position, self._settings) | {"worker": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, on any number of ranks."""
-        position, worker = decode_state(state, self._settings), get_worker_info()
-        if list(state.get("worker", ())[:2]) != ([worker.id, worker.num_workers] if worker else []):
-            raise ValueError("this state was taken with another number of DataLoader workers")
-        if worker is not None:
-            self._progress, self._resuming = (position, state["worker"][2]), True
-            return
-        self._cursor.load(position)
-        self._board.post(self._cursor.upcoming)
-        self._lost = False
+        position = decode_state(state, self._settings)
+        if (worker := self._in_worker()) is not None:
+            worker.load(position, state.get("worker", {}))
+        elif "worker" in state:
+            raise ValueError("this is the state of one DataLoader worker: load it through its StatefulDataLoader")
+        else:
+            self._progress.load(position)
 
     def __iter__(self) -> Iterator[Any]:
+        if (worker := self._in_worker()) is not None:
+            worker.rewind()
+        return self._stream(worker)
+
+    def _stream(self, worker: WorkerProgress | None) -> Iterator[Any]:
         # This is a generator, so a pass takes its ranks, epoch and position at its first next().
         place = self._place()
         _refuse_second_sharding(place)
-        worker = get_worker_info()
-        if worker is None:
-            schedule, steps, note = self._begin(place)
-        else:
-            schedule, steps, note = self._begin_in_worker(place, worker.id, worker.num_workers)
-        if schedule.repeats and not self._warned and (not worker or (not worker.id and self._shared.first_warning())):
-            self._warned = True
-            warnings.warn(
-                f"{schedule.remainder.count} samples do not give {place.world} ranks equal steps, so "
-                f'{schedule.repeats} repeat in each epoch. tail="exact" never repeats one; "drop" leaves some out.',
-                stacklevel=2,
-            )
-        with contextlib.closing(self._pipeline.batches(schedule, steps)) as batches:
-            for step in steps:
-                ready = [next(batches)]
-                if step == steps[-1]:
+        plan = partial(self._pipeline.planner.schedule, batching=self._options.batching(place.world), rank=place.rank)
+        current = self._progress.begin(plan) if worker is None else worker.begin(plan, self._options.shuffle)
+        if not current.steps.start % current.steps.step:  # one of a DataLoader's workers is enough
+            self._warn_of_repeats(current.schedule)
+        with contextlib.closing(self._pipeline.batches(current.schedule, current.steps)) as batches:
+            for step in current.steps:
+                ready = [next(batches)]  # popped, so that this frame does not keep the batch alive
+                if step == current.steps[-1]:
                     batches.close()  # callers that know the length never come back
-                note(step)
+                current.hand_out(step)
                 yield ready.pop()
-        note(None)
+        current.end()
 
-    def _begin(self, place: Place) -> tuple[Schedule, range, Callable[[int | None], None]]:
-        cursor, board = self._cursor, self._board
-        schedule = self._schedule(cursor.upcoming, place)
-        cursor.begin()
-        board.post(cursor.upcoming)
-        moves, self._lost = cursor.moves, False
+    def _warn_of_repeats(self, schedule: Schedule) -> None:
+        if schedule.repeats and self._progress.board.first_time(SAMPLES_REPEAT):
+            warnings.warn(
+                f"{schedule.remainder.count} samples do not give {schedule.batching.world} ranks equal steps, so "
+                f'{schedule.repeats} of them repeat. tail="exact" never repeats one; "drop" leaves some out.',
+                stacklevel=3,
+            )
 
-        def note(step: int | None) -> None:
-            last = step is None or step == schedule.steps - 1
-            # A rank with one step less reports the epoch's end only when its loop ends, as the others do.
-            if (
-                step is not None
-                or schedule.first >= schedule.steps
-                or cursor.reported == schedule.position(schedule.steps)
-            ):
-                cursor.advance(moves, schedule.position(schedule.deal.steps if step is None else step + 1), last)
-                if last:
-                    board.post(cursor.upcoming)
-
-        return schedule, range(schedule.first, schedule.steps), note
-
-    def _begin_in_worker(
-        self, place: Place, me: int, workers: int
-    ) -> tuple[Schedule, range, Callable[[int | None], None]]:
-        board, first = self._shared, None
-        position, posting = board.read()
-        if self._resuming and self._progress:
-            (position, first), self._resuming = self._progress, False
-        elif board.finished(me):
-            position = Position(position.epoch)
-            if self._options.shuffle and not me and board.first_warning(repeat=True):
-                warnings.warn(
-                    "this shuffled epoch repeats the last one: inside a DataLoader with workers, call "
-                    "dataset.set_epoch(epoch) before each pass, or iterate the ShardDataset directly.",
-                    stacklevel=3,
-                )
-        board.note(me, posting, finished=False)
-        schedule = self._schedule(position, place)
-        steps = range(schedule.first + me if first is None else first, schedule.steps, workers)
-
-        def note(step: int | None) -> None:
-            if step is not None:
-                self._progress = (position, step + workers)
-            if step is None or step == steps[-1]:
-                board.note(me, posting, finished=True)
-
-        self._progress = (position, steps.start)
-        return schedule, steps, note
-
-    def _schedule(self, position: Position, place: Place) -> Schedule:
-        return self._pipeline.planner.schedule(position, self._options.batching(place.world), place.rank)
+    def _in_worker(self) -> WorkerProgress | None:
+        """Return this copy's own progress, if it is in a DataLoader's worker."""
+        info = get_worker_info()
+        if info is not None and self._worker_progress is None:
+            batching = self._options.batching(self._place().world)
+            self._worker_progress = WorkerProgress(self._progress.board, info.id, info.num_workers, batching)
+        return self._worker_progress
 
     def _place(self) -> Place:
         return self._options.place or find_place(self._inherited)
 
     @property
-    def _board(self) -> Board:
-        if self._shared.owner != os.getpid() and not get_worker_info():  # a rank that got the dataset from its launcher
-            self._shared = Board(self._cursor.upcoming)
-        return self._shared
-
-    @property
     def _settings(self) -> dict[str, Any]:
-        options = self._options
-        store = {"store": self._view.identity, "samples": len(self._view)}
-        return store | {"seed": options.seed, "shuffle": options.shuffle, "shuffle_window": options.window}
+        """What the order depends on, besides the position."""
+        options, fields = self._options, self._view.assembler.fields
+        return {
+            "store": self._view.identity,
+            "samples": len(self._view),
+            "fields": None if fields is None else sorted(fields),
+            "seed": options.seed,
+            "shuffle": options.shuffle,
+            "shuffle_window": options.window,
+        }
 
     @cached_property
     def _in_order(self) -> Pipeline:
@@ -242,12 +188,14 @@ class _Sampler:
 
 
 def _refuse_second_sharding(place: Place | None) -> None:
+    """Accelerate leaves no mark on a dataset whose loader it has prepared, so only the stack can tell."""
     frame = inspect.currentframe() if place and place.world > 1 else None
     while frame is not None:
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
             raise ValueError(
                 "Accelerate is dividing a ShardDataset among ranks that has divided itself already, which would lose "
-                "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly."
+                "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly. "
+                "Where that is not up to you, pass rank=0, world_size=1, and leave the dividing to Accelerate."
             )
         frame = frame.f_back
 

@@ -1,14 +1,19 @@
 """Processes that make batches, for a transform that needs the interpreter for long."""
 
+import contextlib
 import io
 import multiprocessing
 import os
 import pickle
 import random
 import signal
+import sys
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
@@ -28,7 +33,16 @@ Make = Callable[[Portion], Any]
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends tensors by value. torch's shared memory would hold a descriptor for each one that the caller keeps."""
 
+    main_names: Container[str] = ()  # what the receiver's script defines
+
     def reducer_override(self, value: Any) -> Any:
+        scripted = isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__")
+        if (
+            scripted
+            and "<locals>" not in value.__qualname__
+            and value.__qualname__.partition(".")[0] in self.main_names
+        ):
+            return _class_of_main, (value.__qualname__,)  # by value, it would arrive as another class
         dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
         if dense and value.device.type == "cpu" and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
             data = take_apart(value)
@@ -36,43 +50,56 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _dump(value: Any) -> memoryview:
+def _class_of_main(name: str) -> type:
+    return attrgetter(name)(sys.modules["__main__"])
+
+
+def _dump(value: Any, main_names: Container[str] = ()) -> memoryview:
     file = io.BytesIO()
-    _Pickler(file, protocol=5).dump(value)
+    pickler = _Pickler(file, protocol=5)
+    pickler.main_names = main_names
+    pickler.dump(value)
     return file.getbuffer()
 
 
-def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
-    torch.set_num_threads(1)
+def _die_with(parent: int) -> None:
+    """A forked worker holds both ends of its pipe, so it would wait on it for ever after its parent was killed."""
     while os.getppid() == parent:
-        if not pipe.poll(1):
-            continue
-        try:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int, main_names: Container[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, OSError):  # the parent is gone
+        while True:
             portion = pickle.loads(pipe.recv_bytes())
-        except (EOFError, OSError):
-            return
-        try:
-            make = pickle.loads(make) if isinstance(make, bytes) else make
-            seed = derive_key(key, portion.step)
-            random.seed(seed)
-            np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
-            torch.default_generator.manual_seed(seed)
-            reply = _dump((make(portion), None))
-        except Exception as error:
-            reply = _dump((None, portable_error(error)))
-        pipe.send_bytes(reply)
+            try:
+                make = pickle.loads(make) if isinstance(make, bytes) else make
+                _seed(derive_key(key, portion.step))
+                reply = _dump((make(portion), None), main_names)
+            except Exception as error:
+                reply = _dump((None, portable_error(error)), main_names)
+            pipe.send_bytes(reply)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
+    torch.default_generator.manual_seed(seed)
 
 
 class _Worker:
     """It has one portion at a time, so neither side can block on a full pipe while the other does too."""
 
     def __init__(self, make: Make, key: int) -> None:
-        context = multiprocessing.get_context(multiprocessing.get_start_method(allow_none=True))
-        method = context.get_start_method()
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context = multiprocessing.get_context("spawn" if method == "forkserver" else method)  # to be its parent
         self._pipe, theirs = context.Pipe()
-        arguments = (theirs, make if method == "fork" else cloudpickle.dumps(make), key, os.getpid())
+        main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
+        arguments = (theirs, make if method == "fork" else cloudpickle.dumps(make), key, os.getpid(), main_names)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
         self._owner = os.getpid()
         with theirs:
