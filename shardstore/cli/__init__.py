@@ -1,5 +1,6 @@
 """The command line. It exits with 0, with 1 for bad data, and with 2 for bad usage."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,19 +12,34 @@ from .parser import make_parser
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     options = make_parser().parse_args(arguments)
-    from . import commands  # only now, so that --help is instant
-
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a field's name may not be in the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        from . import commands  # only now, so that --help is instant
+
         getattr(commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ShardstoreError, OSError, ValueError, TypeError) as error:
-        print(f"shardstore {options.command}: {printable(str(error))}", file=sys.stderr)
-        return 1 if isinstance(error, ShardstoreError | OSError) else 2
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        message, status = _explain(error)
+        print(f"shardstore {options.command}: {printable(message)}", file=sys.stderr)
+        return status
     except KeyboardInterrupt:
         advice = " The same command goes on from the finished shards." if options.command == "convert" else ""
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
     return 0
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, ShardstoreError | OSError):
+        return str(error), 1
+    if isinstance(error, ValueError | TypeError):
+        return str(error), 2
+    if isinstance(error, MemoryError):
+        return "memory ran out. Free some; to convert, use fewer --workers or a smaller --shard-size.", 1
+    return f"{type(error).__name__}: {error}\nFor the traceback, run it as: python -X dev -m shardstore ...", 1

@@ -22,7 +22,7 @@ def _load_function(name: str | None) -> Callable[[Any], Any] | None:
     place, _, attribute = name.rpartition(":")
     if not place:
         raise ValueError(f"--transform must look like my_module:function or my_file.py:function, not {name!r}")
-    sys.path.append(os.getcwd())
+    sys.path += [os.getcwd(), os.path.abspath(os.path.dirname(place))]
     try:
         module = Namespace(**runpy.run_path(place)) if place.endswith(".py") else import_module(place)
         return attrgetter(attribute)(module)
@@ -69,7 +69,7 @@ def peek(options: Namespace) -> None:
 
 def verify(options: Namespace) -> None:
     from ..conversion.compare import Comparison
-    from ..conversion.summary import counted
+    from ..conversion.summary import counted, listing
 
     store = open(options.store, storage_options=options.storage_options)
     store.verify()
@@ -84,7 +84,8 @@ def verify(options: Namespace) -> None:
             )
         others = len(store) - comparison.samples
         print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")
-        for note in [*comparison.caveats, *([f"{counted(others, 'sample')} came from elsewhere."] if others else [])]:
+        notes = [*comparison.caveats, *([f"{counted(others, 'sample')} came from elsewhere."] if others else [])]
+        for note in notes + listing("The store does not hold {}, skipped as clutter:", comparison.left_out):
             print(printable(note))
 
 

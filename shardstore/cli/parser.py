@@ -2,7 +2,32 @@
 
 import argparse
 import json
-from typing import Any
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ..errors import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    """Answers a mistake with the way out, rather than with every flag."""
+
+    _given: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given = sys.argv[1:] if args is None else args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        if not self._given:
+            self.exit(2, self.format_help())
+        command = self.prog if " " in self.prog or "COMMAND" in message else f"{self.prog} {self._given[0]}"
+        advice = f"See `{command} --help`."
+        if "required" in message and {"--fields", "--against"} & set(self._given):
+            advice = "Put the paths first: --fields and --against take all the words that follow them."
+        elif "unrecognized" in message and command.endswith("verify") and " -" not in message:
+            advice = "Sources go after --against."
+        self.exit(2, printable(f"{command}: {message}. {advice}\n"))
 
 
 class _Version(argparse.Action):
@@ -22,7 +47,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser of the whole command line."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "shardstore",
         description="Turn pickled batches into compressed shards that PyTorch streams in bounded memory.",
         epilog="Start with: shardstore convert batches/ train.store",
@@ -39,10 +64,16 @@ def make_parser() -> argparse.ArgumentParser:
         "convert legacy files to a store",
         "No code in them is run. If it is cut off, the same command goes on from the finished shards.",
     )
+    convert.usage = "%(prog)s SOURCE [SOURCE ...] DEST [options]"
     flag = convert.add_argument
     flag("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or store")
     flag("dest", metavar="DEST", help="the new store's folder or URL")
-    flag("--split", choices=("none", "items", "rows"), help="a sample is each object (default), item or row")
+    flag(
+        "--split",
+        choices=("none", "items", "rows"),
+        help="one sample is each pickled object, whole (none, the default), each "
+        "element of a list or dict (items), or each row of the arrays (rows)",
+    )
     flag("--fields", nargs="+", action="extend", metavar="NAME", help="keep only these top-level fields: x y, or x,y")
     flag("--format", choices=("zarr", "webdataset"), help="the shards' format (default: zarr)")
     flag(
@@ -74,6 +105,7 @@ def make_parser() -> argparse.ArgumentParser:
     peek.add_argument("source", metavar="SOURCE", help="a file, folder, glob or URL")
 
     verify = command("verify", "check every byte of a store", "Run it with --against before you delete the sources.")
+    verify.usage = "%(prog)s STORE [--against SOURCE [SOURCE ...]] [options]"
     verify.add_argument("store", metavar="STORE", help="a store's folder or URL")
     verify.add_argument("--against", nargs="+", metavar="SOURCE", help="also compare every value with these sources")
 
@@ -86,7 +118,11 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--seconds", type=float, default=10, metavar="S", help="stop each pass after this long (default: 10)")
 
     for reading in (convert, verify):
-        reading.add_argument("--transform", metavar="MODULE:FUNCTION", help="map each object with this function first")
+        reading.add_argument(
+            "--transform",
+            metavar="MODULE:FUNCTION",
+            help="map each object with this function first; FILE.py:FUNCTION works too",
+        )
         reading.add_argument(
             "--trust", action="store_true", help="let files run their own code where nothing else works"
         )

@@ -1,6 +1,8 @@
 """The ranks that share a conversion: usually this process alone, which then needs no torch."""
 
 import contextlib
+import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,6 +10,7 @@ from typing import Any
 
 # One rank may convert for hours while another waits. A dead one is noticed at once all the same.
 _PATIENCE = timedelta(days=7)
+_CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,12 @@ def company(distributed: bool) -> Iterator[Company]:
         yield Company()
         return
     if group_place() is None:
-        dist.init_process_group("gloo", timeout=_PATIENCE)
+        # Under a prefix of its own: torchrun's store outlives the group, and a group that the script starts later
+        # would find this one's addresses in it.
+        store, rank, world = next(dist.rendezvous("env://"))
+        prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_CALLS)}"
+        store = dist.PrefixStore(prefix, store)
+        dist.init_process_group("gloo", timeout=_PATIENCE, store=store, rank=rank, world_size=world)
         group = None
     else:
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -9,7 +9,7 @@ from ..errors import SourceError
 from ..files import PathLike
 from ..sources.find import Source, find_sources
 from ..store.reader import Store, view_of
-from ..store.records import Conversion, Taken
+from ..store.records import Conversion, Skipped, Taken
 from ..store.view import View
 from ..tree.assemble import unpack_samples
 from ..tree.flatten import Flat
@@ -17,6 +17,7 @@ from ..tree.layout import leaf_numbers
 from ..tree.leaves import Leaf
 from ..tree.nodes import find_paths, path_text
 from ..tree.rows import Slab
+from .choose import without_own_stores
 from .extract import Extraction, Notes, count_of
 from .fingerprint import Known
 
@@ -40,14 +41,17 @@ class Comparison:
                 first += taken.samples
         self.sources = self.samples = 0  # that were found equal
         self.caveats: dict[str, None] = {}
+        self.left_out: list[Skipped] = []  # files among the sources that hold no data
 
     def problems(self, sources: PathLike | Iterable[PathLike]) -> Iterator[str]:
         """Yield a line for each source that the store does not hold exactly."""
         known = Known(list(self._places))
-        for source in find_sources(sources, self._arguments[2], exclude=self._view.catalog.name).sources:
-            taken = known.find(source, copies=True)
+        found, clutter = find_sources(sources, self._arguments[2], exclude=self._view.catalog.name)
+        found, self.left_out = without_own_stores(found, [Skipped(*one) for one in clutter], set(), self._arguments[2])
+        for source in found:
+            taken = known.find_original(source)
             if taken is None:
-                yield f"{source.name}: it is not in the store."
+                yield f"{source.name}: it is not one of the sources that the store was made from."
             elif taken.error:
                 yield f"{source.name}: it is not in the store. It was skipped: {taken.error}"
             elif problem := self._compare(source, taken):
@@ -66,7 +70,8 @@ class Comparison:
             self.caveats[f"That is of the fields {options['fields']}: the conversion left any others out."] = None
         if options["transform"]:
             self.caveats["That is after the transform: what it leaves out is not in the store."] = None
-        expected = Extraction(options["split"], options["fields"], *self._arguments).samples(source, Notes())
+        notes = Notes(self.left_out, fits={})
+        expected = Extraction(options["split"], options["fields"], *self._arguments).samples(source, notes)
         try:
             difference = _first_difference(expected, self._view.subset(range(first, first + taken.samples)), first)
         except SourceError as error:

@@ -1,21 +1,23 @@
 """One source to its samples: each object goes through `transform`, then `fields`, then `split`."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import CorruptStoreError, SourceError
+from ..errors import CorruptStoreError, NoStoreError, SourceError
 from ..sources.find import Source
 from ..sources.read import read_objects
 from ..sources.split import fitting_splits, items, select
 from ..store.reader import open, view_of
-from ..store.records import Skipped
+from ..store.records import SPLITS, Skipped
 from ..tree.assemble import unpack_samples
 from ..tree.flatten import Flat, flatten
+from ..tree.objects import MAPPINGS
 from ..tree.rebuild import materialize
 from ..tree.rows import Slab, split_rows
 
-SPLITS = (None, "items", "rows")
+_MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 
 
 @dataclass
@@ -23,7 +25,9 @@ class Notes:
     """What reading found besides samples."""
 
     skipped: list[Skipped] = field(default_factory=list)
-    fits: dict[str, int] | None = None  # the other splits that the first object would allow
+    fits: dict[str, int] | None = (
+        None  # the split to suggest, if any, and the samples that it makes of the first object
+    )
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Extraction:
                     raise SourceError(f"{source.name}: {error}") from error.__cause__
                 except (RecursionError, MemoryError) as error:
                     raise SourceError(f"{source.name}: it is too large or too deep to split ({error!r}).") from None
-        except CorruptStoreError as error:
+        except (CorruptStoreError, NoStoreError) as error:
             raise SourceError(str(error)) from None
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
@@ -78,7 +82,7 @@ class Extraction:
             try:
                 held.append(self.transform(held.pop()))
             except Exception as error:
-                raise SourceError(f"the transform raised {type(error).__name__}: {error}") from error
+                raise SourceError(f"the transform raised {_describe(error)}") from error
             if held[0] is None:
                 raise SourceError("the transform returned None. It must return the object to store.")
         value = select(held.pop(), self.fields, self.split)
@@ -88,8 +92,23 @@ class Extraction:
             yield from map(flatten, items(value))
         else:
             if notes.fits is None:
-                notes.fits = fitting_splits(value)
+                notes.fits = _suggestion(value)
             yield flatten(value)
+
+
+def _describe(error: Exception) -> str:
+    """The command line shows no traceback, so the transform's own line is named."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    place = f" (line {frames[0].lineno} of {frames[0].filename})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _suggestion(value: Any) -> dict[str, int]:
+    """Return the one split that the user most likely forgot, if any."""
+    fits = fitting_splits(value)
+    if type(value) in (tuple, *MAPPINGS) and fits.get("items") == len(value) <= _MAX_FIELDS:
+        del fits["items"]  # its entries are a sample's fields
+    return next(({split: fits[split]} for split in ("items", "rows") if fits.get(split, 0) > 1), {})
 
 
 def _boxed(value: Any) -> list[Any]:

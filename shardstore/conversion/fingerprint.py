@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import io
+import logging
 import os
 import pickle
 import sysconfig
@@ -27,26 +29,30 @@ def digest(*parts: Any) -> str:
 def function_digest(function: Any) -> str:
     """Return a hash of a callable's code and of the values that it uses. If in doubt, it matches no other."""
     try:
-        return digest(_describe(function, set()))
+        return digest(_describe(function, {}))
     except Exception:
         return uuid.uuid4().hex[:16]
 
 
-def _describe(value: Any, seen: set[int]) -> Any:
+def _describe(value: Any, seen: dict[int, Any]) -> Any:
     if value is None or isinstance(value, int | float | complex | str | bytes):
         return value
     if isinstance(value, ModuleType):
         return value.__name__
+    if isinstance(value, logging.Logger | io.IOBase):  # where it reports to changes no result
+        return type(value).__name__
     if isinstance(value, list | tuple | set | frozenset | dict):
         parts = [ascii(_describe(part, seen)) for part in (value.items() if isinstance(value, dict) else value)]
         return sorted(parts) if isinstance(value, set | frozenset) else parts
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, _describe(value.co_consts, seen)
+    if isinstance(getattr(value, "__wrapped__", None), FunctionType) and not isinstance(value, FunctionType):
+        return _describe(value.__wrapped__, seen)  # as under functools.cache
     if isinstance(value, FunctionType | type):
         name = (value.__module__, value.__qualname__)
         if id(value) in seen:
             return name
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, type):
             return name, _describe(
                 [member for member in vars(value).values() if isinstance(member, FunctionType)], seen
@@ -62,6 +68,9 @@ def _describe(value: Any, seen: set[int]) -> Any:
     if hasattr(value, "detach"):  # a tensor's pickle holds its address
         return str(value.dtype), _describe(value.detach().cpu().double().numpy(), seen)
     if hasattr(value, "__dict__") and not hasattr(value, "__array__") and vars(value):
+        if id(value) in seen:
+            return list(seen).index(id(value))
+        seen[id(value)] = value
         return _describe([type(value), vars(value)], seen)
     return _describe(type(value), seen), hashlib.sha256(pickle.dumps(value)).hexdigest()
 
@@ -100,18 +109,36 @@ class Known:
 
     def __init__(self, taken: list[Taken]) -> None:
         self._by_key = {one.key: one for one in taken}
-        self._by_name: dict[tuple[str, int], list[Taken]] = {}
+        self._by_content: dict[tuple[int, int | None], list[Taken]] = {}
         for one in self._by_key.values():
-            self._by_name.setdefault((os.path.basename(one.key), one.size), []).append(one)
+            self._by_content.setdefault((one.size, one.crc), []).append(one)
+        self._sizes = {one.size for one in taken}
+        self._names = {os.path.basename(one.key) for one in taken}
+        self._matched: set[str] = set()
 
-    def find(self, source: Source, copies: bool = False) -> Taken | None:
-        """Return what was taken from this path, or from this file before it was moved (or, with `copies`, copied)."""
+    def find(self, source: Source) -> Taken | None:
+        """Return what was taken from this path, or from this file before it was moved."""
         if source.key in self._by_key:
             return self._by_key[source.key]
-        alike = self._by_name.get((os.path.basename(source.key), source.size), [])
-        moved = [one for one in alike if one.crc is not None and (copies or not os.path.exists(one.key))]
-        crc = content_crc(source) if moved else None
-        found = next((one for one in moved if one.crc == crc), None)
+        # Among 100,000 files a checksum alone would match by chance, and the file would be left out.
+        name = os.path.basename(source.key)
+        for one in self._alike(source) if name in self._names else ():
+            if os.path.basename(one.key) == name and one.key not in self._matched and not os.path.exists(one.key):
+                self._matched.add(one.key)  # one file cannot have moved to two places
+                return one
+        return None
+
+    def find_original(self, source: Source) -> Taken | None:
+        """Return what was taken from this path, or else from a file of any name with the same checksum."""
+        if source.key in self._by_key:
+            return self._by_key[source.key]
+        name = os.path.basename(source.key)
+        unmatched = [one for one in self._alike(source) if one.key not in self._matched]
+        found = max(unmatched, key=lambda one: os.path.basename(one.key) == name, default=None)
         if found is not None:
-            alike.remove(found)  # one file cannot have moved to two places
+            self._matched.add(found.key)
         return found
+
+    def _alike(self, source: Source) -> list[Taken]:
+        crc = content_crc(source) if source.size in self._sizes else None
+        return [] if crc is None else self._by_content.get((source.size, crc), [])

@@ -1,13 +1,13 @@
 """What a store's earlier conversions mean for a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from ..errors import SourceError
 from ..files import Folder
 from ..sources.find import Source
 from ..store.manifest import Manifest
-from ..store.records import read_conversion
+from ..store.records import Skipped, read_conversion
 from .fingerprint import Known, is_unchanged
 
 
@@ -19,6 +19,10 @@ class History:
         self._conversions = [read_conversion(folder, reference) for reference in manifest.records]
         self._taken = [taken for conversion in self._conversions for taken in conversion.sources]
 
+    def made_from(self, keys: Container[str]) -> bool:
+        """Whether any of these sources is in the store."""
+        return any(taken.key in keys for taken in self._taken)
+
     def new_sources(self, sources: Sequence[Source]) -> list[Source]:
         """Return the sources that an append should take. One that failed before is tried again."""
         known, new = Known([taken for taken in self._taken if not taken.error]), []
@@ -29,12 +33,27 @@ class History:
             elif not is_unchanged(source, taken):
                 raise SourceError(
                     f"{source.name}: it has changed since it went into {self._folder.url}, and appending it again "
-                    "could repeat samples. Convert everything anew with overwrite=True (--overwrite), or leave it out."
+                    "could repeat samples. Leave it out, give it another name if it is all new data, or convert all "
+                    "the store's sources anew with overwrite=True (--overwrite)."
                 )
         return new
 
-    def difference(self, sources: Sequence[Source], options: dict[str, Any], skip_errors: bool) -> str | None:
-        """Say why converting these sources would not give this store. None if it would."""
+    def failed(self) -> list[Skipped]:
+        """Return the sources that could not be read when they were last tried."""
+        latest = {taken.key: taken for taken in self._taken}
+        return [Skipped(taken.key, taken.error) for taken in latest.values() if taken.error]
+
+    def other_split(self, split: str | None) -> str | None:
+        """Return a warning if the store's samples were split in another way."""
+        before = [conversion.options["split"] for conversion in self._conversions]
+        if not before or split in before:
+            return None
+        return f"The store's earlier sources had split={before[-1]!r}, and these have split={split!r}."
+
+    def difference(
+        self, sources: Sequence[Source], options: dict[str, Any], retry: Callable[[str], bool]
+    ) -> str | None:
+        """Say why converting these sources would not give this store. None if it would. `retry` judges an error."""
         if sum(taken.samples for taken in self._taken) != self._manifest.samples or not self._conversions:
             return "it holds samples from a Writer"
         for conversion in self._conversions:
@@ -48,7 +67,7 @@ class History:
                 return f"{source.name} is not in it"
             if not is_unchanged(source, taken):
                 return f"{source.name} has changed since"
-            if taken.error and not skip_errors:
+            if taken.error and retry(taken.error):
                 return f"{source.name} was skipped"
             matched.append(taken)
         held = [taken for taken in self._taken if not taken.error]

@@ -37,6 +37,8 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
     sources = [source for task in tasks for source in task.sources]
     if not tasks or (asked is not None and asked <= 1):
         return 0
+    if any("memory://" in url for url in (runner.folder.url, *(source.location for source in sources))):
+        return 0  # no other process can see it
     if asked is None and sum(source.size for source in sources) < _WORTH_A_PROCESS and len(sources) < 1000:
         return 0
     heavy = runner.extraction.transform is not None or runner.extraction.trust
@@ -104,7 +106,8 @@ class _Worker:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), str(theirs.fileno())]
+            # -P: a file in the current folder must not stand in for a module that the first line imports.
+            command = [sys.executable, "-P", "-c", _START, json.dumps(list(map(str, sys.path))), str(theirs.fileno())]
             threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=threads | dict(os.environ)

@@ -10,15 +10,16 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from ..errors import DestinationError, ShardstoreError, SourceError
+from ..errors import DestinationError, SourceError
 from ..files import PathLike, folder_at, writing
-from ..formats import index
 from ..sizes import whole_number
-from ..sources.find import find_sources
+from ..sources.find import Source
 from ..store.commit import Destination
+from ..store.manifest import UNFINISHED, Manifest
 from ..store.reader import Store, field_names, open
 from ..store.records import Conversion, Skipped
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
+from .choose import choose_sources
 from .company import Company, company
 from .extract import Extraction
 from .fingerprint import digest, function_digest
@@ -79,9 +80,12 @@ def convert(
     summary = job.run(distributed, shown)
     if summary is not None and shown:
         print(summary, file=sys.stderr)
-    elif summary is not None and summary.failed:
-        message = f"skipped {counted(len(summary.failed), 'source')} that could not be read: see Store.skipped"
-        warnings.warn(message, stacklevel=2)
+    elif summary is not None:
+        if summary.failed:
+            message = f"skipped {counted(len(summary.failed), 'source')} that could not be read: see Store.skipped"
+            warnings.warn(message, stacklevel=2)
+        if summary.warning:
+            warnings.warn(summary.warning, stacklevel=2)
     return open(dest, storage_options=storage_options)
 
 
@@ -115,8 +119,12 @@ class ConversionJob:
                 try:
                     shares = ranks.together(lambda: self._work(options, tasks, ranks, shown))
                     outcomes = [shares[number % ranks.world][number // ranks.world] for number in range(len(tasks))]
-                    ranks.led(lambda: self._commit(options, outcomes, ranks.world > 1))
-                except (SourceError, DestinationError, ValueError):
+                    ranks.led(lambda: self._commit(options, outcomes))
+                except DestinationError:
+                    if not ranks.rank:  # the writer that won may have gone on from this one's shards
+                        self.destination.tidy()
+                    raise
+                except (SourceError, ValueError):
                     if not ranks.rank:  # a second run would fail alike, so nothing is kept for one
                         self.destination.abandon()
                     raise
@@ -125,8 +133,7 @@ class ConversionJob:
 
     def _plan(self, stack: contextlib.ExitStack) -> tuple[ShardOptions, list[Task]]:
         destination, extraction, summary = self.destination, self.extraction, self._summary
-        sources, clutter = find_sources(self.sources, extraction.storage_options, exclude=self._folder.url)
-        summary.clutter = [Skipped(*one) for one in clutter]
+        sources, summary.clutter = choose_sources(self.sources, destination, extraction.storage_options)
         stack.enter_context(destination)
         options = ShardOptions.of(*self.shard_arguments, destination.base)
         self._recipe = {
@@ -138,24 +145,41 @@ class ConversionJob:
             "shard_size": options.shard_size,
         }
         if destination.found is not None and not destination.overwrite:
-            history, given = History(self._folder, destination.found), len(sources)
-            if destination.append:
-                sources = history.new_sources(sources)
-            elif difference := history.difference(sources, self._recipe, self.on_error == "skip"):
-                raise destination.taken(f", and {difference}")
-            else:
-                sources = []
-            summary.total, summary.known = destination.found.samples, given - len(sources)
+            sources = self._still_to_do(sources, destination.found)
             if not sources:
+                destination.tidy()  # a run that was killed just after its commit has not
                 return options, []
         groups = list(group_sources(sources, options.shard_size))
-        prints = [digest(self._recipe, [(source.key, source.stamp) for source in group]) for group in groups]
+        prints = [digest(self._recipe, extraction.trust, [(one.key, one.stamp) for one in group]) for group in groups]
         with writing(self._folder):
-            destination.begin(digest(prints))
-            tasks = [Task(f"{destination.prefix}-{n:05d}", *task) for n, task in enumerate(zip(prints, groups))]
+            destination.begin(digest(prints, self.on_error))
+            own, shared = destination.prefix, destination.shared_prefix
+            tasks = [
+                Task(f"{own}-{number:05d}", f"{UNFINISHED}/{shared}-{number:05d}.json", *task)
+                for number, task in enumerate(zip(prints, groups))
+            ]
             finished = (shard.name for task in tasks for shard in saved_outcome(self._folder, task).written.shards)
             destination.discard_leftovers(set(finished))
         return options, tasks
+
+    def _still_to_do(self, sources: list[Source], found: Manifest) -> list[Source]:
+        """Return the sources to add to the store that is there, or raise if it is in the way."""
+
+        def worth_a_retry(error: str) -> bool:
+            return self.on_error != "skip" or (self.extraction.trust and "trust=True" in error)
+
+        history, summary = History(self._folder, found), self._summary
+        summary.total = found.samples
+        if self.destination.append:
+            new = history.new_sources(sources)
+            summary.known = len(sources) - len(new)
+            summary.warning = history.other_split(self.extraction.split) if new else None
+            return new
+        if difference := history.difference(sources, self._recipe, worth_a_retry):
+            raise self.destination.taken(f", and {difference}")
+        summary.failed = history.failed()
+        summary.known = len({source.key for source in sources} - {one.source for one in summary.failed})
+        return []
 
     def _work(self, options: ShardOptions, tasks: Sequence[Task], ranks: Company, shown: bool) -> list[Outcome]:
         mine = tasks[ranks.rank :: ranks.world]
@@ -165,7 +189,7 @@ class ConversionJob:
         with progress_bar(size, shown and not ranks.rank) as report:
             return run_tasks(runner, mine, workers, report, insist=self.workers is not None)
 
-    def _commit(self, options: ShardOptions, outcomes: list[Outcome], from_other_ranks: bool) -> None:
+    def _commit(self, options: ShardOptions, outcomes: list[Outcome]) -> None:
         summary, base = self._summary, self.destination.base
         shards = [shard for outcome in outcomes for shard in outcome.written.shards]
         taken = [one for outcome in outcomes for one in outcome.taken or ()]
@@ -174,14 +198,13 @@ class ConversionJob:
         if not shards and base is None:
             cause = f"every source was skipped. {summary.failed[0]}" if summary.failed else f"{taken[0].key} is empty."
             raise SourceError(f"there are no samples to store: {cause}")
-        if from_other_ranks and not all(self._folder.exists(shard.name + index.SUFFIX) for shard in shards):
-            raise ShardstoreError(f"{self._folder.url} is not one folder for all ranks. Use a shared disk or a URL.")
         first = 0 if base is None else base.samples
         record = Conversion(self._recipe, first, taken, summary.clutter).encode()
         with writing(self._folder):
             self.destination.commit(options.format, shards, reduce(add, (o.written.schema for o in outcomes)), record)
         summary.samples = sum(shard.samples for shard in shards)
-        summary.total, summary.sources, summary.shards = first + summary.samples, len(taken), len(shards)
+        summary.total, summary.shards = first + summary.samples, len(shards)
+        summary.sources = len(taken) - len(summary.failed)
         summary.source_bytes = sum(one.size for one in taken if not one.error)
         summary.stored_bytes = sum(shard.stored for shard in shards)
         summary.fits = next((outcome.notes.fits for outcome in outcomes if outcome.notes.fits is not None), {})

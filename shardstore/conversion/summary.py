@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import printable
@@ -29,6 +29,7 @@ class Summary:
     failed: list[Skipped] = field(default_factory=list)
     clutter: list[Skipped] = field(default_factory=list)
     fits: dict[str, int] = field(default_factory=dict)
+    warning: str | None = None
 
     def __str__(self) -> str:
         if self.sources:
@@ -42,18 +43,22 @@ class Summary:
             lines += [f"  {counted(self.known, 'source')} already in the store"] if self.known else []
         else:
             lines = [f"{self.dest} is up to date: {counted(self.total, 'sample')}, {counted(self.known, 'source')}."]
-        for title, skipped in (("that could not be read", self.failed), ("that hold no data", self.clutter)):
-            if skipped:
-                lines += [
-                    f"Skipped {counted(len(skipped), 'file')} {title}:",
-                    *(f"  {one}" for one in skipped[:_LISTED]),
-                ]
-                lines += [f"  and {len(skipped) - _LISTED:,} more: see Store.skipped"] * (len(skipped) > _LISTED)
+        lines += listing("Skipped {} that could not be read:", self.failed)
+        lines += listing("Skipped {} as clutter:", self.clutter)
+        lines += [self.warning] if self.warning else []
         for split, count in self.fits.items():
             lines.append(
-                f'Each object is one sample. --split {split} (split="{split}") would make {count:,} of the first.'
+                f"Each object became one sample. The first has {count:,} {split}: for a sample each, "
+                f'use --split {split} (split="{split}").'
             )
         return printable("\n".join(lines))
+
+
+def listing(title: str, files: Sequence[Skipped]) -> list[str]:
+    """Return a line for each of the first files, under a title that has their number in place of "{}"."""
+    more = [f"  and {len(files) - _LISTED:,} more: see Store.skipped"] * (len(files) > _LISTED)
+    lines = [f"  {one}".replace("\n", "\\n") for one in files[:_LISTED]]
+    return [title.format(counted(len(files), "file")), *lines, *more] if files else []
 
 
 def counted(count: int, noun: str) -> str:
@@ -78,7 +83,9 @@ def progress_bar(total: int, shown: bool) -> Iterator[Report]:
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, desc="converting", unit="B", unit_scale=True, leave=False, miniters=0) as bar:
+    with tqdm(
+        total=total, desc="converting", unit="B", unit_scale=True, leave=False, miniters=0, dynamic_ncols=True
+    ) as bar:
         done = 0
 
         def report(size: int, samples: int) -> None:

@@ -17,12 +17,13 @@ from ..formats.read import Shard
 from ..lru import Lru
 from ..sizes import MIB
 from ..sources.find import Source
-from ..store.manifest import MAX_BYTES, UNFINISHED, is_sealed, seal
+from ..store.manifest import MAX_BYTES, SHARDS, is_sealed, seal
 from ..store.records import Skipped, Taken
 from ..store.sink import ShardOptions, ShardSink, Written
 from ..tree.flatten import Flat
 from ..tree.rows import Slab
 from ..tree.schema import Schema
+from ..workspace import PLAIN
 from .extract import Extraction, Notes, count_of
 from .fingerprint import content_crc
 
@@ -33,9 +34,10 @@ Report = Callable[[int, int], None]  # bytes of sources that are done, and sampl
 
 
 class Task(NamedTuple):
-    """`name` starts the names of its files. `fingerprint` covers its sources and all options."""
+    """`name` starts the names of its shards. `fingerprint` covers its sources and all options."""
 
     name: str
+    progress: str  # the file that its Outcome is saved in, which a later run of the same task finds
     fingerprint: str
     sources: Sequence[Source]
 
@@ -65,7 +67,7 @@ def group_sources(sources: Sequence[Source], shard_size: int) -> Iterator[Sequen
 def saved_outcome(folder: Folder, task: Task) -> Outcome:
     """Return what an earlier run of this very task finished."""
     try:
-        data = folder.read_latest(f"{UNFINISHED}/{task.name}.json", MAX_BYTES)
+        data = folder.read_latest(task.progress, MAX_BYTES)
     except FileNotFoundError:
         return Outcome()
     fields = json.loads(data) if is_sealed(data) else {}
@@ -91,7 +93,7 @@ class Runner:
     def __call__(self, task: Task, report: Report) -> Outcome:
         outcome = saved_outcome(self.folder, task)
         if not all(map(self._is_sound, outcome.written.shards)) or (outcome.failed and not self.skip_errors):
-            outcome = self._start_over(outcome, {})
+            outcome = self._start_over(task, outcome, {})
         if outcome.taken is not None:
             report(sum(source.size for source in task.sources), outcome.written.samples)
         while outcome.taken is None:
@@ -104,10 +106,13 @@ class Runner:
         except CorruptStoreError:
             return False
 
-    def _start_over(self, outcome: Outcome, failed: dict[str, str]) -> Outcome:
-        for shard in outcome.written.shards:
-            for suffix in (".index", ".zarr", ".tar", ".side"):
-                self.folder.remove(shard.name + suffix)
+    def _start_over(self, task: Task, outcome: Outcome, failed: dict[str, str]) -> Outcome:
+        with writing(self.folder):
+            self.folder.remove(task.progress)
+            if outcome.written.shards:
+                for name in self.folder.names(SHARDS):
+                    if name.startswith(f"{task.name}-"):
+                        self.folder.remove(f"{SHARDS}/{name}")
         return Outcome(failed=failed)
 
     def _save(self, task: Task, outcome: Outcome) -> None:
@@ -120,7 +125,7 @@ class Runner:
             **vars(outcome.notes),
         }
         with writing(self.folder):
-            self.folder.publish(f"{UNFINISHED}/{task.name}.json", seal(fields))
+            self.folder.publish(task.progress, seal(fields))
 
     def _attempt(self, task: Task, outcome: Outcome, report: Report) -> Outcome:
         """Convert the sources. If one is skipped after some of its samples went in, return a fresh start without it."""
@@ -144,9 +149,9 @@ class Runner:
                 if not self.skip_errors:
                     raise
                 outcome.failed[source.key] = str(error).removeprefix(f"{source.name}: ")
-                if samples:
+                if samples or stored:  # the shards so far may hold some of it
                     report(-sum(one.size for one in taken), -samples - sum(one.samples for one in taken))
-                    return self._start_over(outcome, outcome.failed)
+                    return self._start_over(task, outcome, outcome.failed)
             taken.append(Taken(source.key, source.size, source.stamp, crc, samples, outcome.failed.get(source.key, "")))
             report(source.size, 0)
         sink.flush()
@@ -157,17 +162,23 @@ class Runner:
     def _held_back(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         """Yield a source's samples. A small source gives all or nothing, so skipping it is cheap."""
         samples, held, size = self.extraction.samples(source, notes), [], 0
-        # A transform may reuse its arrays, and only its last result is safe to hold.
-        while self.skip_errors and self.extraction.transform is None and size < _HELD_BACK:
+        while self.skip_errors and size < _HELD_BACK:
             if (item := next(samples, None)) is None:
                 break
-            held.append(item)
             size += item.nbytes + 200 * len(item.nodes)
+            # A transform may reuse its arrays for the next object.
+            held.append(_copied(item) if self.extraction.transform is not None and size < _HELD_BACK else item)
             del item
         held.reverse()
         while held:
             yield held.pop()
         yield from samples
+
+
+def _copied(item: Flat | Slab) -> Flat | Slab:
+    if isinstance(item, Slab):
+        return Slab(item.nodes, [column.take(slice(0, item.count), PLAIN) for column in item.columns], item.count)
+    return Flat(item.nodes, [leaf._replace(data=bytes(leaf.raw())) for leaf in item.leaves])
 
 
 def _checksum(source: Source) -> int | None:

@@ -5,6 +5,7 @@ unnoticed, and a reader loads only the pages that it needs.
 """
 
 import json
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google_crc32c import value as crc32c
 
+from ..errors import ShardstoreError
 from ..sizes import MIB
 from ..tree.layout import Layout
 from ..tree.nodes import compact_json
@@ -22,6 +24,7 @@ SUFFIX = ".index"
 MAX_HEADER_BYTES = 256 * MIB
 _PAGE_CHUNKS = 512
 _FIELDS = len(Chunk._fields)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class IndexRef(NamedTuple):
@@ -75,8 +78,21 @@ def encode_index(
             body += data
         described.append({"file": array.file, "shape": array.shape, "padded": array.padded, "pages": pages})
     fields = {"samples": samples, **layout.to_json(), "arrays": described, "files": files}
-    header = zlib.compress(compact_json(fields).encode())
+    text = compact_json(fields).encode()
+    if len(text) > MAX_HEADER_BYTES:
+        raise ShardstoreError(
+            f"one sample has so many parts that listing them takes over {MAX_HEADER_BYTES // MIB} MiB. "
+            'If it is a collection of samples, pass split="items" (--split items).'
+        )
+    header = zlib.compress(text)
+    if len(text) > _header_limit(header):
+        header = zlib.compress(text, 0)
     return header + body, IndexRef(len(header) + len(body), len(header), crc32c(header))
+
+
+def _header_limit(header: bytes) -> int:
+    """Return how long a header's text may be, so that a small file cannot ask for much memory."""
+    return min(MAX_HEADER_BYTES, 4 * MIB + 50 * len(header))
 
 
 def _encode_page(chunks: list[Chunk]) -> bytes:
@@ -110,8 +126,8 @@ def decode_page(data: bytes, page: Page) -> Array:
 
 def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
     """Return a header, and the length of its text."""
-    text = _inflate(data, crc, MAX_HEADER_BYTES)
-    fields = json.loads(text)
+    text = _inflate(data, crc, _header_limit(data))
+    fields = parse_json(text)
     layout = Layout.from_json(fields)
     files = {check_name(f"shard{name}")[5:]: (natural(size), str(sha)) for name, (size, sha) in fields["files"].items()}
     arrays = [
@@ -140,6 +156,16 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
     ):
         raise ValueError("its arrays do not match its columns")
     return Header(natural(fields["samples"]), layout, arrays, files, extent_columns), len(text)
+
+
+def parse_json(text: bytes) -> Any:
+    """Parse a store's JSON. Text that is little but brackets would take 30 times its size, and is refused unread."""
+    if len(text) > MIB and 8 * (text.count(b"[") + text.count(b"{")) > len(text):
+        # Brackets in names and in a form's text cost nothing.
+        bare = _STRING.sub(b"", text)
+        if 8 * (bare.count(b"[") + bare.count(b"{")) > len(text):
+            raise ValueError("it has too many parts for its size")
+    return json.loads(text)
 
 
 def natural(value: Any, most: int = 2**60) -> int:

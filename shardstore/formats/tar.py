@@ -47,7 +47,9 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     if ragged:
         columns.append(make_extents(ragged))
         arrays.append(StoredArray(_SIDE, columns[-1].shape))
-    members = _Members(table, arrays, codec.level, output.name.rpartition("/")[2], packed)
+    # Without the writer's token, so that the same samples give the same bytes on any kind of disk.
+    prefix = re.sub(r"-[0-9a-f]{12}-", "-", output.name.rpartition("/")[2])
+    members = _Members(table, arrays, codec.level, prefix, packed)
     output.write(_TAR, _place(members.pieces(block if packed else 1)))
     aside = [(column, array) for column, array in zip(columns, arrays) if array.file == _SIDE]
     if aside:

@@ -1,27 +1,39 @@
 """A writer's hold on a destination: nothing that it writes counts until the manifest is replaced, in one step."""
 
 import contextlib
+import os
 import re
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 from google_crc32c import value as crc32c
 
 from ..errors import CorruptStoreError, DestinationError, NoStoreError
 from ..files import Folder, writing
+from ..formats import index
 from ..formats.entry import ShardEntry
 from ..tree.schema import Schema
-from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
+from .manifest import NAME, RECORDS, SHARDS, SIGNATURE, UNFINISHED, FileRef, Manifest, read_manifest
 
-_OWN_FILE = re.compile(r"(\d{4,}(?:-[0-9a-f]+)*)\.(?:zarr|tar|side|index|json)")
-_DRAFT = re.compile(re.escape(NAME) + r"\.[0-9a-f]{32}\.tmp")
+# Only files with these names are ever removed. Each starts with the generation that it was written for.
+_PREFIX = r"(\d{4,})(?:-[0-9a-f]{12})?"
+_OWN_FILES = {
+    SHARDS: re.compile(_PREFIX + r"(?:-\d{5,})?-\d{4,}\.(?:zarr|tar|side|index)"),
+    RECORDS: re.compile(_PREFIX + r"\.json"),
+    UNFINISHED: re.compile(_PREFIX + r"(?:-\d{5,}\.json|\.commit)"),
+}
+_DRAFT = re.compile(r"(?:manifest\.json|[0-9a-f-]+\.(?:json|commit))\.[0-9a-f]{32}\.tmp")
 _MARKER = f"{UNFINISHED}/README"
-_CLAIM = f"{UNFINISHED}/commit"
+_MARKER_TEXT = b"A conversion is under way or was cut off. The same command goes on with it.\n"
+_ORDER = "The sources come first and the destination last."
 
 
 class Destination:
-    """A context manager that keeps other writers out, where the disk can, and looks at what is there."""
+    """A context manager that keeps other writers out, where the disk can, and looks at what is there.
+
+    Where it cannot, each writer's files have names of their own, and only the first to commit a generation lands.
+    """
 
     def __init__(self, folder: Folder, *, append: bool, overwrite: bool) -> None:
         if append and overwrite:
@@ -29,7 +41,8 @@ class Destination:
         self.folder, self.append, self.overwrite = folder, append, overwrite
         self.found: Manifest | None = None
         self.prefix = ""  # of the name of every file that this writer adds
-        self._locked = self._created = False
+        self.shared_prefix = ""  # of the files that save its progress: a rerun has the same
+        self._locked = self._damaged = False
         self._exit = contextlib.ExitStack()
 
     @property
@@ -41,42 +54,59 @@ class Destination:
         folder = self.folder
         with writing(folder), contextlib.ExitStack() as stack:
             try:
-                self._created = not folder.exists()
+                created = not folder.exists()
                 self._locked = stack.enter_context(folder.lock())
             except BlockingIOError:
-                raise DestinationError(f"another writer is at work on {folder.url}. Wait until it has ended.") from None
+                advice = "Wait until it has ended"
+                if os.environ.get("WORLD_SIZE", "1") != "1":
+                    advice = "For ranks to share one conversion, pass distributed=True (--distributed)"
+                raise DestinationError(f"another writer is at work on {folder.url}. {advice}.") from None
             except (NotADirectoryError, FileExistsError):
-                raise DestinationError(
-                    f"{folder.url} is a file, and a store is a folder. The sources come first and the destination last."
-                ) from None
-            self.found = self._inspect()
+                raise DestinationError(f"{folder.url} is a file, and a store is a folder. {_ORDER}") from None
+            if created:
+                stack.callback(folder.remove_if_empty)
+            self.found = self.inspect()
             self._exit = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exit.close()
 
-    def _inspect(self) -> Manifest | None:
-        folder = self.folder
+    def inspect(self) -> Manifest | None:
+        """Return the store that is there, if any. Raise if something else is in the way."""
+        folder, self._damaged = self.folder, False
         try:
             return read_manifest(folder)
         except CorruptStoreError as error:
-            ours = any(self._own_files()) or (
-                folder.names() == [NAME] and b'"shardstore"' in folder.read_latest(NAME, 64)
+            self._damaged = self._head(NAME).startswith(SIGNATURE) or any(
+                name.endswith(index.SUFFIX) for name in self._own_files(SHARDS)
             )
-            if ours and self.overwrite:
-                self._remove([*self._own_files(), NAME])  # nothing can say any more what they hold
+            if self._damaged and self.overwrite:
                 return None
-            if ours:
+            if self._damaged:
                 raise DestinationError(f"{error} To replace the store, pass overwrite=True (--overwrite).") from None
         except NoStoreError:
-            names = folder.names()
-            if not names or (UNFINISHED in names and (len(names) == 1 or folder.exists(_MARKER))):
-                return None
+            with contextlib.suppress(NotADirectoryError):
+                if self._head(_MARKER) == _MARKER_TEXT or self._is_blank():
+                    return None
         raise DestinationError(
             f"{folder.url} holds files that are not a store, and they are never overwritten. Choose a new or empty "
-            "folder. The sources come first and the destination last."
+            f"folder. {_ORDER}"
         )
+
+    def _is_blank(self) -> bool:
+        """Whether there is nothing, or only a marker that was cut off as it was written."""
+        return (
+            set(self.folder.names()) <= {UNFINISHED}
+            and all(f"{UNFINISHED}/{name}" == _MARKER for name in self.folder.names(UNFINISHED))
+            and _MARKER_TEXT.startswith(self._head(_MARKER))
+        )
+
+    def _head(self, name: str) -> bytes:
+        try:
+            return self.folder.read_latest(name, 256)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return b""
 
     def taken(self, detail: str = "") -> DestinationError:
         """Return the error for a store that is in the way."""
@@ -85,16 +115,29 @@ class Destination:
             "or append=True (--append) to add to it."
         )
 
+    @property
+    def _next(self) -> int:
+        return _generation(self.found) + 1
+
+    @property
+    def _claim(self) -> str:
+        return f"{UNFINISHED}/{self._next:04d}.commit"
+
     def begin(self, token: str | None = None) -> None:
-        """Start to write. Writers with the same `token` must write the same files."""
+        """Start to write. Writers with the same hexadecimal `token` may go on from one another's shards."""
         if self.found is not None and not (self.append or self.overwrite):
             raise self.taken()
-        self.prefix = f"{_generation(self.found) + 1:04d}"
-        if not self._locked:  # names must then keep writers apart
-            self.prefix += f"-{token or uuid.uuid4().hex[:12]}"
-        else:
-            self.folder.remove(_CLAIM)
-        self.folder.write(_MARKER, [b"A conversion is under way or was cut off. The same command goes on with it.\n"])
+        own = uuid.uuid4().hex
+        self.prefix, self.shared_prefix = (
+            f"{self._next:04d}" + ("" if self._locked else f"-{name[:12]}") for name in (own, token or own)
+        )
+        if self._head(_MARKER) != _MARKER_TEXT:
+            self.folder.write(_MARKER, [_MARKER_TEXT])
+        if self._locked:
+            self.folder.remove(self._claim)
+        if self._damaged:  # nothing can say any more what its files hold
+            self._remove(lambda name, generation: True)
+            self.folder.remove(NAME)
 
     def commit(self, format: str, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None) -> None:
         """Make the new shards the store's, then remove what nothing refers to any more."""
@@ -104,64 +147,72 @@ class Destination:
             records += (FileRef(f"{RECORDS}/{self.prefix}.json", len(record), crc32c(record)),)
             folder.write(records[-1].name, [record])
             folder.flush([records[-1].name])
-        generation = _generation(self.found) + 1
-        manifest = Manifest(format, generation, (*base.shards, *shards), base.schema + schema, records)
+        data = Manifest(format, self._next, (*base.shards, *shards), base.schema + schema, records).encode()
+        missing = {shard.name + index.SUFFIX for shard in shards} - self._own_files(SHARDS).keys()
         try:
-            folder.publish(_CLAIM, self.prefix.encode(), exclusive=True)
+            folder.publish(self._claim, self.prefix.encode(), exclusive=True)
         except FileExistsError:
             raise DestinationError(
                 f"another writer is committing to {folder.url}. Try again; if none is running, one was killed at "
-                f"that very step: delete {folder.locate(_CLAIM)} first."
+                f"that very step: delete {folder.locate(self._claim)} first."
             ) from None
         try:
-            if _generation(self._current()) != generation - 1:
+            if _generation(self._current()) != self._next - 1:
                 raise DestinationError(f"another writer changed {folder.url} meanwhile. Nothing was added: try again.")
-            folder.publish(NAME, manifest.encode())
+            if missing:
+                raise DestinationError(
+                    f"{folder.locate(min(missing))} was written, and is not there. Something removed it, or the "
+                    "destination is not one folder for all processes: then use a shared disk or a URL."
+                )
+            folder.publish(NAME, data)
         finally:
-            folder.remove(_CLAIM)
-        self._tidy(manifest, replaced=_names(self.found))
+            folder.remove(self._claim)
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Remove the files that no commit can refer to any more. A failure here harms nothing."""
+        with contextlib.suppress(OSError):
+            if (manifest := self._current()) is not None:
+                self._sweep(manifest, lambda name, generation: generation <= manifest.generation)
 
     def abandon(self) -> None:
         """Remove all that this writer has written, unless it was committed."""
-        with contextlib.suppress(OSError):
-            self._tidy(self._current())
-            if self._created:
-                self.folder.remove_if_empty()
+        if self.prefix:
+            with contextlib.suppress(OSError):
+                self._sweep(self._current(), self._is_leftover)
 
     def discard_leftovers(self, finished: Collection[str]) -> None:
-        """Remove the files that an earlier try left, but for these shards."""
+        """Remove the shards that an earlier try left, but for these."""
         kept = _names(self.found) | set(finished)
-        self._remove(name for name in self._own_files() if self._is_mine(name) and _stem(name) not in kept)
+        self._remove(lambda name, generation: self._is_leftover(name, generation) and _stem(name) not in kept, SHARDS)
 
-    def _tidy(self, manifest: Manifest | None, replaced: Collection[str] = ()) -> None:
-        # Without a lock, an unknown file may be another writer's.
-        kept = _names(manifest)
-        self._remove(
-            name
-            for name in self._own_files()
-            if _stem(name) not in kept and (self._locked or self._is_mine(name) or _stem(name) in replaced)
-        )
-        if self._locked:
-            self._remove(filter(_DRAFT.fullmatch, self.folder.names()))
-            self.folder.remove(UNFINISHED)
-        else:
-            self._remove(name for name in self._own_files([UNFINISHED]) if self._is_mine(name))
-            if self.folder.names(UNFINISHED) == ["README"]:
-                self.folder.remove(_MARKER)
-        for name in (UNFINISHED, SHARDS, RECORDS):
-            self.folder.remove_if_empty(name)
+    def _is_leftover(self, name: str, generation: int) -> bool:
+        # Without a lock, a file under another prefix may be a live writer's.
+        return generation == self._next and name.partition("/")[2].startswith((self.prefix, self.shared_prefix))
 
-    def _own_files(self, folders: Iterable[str] = (SHARDS, RECORDS)) -> list[str]:
-        return [
-            f"{under}/{name}" for under in folders for name in self.folder.names(under) if _OWN_FILE.fullmatch(name)
-        ]
+    def _sweep(self, manifest: Manifest | None, unwanted: Callable[[str, int], bool]) -> None:
+        folder, kept = self.folder, _names(manifest)
+        self._remove(lambda name, generation: _stem(name) not in kept and unwanted(name, generation))
+        for under in ("", UNFINISHED) if self._locked else ():
+            for name in filter(_DRAFT.fullmatch, folder.names(under)):
+                folder.remove(f"{under}/{name}".lstrip("/"))
+        # The marker is what lets a later writer into a folder that has files and no manifest.
+        needed = _OWN_FILES if manifest is None else [UNFINISHED]
+        if not any(map(self._own_files, needed)):
+            folder.remove(_MARKER)
+        for under in _OWN_FILES:
+            folder.remove_if_empty(under)
 
-    def _is_mine(self, name: str) -> bool:
-        return name.partition("/")[2].startswith((f"{self.prefix}-", f"{self.prefix}."))
+    def _own_files(self, under: str) -> dict[str, int]:
+        """Return the files in a subfolder that some writer made, each with its generation."""
+        matches = map(_OWN_FILES[under].fullmatch, self.folder.names(under))
+        return {f"{under}/{match[0]}": int(match[1]) for match in matches if match}
 
-    def _remove(self, names: Iterable[str]) -> None:
-        for name in list(names):
-            self.folder.remove(name)
+    def _remove(self, unwanted: Callable[[str, int], bool], *folders: str) -> None:
+        for under in folders or _OWN_FILES:
+            for name, generation in self._own_files(under).items():
+                if unwanted(name, generation):
+                    self.folder.remove(name)
 
     def _current(self) -> Manifest | None:
         try:

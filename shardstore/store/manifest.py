@@ -1,6 +1,5 @@
 """The one file that says what a store is."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from google_crc32c import value as crc32c
 from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
 from ..formats.entry import ShardEntry
-from ..formats.index import check_name, natural
+from ..formats.index import check_name, natural, parse_json
 from ..formats.read import checking, damaged
 from ..formats.registry import FORMATS
 from ..sizes import MIB
@@ -22,7 +21,8 @@ RECORDS = "sources"
 UNFINISHED = "unfinished"  # exists from a writer's first step until its commit
 
 VERSION = 1
-MAX_BYTES = 256 * MIB  # about 700,000 shards
+SIGNATURE = b'{"shardstore":'
+MAX_BYTES = 64 * MIB  # over 100,000 shards
 
 
 class FileRef(NamedTuple):
@@ -34,7 +34,7 @@ class FileRef(NamedTuple):
 
     def read(self, folder: Folder) -> bytes:
         with checking(folder, self.name):
-            data = folder.read(self.name, 0, self.size + 1)
+            data = folder.read_latest(self.name, self.size + 1)
             if (len(data), crc32c(data)) != (self.size, self.crc):
                 raise ValueError("it fails its checksum")
         return data
@@ -55,7 +55,7 @@ class Manifest:
         return sum(shard.samples for shard in self.shards)
 
     def encode(self) -> bytes:
-        return seal(
+        data = seal(
             {
                 "shardstore": "store",
                 "version": VERSION,
@@ -67,6 +67,12 @@ class Manifest:
                 "shards": [shard.to_json() for shard in self.shards],
             }
         )
+        if len(data) > MAX_BYTES:
+            raise ShardstoreError(
+                f"the manifest of {len(self.shards):,} shards would be larger than {MAX_BYTES // MIB} MiB. "
+                "Use a larger shard_size, or several stores."
+            )
+        return data
 
 
 def seal(fields: dict[str, Any]) -> bytes:
@@ -94,7 +100,7 @@ def read_manifest(folder: Folder) -> Manifest:
     with checking(folder, NAME):
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // MIB} MiB")
-        fields = json.loads(data)
+        fields = parse_json(data)
         unknown = [str(feature)[:80] for feature in fields["requires"] if feature not in FORMATS]
         if natural(fields["version"]) > VERSION:
             unknown.insert(0, f"format version {fields['version']}")
@@ -115,6 +121,8 @@ def read_manifest(folder: Folder) -> Manifest:
             tuple(FileRef(check_name(name), natural(size), natural(crc)) for name, size, crc in fields["records"]),
         )
         natural(manifest.samples)
+        if len({shard.name for shard in manifest.shards}) < len(manifest.shards):
+            raise ValueError("it lists a shard twice")
         return manifest
 
 

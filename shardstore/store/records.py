@@ -1,13 +1,15 @@
 """What each conversion took in and what it left out."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..files import Folder
+from ..formats.index import natural, parse_json
 from ..formats.read import checking
 from ..tree.nodes import compact_json
 from .manifest import FileRef
+
+SPLITS = (None, "items", "rows")
 
 
 class Skipped(NamedTuple):
@@ -48,6 +50,14 @@ def read_conversion(folder: Folder, reference: FileRef) -> Conversion:
     """Return the record that a manifest refers to."""
     data = reference.read(folder)
     with checking(folder, reference.name):
-        fields = json.loads(data)
-        sources, skipped = [Taken(*row) for row in fields["sources"]], [Skipped(*row) for row in fields["skipped"]]
-        return Conversion(dict(fields["options"]), int(fields["first"]), sources, skipped)
+        fields = parse_json(data)
+        sources = [
+            Taken(str(key), natural(size), str(stamp), crc if crc is None else natural(crc), natural(count), str(error))
+            for key, size, stamp, crc, count, error in fields["sources"]
+        ]
+        skipped = [Skipped(str(source), str(reason)) for source, reason in fields["skipped"]]
+        options = dict(fields["options"])
+        split, names, _ = (options[name] for name in ("split", "fields", "transform"))
+        if split not in SPLITS or not (names is None or (type(names) is list and set(map(type, names)) == {str})):
+            raise ValueError("its options are not possible")
+        return Conversion(options, natural(fields["first"]), sources, skipped)
