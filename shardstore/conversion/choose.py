@@ -1,0 +1,56 @@
+"""Which of the files that the user named are a conversion's sources."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..errors import ShardstoreError, SourceError
+from ..files import PathLike, folder_at, is_remote, local_path, shown
+from ..sources.find import Source, find_sources
+from ..store.commit import Destination
+from ..store.manifest import read_manifest
+from ..store.records import Skipped
+from .history import History
+
+
+def choose_sources(
+    given: PathLike | Iterable[PathLike], destination: Destination, storage_options: Mapping[str, Any] | None
+) -> tuple[list[Source], list[Skipped]]:
+    """Return the sources in order, and the files that are left out."""
+    paths: Any = [*given] if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    named = {_identity(path) for path in paths if isinstance(path, str | os.PathLike)}
+    dest = destination.folder.url
+    if _identity(dest) in named:
+        raise ValueError(f"{dest} is both a source and the destination. Choose another folder for the store.")
+    try:
+        sources, clutter = find_sources(paths, storage_options, exclude=dest)
+    except SourceError as error:
+        if not is_remote(dest):
+            try:
+                destination.inspect()
+            except ShardstoreError as obstacle:  # the arguments may be swapped
+                raise SourceError(f"{error}\nAlso, {obstacle}") from None
+        raise
+    return without_own_stores(sources, [Skipped(*one) for one in clutter], named, storage_options)
+
+
+def without_own_stores(
+    sources: list[Source], skipped: list[Skipped], named: set[str], storage_options: Mapping[str, Any] | None
+) -> tuple[list[Source], list[Skipped]]:
+    """Leave out a store that lies among the files that it was made from: every sample would be there twice."""
+    keys, kept = {source.key for source in sources}, []
+    for source in sources:
+        if source.is_store and source.key not in named:
+            with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
+                folder = folder_at(source.location, storage_options)
+                if History(folder, read_manifest(folder)).made_from(keys):
+                    skipped.append(Skipped(source.name, "a store that was made from these sources"))
+                    continue
+        kept.append(source)
+    return kept, skipped
+
+
+def _identity(path: PathLike) -> str:
+    text = os.fspath(path)
+    return shown(text).rstrip("/") if is_remote(text) else text and os.path.realpath(local_path(text))
