@@ -1,10 +1,12 @@
 """The ranks that work out one result together, and fail together."""
 
 import contextlib
+import pickle
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -46,21 +48,24 @@ class Team:
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Return every rank's result of `work`. If it raises on any rank, all raise, and the group stays usable."""
+        if self.place.world == 1:
+            return [work()]
         try:
             result = work()
+            packed = cloudpickle.dumps(result)  # here, so that a result that cannot be sent fails on all ranks too
         except Exception as error:
             ours = isinstance(error, ShardstoreError)
             summary = str(error) if ours else f"{type(error).__name__}: {error}"
             self.exchange((None, (type(error) if ours else RuntimeError, summary, traceback.format_exc())))
             raise
-        outcomes: list[tuple[T, Any]] = self.exchange((result, None))
+        outcomes: list[tuple[bytes, Any]] = self.exchange((packed, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 kind, summary, trace = failure
                 relayed = kind(f"rank {rank} failed: {summary}")
                 relayed.add_note(f"On rank {rank}:\n{trace}")
                 raise relayed
-        return [result for result, _ in outcomes]
+        return [result if rank == self.place.rank else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]
 
     def check_same(self, what: str, value: Any, advice: str) -> None:
         """Raise on all ranks unless they agree."""
@@ -80,7 +85,11 @@ class Team:
             first = 0 if self._group is None else dist.get_global_rank(self._group, 0)
             dist.broadcast(sent.view(-1).view(torch.uint8), first, group=self._group)  # every backend has bytes
 
-        self._in_place(tensor, send)
+        if tensor.layout == torch.strided:
+            self._in_place(tensor, send)
+        elif self.place.world > 1:  # a sparse tensor's size in bytes may differ between the ranks
+            with torch.no_grad():
+                tensor.copy_(self.exchange(None if self.place.rank else tensor.detach().cpu())[0])
 
     def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
         if self.place.world > 1 and tensor.numel():

@@ -1,10 +1,8 @@
 """The loss and gradient over all samples of all ranks, one batch in memory at a time."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..sizes import whole_number
 from ..stream.dataset import FullPass, ShardDataset
-from ..team import Team
 from .minimize import minimize
+from .shares import Shares
+from .totals import Part, Totals, global_terms
 from .vector import Vector
-
-
-@dataclass
-class _Totals:
-    """One rank's part. Each term has a weight of its own, as a batch may lack one."""
-
-    sums: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    penalty: float = 0.0
-    size: int = 0  # of the gradient
 
 
 class FullBatch:
@@ -61,16 +50,14 @@ class FullBatch:
         for name, function in {"loss_fn": loss_fn, "count": count, "penalty": penalty}.items():
             if not callable(function) and (function is not None or name == "loss_fn"):
                 raise TypeError(f"{name} must be a function, not {function!r}")
-        self._data = FullPass(dataset)
+        data = FullPass(dataset)
         if reduction not in ("sum", "mean"):
             raise ValueError(f'reduction must be "sum" or "mean", not {reduction!r}')
-        if reduction == "mean" and count is None and self._data.options.single:
+        if reduction == "mean" and count is None and data.options.single:
             raise ValueError(
                 'reduction="mean" over pre-made batches needs count=, a function that returns how many values a '
                 "batch's mean is over. If each sample counts once, pass count=lambda batch: 1."
             )
-        if not self._data.samples:
-            raise ValueError("the dataset has no samples")
         self._model, self._loss_fn, self._count, self._penalty = model, loss_fn, count, penalty
         self._mean = reduction == "mean"
         self._warned = False
@@ -78,9 +65,10 @@ class FullBatch:
         tensors = [*model.parameters(), *model.buffers()]
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy parameters: run one batch through it first")
-        self._team = Team(group, tensors[0].device if tensors else None)
-        self._team.check_same("stores", self._data.identity, "Give all ranks the same one: FullBatch divides it.")
-        self._team.check_same("models", [(t.shape, t.dtype) for t in tensors], "Build the same one on each.")
+        self._shares = Shares(data, group, tensors[0].device if tensors else data.options.device)
+        self._team = self._shares.team
+        shapes = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
+        self._team.check_same("models or reductions", (shapes, reduction), "Build the same on each.")
         for tensor in tensors:
             self._team.broadcast(tensor)
 
@@ -121,36 +109,25 @@ class FullBatch:
         return gradient
 
     def _run(self, gradient: Vector | None) -> None:
-        penalty_gradient: list[torch.Tensor | None] = []
+        totals = Totals(gradient)
 
-        def work() -> _Totals:
-            totals = _Totals(size=-1 if gradient is None else len(gradient.flat))
-            with torch.enable_grad(), contextlib.closing(self._data.share(self._team.place)) as batches:
-                for batch, samples in batches:
-                    self._add_batch(batch, samples, totals, gradient)
-                    del batch  # or it would live on while the next is made
+        def add_batch(batch: Any, samples: int) -> None:
+            if weight := self._weight(batch, samples):
+                totals.add_batch(self._loss_fn(batch), weight)
+
+        def work() -> Part:
+            with torch.enable_grad():
+                self._shares.visit(add_batch)
                 if self._penalty is not None:
-                    penalty = _scalar(self._penalty(), "penalty()")
-                    totals.penalty = float(penalty.detach())
-                    if gradient is not None and self._team.place.rank == 0:
-                        penalty_gradient.extend(_differentiate(penalty, gradient))
-            totals.sums = {name: float(value) for name, value in totals.sums.items()}
-            return totals
+                    penalty = self._penalty()  # on every rank, in case it communicates or draws random numbers
+                    if self._team.place.rank == 0:
+                        totals.add_penalty(penalty)
+            return totals.part()
 
-        # A line search branches on the loss, so every rank adds the same numbers in the same order. Ranks that
-        # differed by one bit could call the closure a different number of times, and hang.
-        parts = self._team.together(work)
-        if len({part.size for part in parts}) > 1:
-            raise ValueError("the ranks differ in which parameters require a gradient, or in which method they called")
-        names = dict.fromkeys(name for part in parts for name in part.sums)
-        weights = {name: sum(part.weights.get(name, 0) for part in parts) if self._mean else 1.0 for name in names}
-        if "loss" not in names:
-            raise ValueError("count(batch) was 0 for every batch, so there is no mean")
-        self.metrics = {name: sum(part.sums.get(name, 0.0) for part in parts) / weights[name] for name in names}
-        self.metrics["loss"] += parts[0].penalty
+        self.metrics, divisor = global_terms(self._team.together(work), self._mean)
         if gradient is not None:
-            gradient.flat /= weights["loss"]
-            gradient.add(penalty_gradient)
+            gradient.flat /= divisor
+            gradient.add(totals.penalty_gradient)
             self._team.add_up(gradient.flat)
         if not math.isfinite(self.metrics["loss"]) and not self._warned:
             self._warned = True
@@ -158,43 +135,10 @@ class FullBatch:
                 f"the full-batch loss is {self.metrics['loss']}: LBFGS may ruin the parameters.", stacklevel=4
             )
 
-    def _add_batch(self, batch: Any, samples: int, totals: _Totals, gradient: Vector | None) -> None:
-        weight = 1.0
-        if self._mean:
-            weight = float(samples if self._count is None else self._count(batch))
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"count(batch) must return a number that is not negative, not {weight}")
-            if not weight:
-                return
-        result = self._loss_fn(batch)
-        terms = result if isinstance(result, Mapping) else {"loss": result}
-        if "loss" not in terms:
-            raise ValueError(f'loss_fn must return the loss, or a dict with the key "loss", not one with {list(terms)}')
-        terms = {name: _scalar(value, f"loss_fn's {name!r}") for name, value in terms.items()}
-        if gradient is not None:
-            if (
-                not isinstance(result["loss"] if isinstance(result, Mapping) else result, torch.Tensor)
-                and terms["loss"]
-            ):
-                raise TypeError("loss_fn must return the loss as a tensor: a plain number has no gradient")
-            gradient.add(_differentiate(terms["loss"], gradient), weight)
-        for name, value in terms.items():
-            value = value.detach() if value.is_cuda else value.detach().cpu()
-            totals.sums[name] = totals.sums.get(name, 0.0) + value.double() * weight
-            totals.weights[name] = totals.weights.get(name, 0.0) + weight
-
-
-def _scalar(value: Any, what: str) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        try:
-            return torch.tensor(float(value), dtype=torch.float64)
-        except (TypeError, ValueError):
-            raise TypeError(f"{what} must be a number or a tensor, not a {type(value).__name__}") from None
-    if value.numel() != 1:
-        raise ValueError(f"{what} must be one number, but has the shape {list(value.shape)}: sum or average it")
-    return value.reshape(())
-
-
-def _differentiate(value: torch.Tensor, gradient: Vector) -> tuple[torch.Tensor | None, ...]:
-    """Into the parameters only: a batch's own tensors may require a gradient too, and nobody needs that one."""
-    return torch.autograd.grad(value, gradient.parameters, allow_unused=True) if value.requires_grad else ()
+    def _weight(self, batch: Any, samples: int) -> float:
+        if not self._mean:
+            return 1.0
+        weight = float(samples if self._count is None else self._count(batch))
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"count(batch) must return a number that is not negative, not {weight}")
+        return weight

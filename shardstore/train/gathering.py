@@ -1,6 +1,5 @@
 """A function's results over every sample, on every rank."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from ..stream.dataset import FullPass, ShardDataset
-from ..team import Team
+from .shares import Shares
 
 
 def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None) -> Any:
@@ -20,17 +19,14 @@ def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None
     data = FullPass(dataset)
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {fn!r}")
-    if not data.samples:
-        raise ValueError("the dataset has no samples")
-    team = Team(group, data.options.device)
-    team.check_same("stores", data.identity, "Give all ranks the same one: gather divides it.")
+    shares = Shares(data, group, data.options.device)
 
     def work() -> list[Any]:
-        with contextlib.closing(data.share(team.place)) as batches:
-            results = list(map(lambda item: _keep(fn(item[0])), batches))  # noqa: C417 - a loop would hold the batch
+        results: list[Any] = []
+        shares.visit(lambda batch, _: results.append(_keep(fn(batch))))
         return [_join(results)] if results else []
 
-    return _join([result for results in team.together(work) for result in results])
+    return _join([result for results in shares.team.together(work) for result in results])
 
 
 def _rebuild(like: Any, items: list[Any]) -> Any:
@@ -41,6 +37,8 @@ def _keep(result: Any) -> Any:
     """Copy a result, which may be a view that would keep its whole batch alive."""
     if isinstance(result, Mapping):
         return {key: _keep(value) for key, value in result.items()}
+    if isinstance(result, list) and any(isinstance(value, int | float) for value in result):
+        raise TypeError("gather's fn must return tensors, not a list of numbers: leave out .tolist()")
     if isinstance(result, tuple | list):
         return _rebuild(result, [_keep(value) for value in result])
     if not isinstance(result, torch.Tensor | np.ndarray | np.generic | int | float):
@@ -52,12 +50,12 @@ def _keep(result: Any) -> Any:
 def _outline(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         return f"a tensor of shape {['any', *result.shape[1:]]}"
-    return set(result) if isinstance(result, dict) else f"{len(result)} values"
+    return f"the keys {sorted(result, key=str)}" if isinstance(result, dict) else f"{len(result)} values"
 
 
 def _join(results: list[Any]) -> Any:
     if all(isinstance(result, torch.Tensor) for result in results):
-        results = [result for result in results if result.shape != (0,)] or results
+        results = [result for result in results if result.shape != (0,)] or results  # torch.tensor([]) fits any
     first = results[0]
     for result in results:
         if _outline(result) != _outline(first):

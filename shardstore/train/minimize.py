@@ -1,6 +1,7 @@
 """SciPy's L-BFGS-B over several ranks. Only rank 0 runs it and the others follow, so they cannot drift apart."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,16 +37,34 @@ def minimize(
 
     actions: dict[str, Callable[[], Any]] = {"evaluate": evaluate, "check": is_done}
     if team.place.rank:
-        while isinstance(command := team.exchange(None)[0], str):
+        while command := team.exchange("")[0]:
             actions[command]()
-        return command
+        return team.together(lambda: None)[0]
+    waiting = True  # whether the others are: an action that fails does so on all ranks
 
     def order(command: str) -> Any:
+        nonlocal waiting
         team.exchange(command)
-        return actions[command]()
+        waiting = False
+        outcome = actions[command]()
+        waiting = True
+        return outcome
 
-    result = _Driver(point, order, metrics).run(optimize, max_iter, until is not None)
-    return team.exchange(result)[0]
+    def finish(outcome: Callable[[], Any]) -> Any:
+        team.exchange("")
+        return team.together(outcome)[0]
+
+    try:
+        result = _Driver(point, order, metrics).run(optimize, max_iter, until is not None)
+    except Exception as error:
+        if waiting:  # SciPy itself failed, for want of memory say
+            finish(partial(_raise, error))
+        raise
+    return finish(lambda: result)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class _Driver:

@@ -1,0 +1,28 @@
+"""A dataset divided among a team, so that each sample is visited once."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..stream.dataset import FullPass
+from ..team import Team
+
+
+class Shares:
+    """Making one is a collective call: ranks that cut the data in different ways would skip or repeat samples."""
+
+    def __init__(self, data: FullPass, group: Any, device: torch.device | None) -> None:
+        self.team, self._data = Team(group, device), data
+        cut = (data.identity, data.options.batching(self.team.place.world, "exact"))
+        self.team.check_same("datasets", cut, "Give each the same store, batch_size and batch_limit: they divide it.")
+        if not data.samples:
+            raise ValueError("the dataset has no samples")
+
+    def visit(self, work: Callable[[Any, int], None]) -> None:
+        """Call `work` with each of this rank's batches and its number of samples."""
+        with contextlib.closing(self._data.share(self.team.place)) as batches:
+            for batch, samples in batches:
+                work(batch, samples)
+                del batch  # or it would live on while the next is made

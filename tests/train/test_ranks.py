@@ -1,0 +1,195 @@
+"""FullBatch and gather on real ranks. Each launch runs many scenes, and the tests look at what they returned."""
+
+import pickle
+import shutil
+from collections import namedtuple
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardstore
+from shardstore import FullBatch, ShardDataset, gather
+from tests import launch
+from tests.stores import numbered, write
+from tools.workloads import force_field, force_field_loss
+
+from . import problems
+from .problems import assert_close, decay, flat, in_memory, mean_closure, mean_error, network, outcome
+
+ORDERS = [
+    {"batch_size": 7},
+    {"batch_size": 7, "shuffle": True, "tail": "drop"},
+    {"batch_size": 500},
+    {"batch_limit": {"x": 40}, "shuffle": True},
+    {},
+]
+PICKED = np.random.default_rng(0).permutation(50)[:29].tolist()
+
+
+def _write_stores(folder):
+    for count in (2, 7):
+        write(folder / f"batches{count}", problems.force_field_batches(count))
+    problems.write_rows(folder / "rows")
+    lengths = np.random.default_rng(0).integers(1, 30, 50)
+    write(folder / "ragged", [{"id": n, "x": np.zeros(length)} for n, length in enumerate(lengths)], shard_size=2000)
+    return folder
+
+
+def _fit(path, group=None):
+    model = force_field(seed=dist.get_rank(group))  # all but rank 0's must be replaced
+    data = ShardDataset(path)
+    closure = FullBatch(model, lambda batch: force_field_loss(model, batch), data, reduction="sum", group=group)
+    first = outcome(closure, model)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+    for _ in range(2):
+        optimizer.step(closure)
+    return first, closure.evaluate(), flat(model.parameters()).numpy().tobytes()
+
+
+def _check_fits(fits, count):
+    model = force_field()
+    loss = sum(force_field_loss(model, batch)["loss"] for batch in problems.force_field_batches(count))
+    assert_close(fits[0][0], in_memory(loss, model))
+    assert fits[0][1]["loss"] < 0.9 * fits[0][0][0]
+    for first, *rest in fits[1:]:
+        assert_close(first, fits[0][0], tolerance=0)
+        assert rest == list(fits[0][1:])
+
+
+def _failure(call):
+    try:
+        call()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+def _failures(folder, rank):
+    model, data = network(), ShardDataset(folder / "rows", batch_size=8)
+    closure = mean_closure(model, folder / "rows")
+
+    def faulty(*batch):
+        return mean_error(model, *batch)["loss"] * (1 / (rank - 1)) if batch else 1 / (rank - 1) > 5
+
+    calls = {
+        "closure": FullBatch(model, faulty, data, reduction="sum"),
+        "minimize": FullBatch(model, faulty, data, reduction="sum").minimize,
+        "until": lambda: closure.minimize(until=lambda _: faulty()),
+        "gather": lambda: gather(faulty, data),
+        "damage": lambda: gather(lambda batch: batch["id"], ShardDataset(folder / "damaged", batch_size=100)),
+        "stores": lambda: mean_closure(model, shardstore.open(folder / "rows").subset(range(rank, 101, 3))),
+        "batch sizes": lambda: mean_closure(model, folder / "rows", 8 + rank),
+        "models": lambda: mean_closure(torch.nn.Linear(3, 1 + rank), folder / "rows"),
+        "methods": closure.evaluate if rank else closure,
+        "ddp": lambda: mean_closure(torch.nn.parallel.DistributedDataParallel(model), folder / "rows"),
+    }
+    failures = {name: _failure(call) for name, call in calls.items()}
+    with mock.patch("scipy.optimize.minimize", side_effect=MemoryError("no room")):
+        return failures | {"scipy": _failure(closure.minimize)}
+
+
+def _ids(store, options):
+    collate = {"collate": lambda samples: {"id": torch.tensor([s["id"] for s in samples])}} if options else {}
+    return gather(lambda batch: batch["id"], ShardDataset(store, **options, **collate)).tolist()
+
+
+def _scores(model, batch):
+    return model(batch["x"])[:, 0], batch["y"][:, 0] > 0
+
+
+def on_three_ranks(folder):
+    rank = dist.get_rank()
+    seen = {"failures": _failures(folder, rank)}  # first, so that all the rest shows the group to be usable
+    seen["fit"] = _fit(folder / "batches7")
+    model = network(rank)
+    model.register_buffer("flags", torch.full((3, 2), rank > 0).T)
+    model.register_buffer("adjacency", torch.eye(3).triu(rank).to_sparse())
+    closure = mean_closure(model, folder / "rows", penalty=lambda: decay(model))
+    seen["buffers"] = bool(model.flags.any()), model.adjacency.to_dense().tolist()
+    seen["mean"] = outcome(closure, model)
+    seen["auc"] = problems.auc(*gather(lambda b: _scores(model, b), ShardDataset(folder / "rows", batch_size=8)))
+    result = closure.minimize(until=lambda metrics: rank == 2 and metrics["loss"] < 0.35)
+    seen["minimize"] = result.success, result.nit, closure.metrics, flat(model.parameters()).tolist()
+    store = shardstore.open(folder / "ragged")
+    seen["orders"] = [[_ids(part, options) for options in ORDERS] for part in (store, store.subset(PICKED))]
+    local = namedtuple("Local", "ids")
+    few = gather(lambda sample: local(sample["id"]), ShardDataset(store.subset([4, 9])))
+    seen["few"] = few.ids.tolist()
+    return seen
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return _write_stores(tmp_path_factory.mktemp("stores"))
+
+
+def _check_failures(failures, rank):
+    relayed = "" if rank == 1 else "RuntimeError: rank 1 failed: "
+    for name in ("closure", "minimize", "until", "gather"):
+        assert failures[name].startswith(f"{relayed}ZeroDivisionError"), name
+    assert failures["damage"].startswith("CorruptStoreError")
+    assert failures["scipy"].endswith("MemoryError: no room")
+    assert "different datasets" in failures["stores"]
+    assert "different datasets" in failures["batch sizes"]
+    assert "different models" in failures["models"]
+    assert "which method they called" in failures["methods"]
+    assert failures["ddp"].startswith("TypeError")
+    assert "model.module" in failures["ddp"]
+
+
+def test_three_ranks_under_torchrun(folder):
+    numbered(folder / "damaged", 3000, shard_size=20_000)
+    shutil.rmtree(max(path.parent for path in (folder / "damaged").rglob("id") if path.is_dir()) / "id")
+    ranks = launch.torchrun(3, on_three_ranks, folder)
+    _check_fits([seen["fit"] for seen in ranks], 7)
+    model, rows = network(), problems.rows()
+    for rank, seen in enumerate(ranks):
+        _check_failures(seen["failures"], rank)
+        assert seen["buffers"] == (False, torch.eye(3).tolist())
+        assert_close(seen["mean"], in_memory(mean_error(model, rows)["loss"] + decay(model), model))
+        assert seen["auc"] == problems.auc(*_scores(model, rows))
+        assert seen["minimize"] == ranks[0]["minimize"]
+        assert seen["orders"] == [[list(range(50))] * len(ORDERS), [PICKED] * len(ORDERS)]
+        assert seen["few"] == [4, 9]
+    success, iterations, metrics, _ = ranks[0]["minimize"]
+    assert success
+    assert iterations > 0
+    assert metrics["loss"] < 0.35
+
+
+def _on_four_ranks(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=4)
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    mine, data = groups[rank % 2], ShardDataset(folder / "rows", batch_size=8)
+    seen = {
+        "all": _fit(folder / "batches2"),
+        "pair": _fit(folder / ("batches7" if rank % 2 else "batches2"), mine),
+        "workers": gather(lambda batch: batch["id"] * 0 + rank, data, group=mine).unique().tolist(),
+        "ids": gather(lambda batch: batch["id"], data, group=mine).tolist(),
+        "outsider": _failure(lambda: gather(len, data, group=groups[1 - rank % 2])),
+    }
+    (folder / f"seen{rank}").write_bytes(pickle.dumps(seen))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def start_four_ranks(folder):
+    import torch._dynamo  # optimizers import it, which takes seconds: once is enough
+
+    torch.multiprocessing.start_processes(_on_four_ranks, (Path(folder),), nprocs=4, start_method="fork")
+
+
+def test_four_ranks_and_their_pairs_under_torch_multiprocessing(folder):
+    launch.python("-c", f"from tests.train.test_ranks import start_four_ranks; start_four_ranks({str(folder)!r})")
+    ranks = [pickle.loads((folder / f"seen{rank}").read_bytes()) for rank in range(4)]
+    _check_fits([seen["all"] for seen in ranks], 2)
+    _check_fits([seen["pair"] for seen in ranks[0::2]], 2)
+    _check_fits([seen["pair"] for seen in ranks[1::2]], 7)
+    for rank, seen in enumerate(ranks):
+        assert seen["workers"] == [rank % 2, rank % 2 + 2]
+        assert seen["ids"] == list(range(problems.ROWS))
+        assert "not a member" in seen["outsider"]
