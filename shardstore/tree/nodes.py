@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import adapters
+from ..record import Record
+from ..values import Foreign
 from .leaves import LeafType, as_array, decode
 
 
@@ -52,6 +54,16 @@ def constant(node: Node) -> Any:
     return decode(leaf_type, as_array(leaf_type, shape, np.frombuffer(bytearray.fromhex(digits), np.uint8)))
 
 
+class _Brief(reprlib.Repr):
+    """The repr of an object has no bound, and shared parts make it exponential."""
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        return f"<{type(x).__name__}>" if isinstance(x, Record | Foreign) else super().repr_instance(x, level)
+
+
+_BRIEF = _Brief()
+
+
 def key_label(key: Any) -> str:
     """Return the text by which `fields=` and messages name a key."""
     if isinstance(key, bytes):
@@ -60,7 +72,7 @@ def key_label(key: Any) -> str:
         return f"({', '.join(key_label(part) if not isinstance(part, tuple) else '...' for part in key)})"
     if isinstance(key, int) and key.bit_length() > 256:
         return hex(key)[:40]
-    return str(key) if isinstance(key, str | int | float | np.generic) else reprlib.repr(key)
+    return str(key) if isinstance(key, str | int | float | np.generic) else _BRIEF.repr(key)
 
 
 def _label(nodes: Sequence[Node], key: int | str, position: int) -> str:
@@ -120,7 +132,7 @@ def top_level_fields(nodes: Nodes) -> list[str]:
     found = []
     for label, child in branches(nodes, nodes[0]):
         found += [label] if label is not None else [name for name, _ in branches(nodes, nodes[child]) if name]
-    return found
+    return [name for name in found if nodes[0].kind != "foreign" or adapters.is_field(nodes[0].meta[0], name)]
 
 
 def select_fields(nodes: Nodes, fields: frozenset[str]) -> Nodes:
