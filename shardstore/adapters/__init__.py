@@ -52,7 +52,8 @@ def _adapter_of(kind: str) -> ModuleType:
 
 def take_apart(value: Any) -> Any:
     """Return the light form of a library's object, or None if no adapter knows it."""
-    for adapter in _adapters_for(type(value)):
+    cls: type = type(value)
+    for adapter in _adapters_for(cls):
         if (light := adapter.take_apart(value)) is not None:
             return light
     return None
@@ -60,7 +61,15 @@ def take_apart(value: Any) -> Any:
 
 def build(foreign: Foreign, find_class: FindClass) -> Any:
     """Return the library's object for a light form."""
-    built = _adapter_of(foreign.kind).build(foreign, find_class)
+    try:
+        built = _adapter_of(foreign.kind).build(foreign, find_class)
+    except (ShardstoreError, MemoryError):
+        raise
+    except Exception as error:
+        raise ShardstoreError(
+            f"a stored {foreign.kind} cannot be built ({type(error).__name__}: {str(error)[:300]}). "
+            "Its source may have been damaged, or it may need another version of that library."
+        ) from error
     if built is None:
         raise ShardstoreError(f"this version cannot build a {foreign.kind!r}. Upgrade shardstore.")
     return built

@@ -16,10 +16,11 @@ from .torch import take_apart as tensor_form
 
 GRAPH, BLOCK = "dgl.heterograph.DGLGraph", "dgl.heterograph.DGLBlock"
 _STOCK = {GRAPH, BLOCK, "dgl.heterograph.DGLHeteroGraph"}
-_INTERNALS = frozenset(
-    "_graph _ntypes _etypes _canonical_etypes _node_frames _edge_frames _batch_num_nodes _batch_num_edges "
-    "_is_unibipartite _srctypes_invmap _dsttypes_invmap _etype2canonical _etypes_invmap".split()
-)
+_INTERNALS = {
+    *("_graph", "_ntypes", "_etypes", "_node_frames", "_edge_frames", "_batch_num_nodes", "_batch_num_edges"),
+    *("_canonical_etypes", "_etype2canonical", "_etypes_invmap", "_srctypes_invmap", "_dsttypes_invmap"),
+    "_is_unibipartite",
+}
 
 Path = tuple[str, ...]
 
@@ -133,7 +134,7 @@ def take_apart(value: Any) -> Any:
     topology = Topology(
         [int(index.num_nodes(number)) for number in range(len(value.ntypes))],
         [tuple(map(int, index.metagraph.find_edge(number))) for number in types],  # type: ignore[misc]
-        [tuple(ids.cpu().numpy() for ids in coo.edges(number, "eid")[:2]) for number in types],  # type: ignore[misc]
+        [tuple(ids.cpu().numpy() for ids in coo.edges(number, "eid")[:2]) for number in types],
     )
     ndata, edata = (
         [{name: tensor_form(frame[name]) for name in frame} for frame in frames]
@@ -174,6 +175,6 @@ def measure(
     kind: str, meta: dict[str, Any], shapes: dict[Path, Array], value: Callable[[Path], Array], what: str
 ) -> Array | None:
     if what == "nodes":
-        return value(("__nodes__",)).reshape(-1, len(meta["nodes"])).sum(axis=1, dtype=np.int64)
+        return np.asarray(value(("__nodes__",)).reshape(-1, len(meta["nodes"])).sum(axis=1), np.int64)
     lengths = [shapes["__edges__", str(number), "0"][:, 0] for number in range(len(meta["edges"]))]
-    return np.sum(lengths, axis=0, dtype=np.int64)
+    return np.asarray(np.sum(lengths, axis=0), np.int64)

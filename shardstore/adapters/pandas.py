@@ -55,7 +55,7 @@ def _index(index: Any) -> Foreign:
     frequency = None
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
         cls, arguments, *state = index.freq.__reduce__()
-        if state or getattr(pd.offsets, cls.__name__, None) is not cls:
+        if state or cls not in vars(pd.offsets).values():
             raise SourceError(f"an index with the frequency {index.freq} cannot be stored. Set its freq to None first.")
         frequency = forms.offset_form(cls.__name__, arguments)
     return forms.index_form(_values(index.array), index.name, frequency)

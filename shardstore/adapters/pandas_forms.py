@@ -3,6 +3,7 @@
 A column's values are a numpy array or one of the light forms that `length` knows.
 """
 
+import datetime
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _LENGTH_PARTS = {
     "pandas.strings": "values",
     "pandas.zoned": "values",
 }
+_LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
+_MAX_BARE_RANGE = 10_000_000
 _NAT = np.iinfo(np.int64).min
 
 
@@ -229,7 +232,7 @@ def _frame_rows(frame: Foreign) -> dict[Any, Any]:
         named.append(("attrs", [frame.parts["__attrs__"]] * len(named[0][1])))
     result: dict[Any, Any] = {}
     for position, (label, column) in enumerate(named):
-        if type(label) not in (str, int, float, bool, tuple) and not isinstance(label, np.generic):
+        if not all(isinstance(word, _LABEL_TYPES) for word in (label if type(label) is tuple else [label])):
             label = str(position)
         while label in result:
             label = f"{label}.{position}"
@@ -241,5 +244,7 @@ def columns(foreign: Foreign) -> Any:
     """Return a frame as a dict of columns, and a Series, an index or an array as one column."""
     if foreign.kind == "pandas.frame":
         return _frame_rows(foreign)
+    if foreign.kind == "pandas.range" and length(foreign) > _MAX_BARE_RANGE:
+        raise SourceError(f"a RangeIndex of {length(foreign):,} rows holds no data. Leave it out with fields=.")
     has_rows = foreign.kind in ("pandas.series", "pandas.multiindex", *_LENGTH_PARTS)
     return _rows(foreign) if has_rows else None

@@ -52,8 +52,8 @@ Path = tuple[str, ...]
 
 
 def _is_dense(value: Any) -> bool:
-    if type(value) is TensorData or type(value) is np.ndarray:
-        return type(value) is TensorData or not value.dtype.hasobject
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
     return type(value).__name__ in ("Tensor", "Parameter") and str(getattr(value, "layout", "")) == "torch.strided"
 
 
@@ -117,7 +117,9 @@ def take_apart(value: Any) -> Any:
     if not isinstance(value, library.BaseData):
         return None
     batch = isinstance(value, library.Batch)
-    if batch and cls.__module__ == library.Batch.__module__:  # a class made at run time, from Batch and the graphs'
+    if batch and issubclass(
+        cls.__bases__[-1], library.BaseData
+    ):  # a class made at run time, from Batch and the graphs'
         cls = cls.__bases__[-1]
     return graph_form(f"{cls.__module__}.{cls.__qualname__}", state, batch)
 

@@ -1,5 +1,6 @@
 """SciPy's sparse matrices and arrays."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -131,5 +132,5 @@ def columns(foreign: Foreign) -> list[Foreign] | None:
             {"data": data[a:b], "indices": indices[a:b], "indptr": np.array([0, b - a], indptr.dtype), **rest},
             meta,
         )
-        for a, b in zip(bounds, bounds[1:])
+        for a, b in itertools.pairwise(bounds)
     ]

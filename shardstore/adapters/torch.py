@@ -13,7 +13,11 @@ SPARSE_PARTS = {
     **dict.fromkeys(("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"), ("bounds", "indices", "values")),
 }
 
-_CLASSES = {"Tensor", "Size", *(f"{kind}Tensor" for kind in "Bool Byte Char Short Int Long Half Float Double".split())}
+_CLASSES = {
+    "Tensor",
+    "Size",
+    *(f"{kind}Tensor" for kind in ["Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double"]),
+}
 _CONSTANTS = {"strided", *SPARSE_PARTS, *QUANTIZED, *TORCH_CARRIERS}
 
 

@@ -87,8 +87,8 @@ def plain_size(value: Any) -> int:
     return len(str(value)) if isinstance(value, Decimal | PurePath | timezone) else 0
 
 
-def weigh(root: Any, limit: float = float("inf"), watch: Container[int] = ()) -> Weight:
-    """Walk a tree without recursion, and stop once past `limit`. Values whose ids are in `watch` are not entered."""
+def weigh(root: Any, watch: Container[int] = ()) -> Weight:
+    """Walk a tree without recursion. Values whose ids are in `watch` are not entered."""
     size, shared = 0, False
     seen: dict[int, Any] = {}
     watched, others = [], []
@@ -118,6 +118,4 @@ def weigh(root: Any, limit: float = float("inf"), watch: Container[int] = ()) ->
             size += MENTION * len(parts)
             if len(parts) < 32 or not _FIXED.issuperset(map(type, parts)):
                 todo += parts
-        if size > limit:
-            break
     return Weight(size, shared, list(seen.values()), watched, others)

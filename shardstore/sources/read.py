@@ -18,6 +18,7 @@ from .job import Job, Skipped
 from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
 from .limits import MAX_WRAPPERS, Budget
 from .pickles.machine import Unpickler
+from .pickles.storages import MAGIC_NUMBER
 from .stream import Reader
 from .zarrs import read_zarr
 from .zips import Zip
@@ -148,7 +149,7 @@ def _read_sequence(reader: Reader, job: Job) -> Iterator[Any]:
 
 def _load_safely(reader: Reader, job: Job, found: list[str]) -> Any:
     value = Unpickler(reader, job).load()
-    if type(value) is int and value == torchfile.MAGIC_NUMBER:
+    if type(value) is int and value == MAGIC_NUMBER:
         found.append("torch")
         return torchfile.load_legacy(reader, job)
     job.note("pickle")

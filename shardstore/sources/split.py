@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import adapters
 from ..adapters.pandas_forms import frame_labels
-from ..errors import SourceError
+from ..errors import ShardstoreError, SourceError
 from ..record import Record, new_record
 from ..tree.nodes import key_label
 from ..tree.objects import MAPPINGS, lighten
@@ -68,10 +68,11 @@ def _check_sharing(light: Any, joined: Joined) -> None:
     """What several items refer to is stored with each of them, and may be the whole of them again."""
     whole = weigh(light)
     if whole.shared:
-        left = allowance(OBJECT_BYTES, whole.size)
+        limit, total = allowance(OBJECT_BYTES, whole.size), 0
         for position in range(joined.size):
-            left -= weigh(joined.get(position), left).size
-            if left < 0:
+            total += weigh(joined.get(position)).size
+            # Once the first items outweigh the whole many times over, they speak for the rest.
+            if total * (joined.size / (position + 1) if total > 16 * whole.size else 1) > limit:
                 raise SourceError(
                     f"its items share so much that storing each by itself would take over {OBJECT_BYTES[1]} times "
                     "the space. Leave out what they share with fields=, or leave out split=."
@@ -104,7 +105,7 @@ def fitting_splits(obj: Any) -> dict[str, int]:
     with suppress(SourceError):
         if joined := _as_items(obj):
             found["items"] = joined.size
-    with suppress(SourceError):
+    with suppress(ShardstoreError):
         found["rows"] = count_rows(obj)
     return found
 
@@ -171,6 +172,7 @@ def _keep_foreign(light: Foreign, fields: frozenset[str]) -> Foreign:
         }
 
     parts = light.parts
+    kept: dict[Any, Any]
     if light.kind == "dgl.graph":
         kept = parts | {part: [_keep(features, fields) for features in parts[part]] for part in ("ndata", "edata")}
     else:

@@ -18,10 +18,12 @@ from .limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
 from .npy import outline, slab_bounds
 
 # Others may run code: numcodecs has a "pickle" codec, and loads plug-ins by name.
-_CODECS = frozenset(
-    "adler32 astype bitround blosc bytes bz2 crc32 crc32c delta fixedscaleoffset fletcher32 gzip jenkins_lookup3 lz4 "
-    "lzma packbits quantize sharding_indexed shuffle transpose vlen-bytes vlen-utf8 zlib zstd".split()
-)
+_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle", "transpose"),
+    *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
+}
 
 Path = tuple[str, ...]
 

@@ -23,7 +23,7 @@ class Zip:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         try:
-            listing = zipfile.ZipFile(reader).infolist()  # type: ignore[call-overload]
+            listing = zipfile.ZipFile(reader).infolist()
         except (zipfile.BadZipFile, NotImplementedError) as error:
             raise SourceError(
                 f"it is a zip or torch file that is truncated or damaged ({summary(error)}). {RESTORE}"

@@ -2,9 +2,10 @@
 
 import _compat_pickle
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,20 +18,18 @@ from ..limits import MAX_GLOBALS, MAX_KEY_DEPTH, MAX_KEY_PARTS, MAX_NAME
 from ..stream import Reader
 from . import allowed
 from .by_value import is_code
-from .standins import Internal
+from .standins import Internal, Load
 
-T = TypeVar("T")
-
-_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
-_TEXT = {str, bytes}
+_MAPPINGS: tuple[type, ...] = (dict, OrderedDict, defaultdict, Counter)
+_TEXT: set[type] = {str, bytes}
 
 
-class Builder:
+class Builder(ABC):
     """The state of one pickle. Constructors get it as their first argument."""
 
     def __init__(self, reader: Reader, job: Job, persistent: Callable[[Any], Any] | None = None) -> None:
         self.reader, self.job, self.budget = reader, job, job.budget
-        self.spend = job.budget.made.spend
+        self.spend: Callable[[int], None] = job.budget.made.spend
         self.persistent = persistent or (lambda _: self.refuse("the persistent_load of its own Unpickler"))
         self.protocol = 0
         # Pickle makes an object and fills it in later. Most light values can only be made whole, so they
@@ -39,6 +38,18 @@ class Builder:
         self.notes: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what a later constructor must know of it
         self._names: set[str] = set()
         self._hashes: dict[int, list[Any]] = {}
+
+    @abstractmethod
+    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
+        """Return an unpickler for a separate pickle of the same source. A dry one builds nothing."""
+
+    @abstractmethod
+    def load(self) -> Any:
+        """Return the pickle's value, checked and with its size charged to the budget."""
+
+    @abstractmethod
+    def run(self) -> Any:
+        """Return the pickle's value, which may still hold stand-ins."""
 
     def current(self, value: Any) -> Any:
         """Return what has replaced a value, or the value."""
@@ -132,8 +143,6 @@ class Builder:
             return target
         elif is_code(target) or state is None or (type(state) is dict and not state):
             return target
-        elif self.job.survey and cls is Internal:
-            return target
         else:
             raise damaged(f"it sets attributes on {_name_of(target)}")
         try:
@@ -145,15 +154,15 @@ class Builder:
             self.moved[id(target)] = (target, result)
         return result
 
-    def keys(self, keys: Iterable[T]) -> list[T]:
+    def keys(self, keys: Iterable[Any]) -> list[Any]:
         """Check values that are about to be hashed and compared."""
         keys = list(keys)
         for key in keys:
             cls = type(key)
             if cls in _TEXT:
-                if len(key) > 256:  # type: ignore[arg-type]
-                    self.spend(len(key))  # type: ignore[arg-type]
-            elif cls is not int or key.bit_length() > 64:  # type: ignore[attr-defined]
+                if len(key) > 256:
+                    self.spend(len(key))
+            elif cls is not int or key.bit_length() > 64:
                 cost = _key_cost(key)
                 self.spend(cost)
                 # Keys can be chosen to share one hash, and then each is compared with all before it.

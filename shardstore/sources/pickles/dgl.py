@@ -1,6 +1,6 @@
 """Pickled DGL graphs, whose structure is a few tensors and a description in DGL's binary form."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...adapters.dgl import Topology, graph_form
 from ...record import Record
@@ -8,22 +8,19 @@ from ...values import Foreign, TensorData
 from ..dglfile import CSR, Decoder, edges_of_csr
 from ..failures import exactly, needs_code
 from ..stream import Reader
-from .standins import Finisher, Internal, Maker, as_bytes, class_name
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .standins import Finisher, Internal, Load, Maker, as_bytes, class_name
 
 _INDEX = "dgl.heterograph_index.HeteroGraphIndex"
 _STATES = "dgl.heterograph_index.HeteroPickleStates"
 
 
-def _new_object(load: "Builder", cls: Any) -> Internal:
+def _new_object(load: Load, cls: Any) -> Internal:
     if class_name(cls) not in (_INDEX, _STATES):
         raise needs_code(class_name(cls))
     return Internal(cls.stored_name, None, _finish_index if cls.stored_name == _INDEX else _finish_states)
 
 
-def _finish_states(load: "Builder", pending: Internal, state: Any) -> Internal:
+def _finish_states(load: Load, pending: Internal, state: Any) -> Internal:
     version, description, tensors = exactly(state, tuple)
     if type(version) is not int or version not in (1, 2):
         raise needs_code(f"{_STATES}.__setstate__")
@@ -42,7 +39,7 @@ def _finish_states(load: "Builder", pending: Internal, state: Any) -> Internal:
     return Internal(_STATES, Topology(nodes, ends, edges))
 
 
-def _finish_index(load: "Builder", pending: Internal, state: Any) -> Internal:
+def _finish_index(load: Load, pending: Internal, state: Any) -> Internal:
     if type(state) is not Internal:
         raise needs_code(f"{_INDEX}.__setstate__")
     return Internal(_INDEX, exactly(state.content, Topology))
@@ -54,7 +51,7 @@ def recognise(state: dict[Any, Any]) -> Finisher | None:
     return _graph if type(index) is Internal and index.name == _INDEX else None
 
 
-def _features(load: "Builder", frame: Any) -> dict[Any, Any]:
+def _features(load: Load, frame: Any) -> dict[Any, Any]:
     columns = exactly(vars(exactly(frame, Record))["_columns"], dict)
     load.budget.step(1 + len(columns))
     found = {}
@@ -66,7 +63,7 @@ def _features(load: "Builder", frame: Any) -> dict[Any, Any]:
     return found
 
 
-def _graph(load: "Builder", record: Record, state: Any) -> Foreign:
+def _graph(load: Load, record: Record, state: Any) -> Foreign:
     topology = exactly(state["_graph"].content, Topology)
     load.spend_on([topology.edges, topology.nodes, state["_ntypes"], state["_etypes"]])
     node_names, edge_names = (

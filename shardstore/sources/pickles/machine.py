@@ -5,15 +5,19 @@ checks both. It is one loop over a buffer because a call per instruction would d
 """
 
 import codecs
+import gc
 import re
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...errors import SourceError
 from ..failures import cut_short, damaged, exactly
+from ..stream import Reader
 from .builder import Builder, DryBuilder
+from .standins import Load
 
 _LOOKAHEAD = 272  # an instruction with a one-byte length fits
 _ROUND = 2048  # instructions between two looks at the budget
@@ -29,11 +33,18 @@ class Unpickler(Builder):
     """Reads one pickle, and leaves the reader just after it."""
 
     def load(self) -> Any:
-        """Return the pickle's value, with its size charged to the budget."""
-        return self.settle(self.run())
+        collecting = gc.isenabled()
+        gc.disable()  # all that is made stays alive, so a search for garbage would only cost time
+        try:
+            return self.settle(self.run())
+        finally:
+            if collecting:
+                gc.enable()
+
+    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
+        return (_Scanner if dry else Unpickler)(reader, self.job, persistent)
 
     def run(self) -> Any:
-        """Return the pickle's value, which may still hold stand-ins."""
         reader, moved, call = self.reader, self.moved, self.call
         stack: list[Any] = []
         marks: list[list[Any]] = []
@@ -273,7 +284,7 @@ class Unpickler(Builder):
         raise damaged(f"byte {self.reader.tell() - 1:,} is not a pickle instruction")
 
 
-class Scanner(DryBuilder, Unpickler):
+class _Scanner(DryBuilder, Unpickler):
     """Runs through a pickle without building its value."""
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,7 @@ from ...adapters import numpy as forms
 from ...values import Array
 from ..expansion import MENTION, count_fields
 from ..failures import counts, damaged, exactly, needs_code
-from .standins import Internal, Maker, as_bytes, class_name, under
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .standins import Internal, Load, Maker, as_bytes, class_name, under
 
 _TYPE_CODE = re.compile(r"[<>|=]?[biufcmMSUVO]\d{0,10}")
 _ALIGNED = 0x80
@@ -41,7 +38,7 @@ def _simple_dtype(order: str, code: str) -> np.dtype[Any]:
     return np.dtype("O" if code[0] == "O" else order + code)
 
 
-def _dtype(load: "Builder", code: Any, align: Any = False, copy: Any = True) -> Internal:
+def _dtype(load: Load, code: Any, align: Any = False, copy: Any = True) -> Internal:
     if type(code) is not str:
         if class_name(code) not in ("numpy.record", "numpy.void"):
             raise needs_code(class_name(code))
@@ -49,7 +46,7 @@ def _dtype(load: "Builder", code: Any, align: Any = False, copy: Any = True) -> 
     return Internal("numpy.dtype", code, _finish_dtype)
 
 
-def _finish_dtype(load: "Builder", pending: Internal, state: Any) -> np.dtype[Any]:
+def _finish_dtype(load: Load, pending: Internal, state: Any) -> np.dtype[Any]:
     _, order, subarray, names, fields, size, _, *rest = exactly(state, tuple)
     if subarray is not None:
         dtype = np.dtype((dtype_of(subarray[0]), counts(subarray[1])))
@@ -65,7 +62,7 @@ def _finish_dtype(load: "Builder", pending: Internal, state: Any) -> np.dtype[An
     return dtype
 
 
-def _structured(load: "Builder", names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
+def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
     load.budget.step(len(exactly(names, tuple)))
     entries = [exactly(fields[exactly(name, str)], tuple) for name in names]
     description: Any = {
@@ -80,7 +77,7 @@ def _structured(load: "Builder", names: Any, fields: dict[Any, Any], size: Any, 
     return dtype
 
 
-def _string_dtype(load: "Builder", coerce: Any, *missing: Any) -> np.dtype[Any]:
+def _string_dtype(load: Load, coerce: Any, *missing: Any) -> np.dtype[Any]:
     if missing and type(missing[0]) not in (type(None), float, str):
         raise needs_code("numpy.dtypes.StringDType with its own kind of missing value")
     return np.dtypes.StringDType(coerce=bool(coerce), **({"na_object": missing[0]} if missing else {}))
@@ -100,7 +97,7 @@ def objects(items: list[Any]) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-def _from_items(load: "Builder", items: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if len(items) != math.prod(shape):
         raise damaged("an array's shape does not match the number of its items")
     load.spend(len(items) * max(MENTION, dtype.itemsize))
@@ -128,7 +125,7 @@ def _from_items(load: "Builder", items: list[Any], dtype: np.dtype[Any], shape: 
     return forms.take_apart(array.reshape(shape))
 
 
-def _from_state(load: "Builder", shape: Any, dtype: Any, fortran: Any, data: Any) -> Any:
+def _from_state(load: Load, shape: Any, dtype: Any, fortran: Any, data: Any) -> Any:
     if dtype_of(dtype).hasobject:
         return _from_items(load, exactly(data, list), dtype, counts(shape))
     if type(data) is str:
@@ -144,22 +141,22 @@ def as_class(name: str, array: Any) -> Any:
     return forms.subclass_form(subclass, array) if subclass else array
 
 
-def _reconstruct(load: "Builder", cls: Any, shape: Any, code: Any) -> Internal:
+def _reconstruct(load: Load, cls: Any, shape: Any, code: Any) -> Internal:
     return Internal("numpy.ndarray", class_name(cls), _finish_array)
 
 
-def _finish_array(load: "Builder", pending: Internal, state: Any) -> Any:
+def _finish_array(load: Load, pending: Internal, state: Any) -> Any:
     if pending.content not in _SUBCLASSES:
         raise needs_code(pending.content)
     return as_class(pending.content, _from_state(load, *exactly(state, tuple)[-4:]))
 
 
-def _from_buffer(load: "Builder", data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Array:
+def _from_buffer(load: Load, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Array:
     array = from_bytes(as_bytes(data), dtype_of(dtype), counts(shape), exactly(order, str) == "F")
     return array if axes is None else array.transpose(counts(axes))
 
 
-def _scalar(load: "Builder", dtype: Any, data: Any) -> Any:
+def _scalar(load: Load, dtype: Any, data: Any) -> Any:
     if dtype_of(dtype).kind == "O":
         return data
     if dtype.hasobject:
@@ -173,13 +170,13 @@ def _scalar(load: "Builder", dtype: Any, data: Any) -> Any:
     return np.bytes_(raw[: dtype.itemsize]) if dtype.kind == "S" else from_bytes(bytes(raw), dtype, ())[()]
 
 
-def _masked(load: "Builder", cls: Any, base: Any, shape: Any, code: Any) -> Internal:
+def _masked(load: Load, cls: Any, base: Any, shape: Any, code: Any) -> Internal:
     if class_name(cls) not in ("numpy.ma.MaskedArray", "numpy.ma.core.MaskedArray"):
         raise needs_code(class_name(cls))
     return Internal("numpy.ma.MaskedArray", class_name(base), _finish_masked)
 
 
-def _finish_masked(load: "Builder", pending: Internal, state: Any) -> Any:
+def _finish_masked(load: Load, pending: Internal, state: Any) -> Any:
     _, shape, dtype, fortran, data, mask, fill = exactly(state, tuple)
     values = as_class(pending.content, _from_state(load, shape, dtype, fortran, data))
     if fill is not None and (exactly(fill, np.ndarray).shape or fill.dtype.names != dtype.names):
@@ -187,7 +184,7 @@ def _finish_masked(load: "Builder", pending: Internal, state: Any) -> Any:
     return forms.masked_form(values, _from_state(load, shape, np.ma.make_mask_descr(dtype), fortran, mask), fill)
 
 
-def _dill_array(load: "Builder", function: Any, args: Any, state: Any, attributes: Any = None) -> Any:
+def _dill_array(load: Load, function: Any, args: Any, state: Any, attributes: Any = None) -> Any:
     array = load.build(load.call(function, args), state)
     if attributes and type(array) is np.ndarray:
         raise needs_code("dill._dill._create_array")
@@ -199,7 +196,7 @@ def _generator(name: str) -> Maker:
     return lambda load, *args: load.record(name, "call", tuple(arg for arg in args[:1] if type(arg) is not str))
 
 
-def _bit_generator(load: "Builder", kind: Any = "MT19937") -> Any:
+def _bit_generator(load: Load, kind: Any = "MT19937") -> Any:
     return load.record(f"numpy.random.{kind}" if type(kind) is str else class_name(kind), "call", ())
 
 

@@ -1,7 +1,8 @@
 """Constructors for pandas, from 1.0 on. Its internal objects are Records until the frame that holds them is made."""
 
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,8 @@ from ...record import Record
 from ...values import Array, Foreign
 from ..failures import damaged, exactly, needs_code
 from .numpy import objects
-from .standins import Finisher, Internal, Maker, as_bytes, class_name, under
+from .standins import Finisher, Internal, Load, Maker, as_bytes, class_name, under
 from .stdlib import time_zone
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 _UNITS = {7: "s", 8: "ms", 9: "us", 10: "ns"}  # numpy's numbers for them
 _ARROW_TEXT = {"string": "<i4", "utf8": "<i4", "large_string": "<i8", "large_utf8": "<i8"}
@@ -47,7 +45,7 @@ def _string_options(dtype: Any, default: str) -> tuple[str, bool]:
     return "python" if storage == "python" else "pyarrow", nan
 
 
-def _arrow_array(load: "Builder", description: Any) -> Internal:
+def _arrow_array(load: Load, description: Any) -> Internal:
     kind, count, _, offset, buffers, *_ = exactly(description, tuple)
     if type(kind) is not Internal or kind.name != "pyarrow.DataType" or kind.content not in _ARROW_TEXT:
         raise needs_code("pyarrow.lib._restore_array")
@@ -62,14 +60,14 @@ def _arrow_array(load: "Builder", description: Any) -> Internal:
     load.budget.step(count)
     load.spend(int(bounds[-1] - bounds[0]))
     edges = bounds.tolist()
-    values = objects([text[start:end].decode() for start, end in zip(edges, edges[1:])])
+    values = objects([text[start:end].decode() for start, end in itertools.pairwise(edges)])
     if valid:
         bits = np.frombuffer(as_bytes(valid), np.uint8)[offset // 8 : (offset + count + 7) // 8]
         values[np.unpackbits(bits, bitorder="little")[offset % 8 :][:count] == 0] = None
     return Internal("pyarrow.Array", values)
 
 
-def _arrow_chunks(load: "Builder", chunks: Any, kind: Any = None) -> Internal:
+def _arrow_chunks(load: Load, chunks: Any, kind: Any = None) -> Internal:
     arrays = [_arrow_values(chunk) for chunk in exactly(chunks, list)]
     load.budget.step(sum(map(len, arrays)))
     return Internal("pyarrow.Array", np.concatenate([objects([]), *arrays]))
@@ -81,13 +79,13 @@ def _arrow_values(array: Any) -> Array:
     return exactly(exactly(array, Internal).content, np.ndarray)
 
 
-def _arrow_strings(load: "Builder", record: Record, state: Any) -> Foreign:
+def _arrow_strings(load: Load, record: Record, state: Any) -> Foreign:
     values = _arrow_values(exactly(state, dict).get("_pa_array", state.get("_data")))
     load.spend(values.nbytes)
     return forms.strings_form(values, *_string_options(state.get("_dtype"), "pyarrow"))
 
 
-def _backed_parts(load: "Builder", state: Any, name: str) -> tuple[Any, Array, dict[str, Any]]:
+def _backed_parts(load: Load, state: Any, name: str) -> tuple[Any, Array, dict[str, Any]]:
     """Return the dtype, the values and the other attributes of an array that wraps a numpy array."""
     if type(state) is tuple and len(state) == 1:
         state = state[0]
@@ -97,22 +95,23 @@ def _backed_parts(load: "Builder", state: Any, name: str) -> tuple[Any, Array, d
         dtype, values, *more = exactly(state, tuple)
         dtype, values = (values, dtype) if type(dtype) is np.ndarray else (dtype, values)
         rest = exactly(more[0], dict) if more else {}
-    load.spend(exactly(values, np.ndarray).nbytes)
-    return dtype, values, rest
+    array = exactly(values, np.ndarray)
+    load.spend(array.nbytes)
+    return dtype, array, rest
 
 
-def _python_strings(load: "Builder", record: Record, state: Any) -> Foreign:
+def _python_strings(load: Load, record: Record, state: Any) -> Foreign:
     dtype, values, _ = _backed_parts(load, state, "_data")
     texts = objects([value if type(value) is str else None for value in values.tolist()])
     return forms.strings_form(texts, *_string_options(dtype, "python"))
 
 
-def _categorical(load: "Builder", record: Record, state: Any) -> Foreign:
+def _categorical(load: Load, record: Record, state: Any) -> Foreign:
     dtype, codes, _ = _backed_parts(load, state, "_codes")
     return forms.categorical_form(_vector(codes), _known(_state(dtype)["categories"]), _state(dtype)["ordered"] is True)
 
 
-def _times(load: "Builder", record: Record, state: Any) -> Foreign:
+def _times(load: Load, record: Record, state: Any) -> Foreign:
     dtype, values, rest = _backed_parts(load, state, "_data")
     if type(dtype) is Record and values.dtype.kind == "M":
         result = forms.zoned_form(_vector(values), time_zone(_state(dtype).get("tz", _state(dtype).get("_tz"))))
@@ -123,7 +122,7 @@ def _times(load: "Builder", record: Record, state: Any) -> Foreign:
     return result
 
 
-def _periods(load: "Builder", record: Record, state: Any) -> Foreign:
+def _periods(load: Load, record: Record, state: Any) -> Foreign:
     dtype, ordinals, _ = _backed_parts(load, state, "_data")
     if not exactly(dtype, Record).__origin__.args:
         raise needs_code(record.__origin__.name)
@@ -131,7 +130,7 @@ def _periods(load: "Builder", record: Record, state: Any) -> Foreign:
     return forms.periods_form(_vector(ordinals), name[:64].removeprefix("period[").removesuffix("]"))
 
 
-def _masked(load: "Builder", record: Record, state: Any) -> Foreign:
+def _masked(load: Load, record: Record, state: Any) -> Foreign:
     return forms.masked_form(exactly(state, dict)["_data"], state["_mask"])
 
 
@@ -140,7 +139,7 @@ def _ends(value: Any) -> Any:
     return value.parts["values"] if type(value) is Foreign and value.kind == "pandas.index" else value
 
 
-def _intervals(load: "Builder", record: Record, state: Any) -> Foreign:
+def _intervals(load: Load, record: Record, state: Any) -> Foreign:
     closed = exactly(state, dict).get("_closed") or _state(state["_dtype"])["closed"]
     return forms.intervals_form(_ends(state["_left"]), _ends(state["_right"]), exactly(closed, str))
 
@@ -155,7 +154,7 @@ def _frequency(offset: Any) -> Foreign | None:
     return forms.offset_form(name, origin.args)
 
 
-def _index(load: "Builder", cls: Any, state: Any) -> Foreign:
+def _index(load: Load, cls: Any, state: Any) -> Foreign:
     kind, name = class_name(cls).rpartition(".")[2], exactly(state, dict).get("name")
     if not cls.stored_name.startswith("pandas."):
         raise needs_code(cls.stored_name)
@@ -191,7 +190,7 @@ def _blocks(manager: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
     return [_known(axis) for axis in exactly(axes, list)], pairs
 
 
-def _table(load: "Builder", record: Record, state: Any) -> Foreign:
+def _table(load: Load, record: Record, state: Any) -> Foreign:
     manager = exactly(state, dict).get("_mgr", state.get("_data"))
     axes, blocks = _blocks(manager)
     load.budget.step(len(axes) + len(blocks))
@@ -216,11 +215,11 @@ def _table(load: "Builder", record: Record, state: Any) -> Foreign:
     return forms.frame_form([columns[position] for position in range(width)], labels, index, attrs, unique)
 
 
-def _timestamp(load: "Builder", value: Any, frequency: Any = None, zone: Any = None, unit: Any = 10) -> Foreign:
+def _timestamp(load: Load, value: Any, frequency: Any = None, zone: Any = None, unit: Any = 10) -> Foreign:
     return forms.timestamp_form(np.datetime64(exactly(value, int), _UNITS[exactly(unit, int)]), time_zone(zone))  # type: ignore[call-overload]
 
 
-def _timedelta(load: "Builder", value: Any, unit: Any = 10) -> Foreign:
+def _timedelta(load: Load, value: Any, unit: Any = 10) -> Foreign:
     return Foreign("pandas.timedelta", {"value": np.timedelta64(exactly(value, int), _UNITS[exactly(unit, int)])})  # type: ignore[call-overload]
 
 

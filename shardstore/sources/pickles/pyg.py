@@ -1,6 +1,6 @@
 """PyG graphs. PyG 2 keeps attributes in storage objects, and PyG 1 directly on the graph."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +9,7 @@ from ...record import Record
 from ...values import Foreign, TensorData
 from ..expansion import MENTION
 from ..failures import exactly, needs_code
-from .standins import Finisher, Internal, Maker, class_name
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .standins import Finisher, Internal, Load, Maker, class_name
 
 _BATCH = "torch_geometric.data.batch.Batch"
 _FIRST_ATTRIBUTES = {"x", "edge_index", "edge_attr", "y", "pos", "face"}  # PyG 1 sets them all, if only to None
@@ -34,7 +31,7 @@ def recognise(state: dict[Any, Any]) -> Finisher | None:
     return _graph if state.keys() >= _FIRST_ATTRIBUTES and ("norm" in state or "normal" in state) else None
 
 
-def _form(load: "Builder", name: str, state: dict[Any, Any], batch: bool) -> Foreign:
+def _form(load: Load, name: str, state: dict[Any, Any], batch: bool) -> Foreign:
     def attributes_of(storage: Any) -> dict[str, Any]:
         attributes = vars(exactly(storage, Record))
         load.spend(MENTION * (len(attributes) + len(exactly(attributes["_mapping"], dict))))
@@ -43,7 +40,7 @@ def _form(load: "Builder", name: str, state: dict[Any, Any], batch: bool) -> For
     return graph_form(name, state, batch, attributes_of)
 
 
-def _graph(load: "Builder", record: Record, state: Any) -> Foreign:
+def _graph(load: Load, record: Record, state: Any) -> Foreign:
     name = record.__origin__.name
     if type(state) is not dict:
         raise needs_code(f"{name}.__setstate__")
@@ -52,7 +49,7 @@ def _graph(load: "Builder", record: Record, state: Any) -> Foreign:
     return _first_version(load, name, state)
 
 
-def _integers(load: "Builder", values: Any) -> TensorData:
+def _integers(load: Load, values: Any) -> TensorData:
     """A list of ints or of tensors as one tensor. A list of offsets starts with a plain 0 in either case."""
     load.spend_on(exactly(values, list))
     arrays = [value.array if type(value) is TensorData else exactly(value, int) for value in values]
@@ -62,7 +59,7 @@ def _integers(load: "Builder", values: Any) -> TensorData:
     return TensorData(np.array(arrays, np.int64), "int64")
 
 
-def _first_version(load: "Builder", name: str, state: dict[Any, Any]) -> Foreign:
+def _first_version(load: Load, name: str, state: dict[Any, Any]) -> Foreign:
     present = {exactly(key, str): value for key, value in state.items() if value is not None}
     mapping = {key: value for key, value in present.items() if not key.startswith("_")}
     storage = {key: value for key, value in present.items() if key not in mapping and key not in _FIRST_BOOKKEEPING}
@@ -89,12 +86,12 @@ def _first_version(load: "Builder", name: str, state: dict[Any, Any]) -> Foreign
     return graph_form(name, {"_store": {**storage, "_mapping": mapping}}, batch, dict)
 
 
-def _batch(load: "Builder", *bases: Any) -> Internal:
+def _batch(load: Load, *bases: Any) -> Internal:
     """A Batch's class is made at run time, from Batch and the class of its graphs."""
     return Internal(_BATCH, class_name(bases[-1]), _finish_batch)
 
 
-def _finish_batch(load: "Builder", pending: Internal, state: Any) -> Foreign:
+def _finish_batch(load: Load, pending: Internal, state: Any) -> Foreign:
     load.spend(MENTION * len(exactly(state, dict)))
     return _form(load, pending.content, state, True)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,7 @@ from ...record import Record
 from ...values import Foreign
 from ..failures import counts, damaged, exactly
 from .numpy import dtype_of
-from .standins import Finisher
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .standins import Finisher, Load
 
 
 def _numbers(items: Any, dtype: Any) -> Any:
@@ -24,7 +21,7 @@ def _numbers(items: Any, dtype: Any) -> Any:
     return np.array(items, dtype)
 
 
-def _sparse(form: str, is_array: bool, load: "Builder", record: Record, state: Any) -> Foreign:
+def _sparse(form: str, is_array: bool, load: Load, record: Record, state: Any) -> Foreign:
     load.spend_on([exactly(state, dict), record])
     shape = exactly(state["_shape" if "_shape" in state else "shape"], tuple)
     shape = counts([int(length) if isinstance(length, np.integer) else length for length in shape[:65]])

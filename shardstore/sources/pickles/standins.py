@@ -1,16 +1,43 @@
 """What the unpickler's constructors have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from ...record import Placeholder
+from ...record import Placeholder, Record
 from ..failures import exactly, needs_code
+from ..job import Job
+from ..limits import Budget
+from ..stream import Reader
+
+
+class Load(Protocol):
+    """What a constructor may ask of the unpickler. `Builder` and `Unpickler` describe each."""
+
+    reader: Reader
+    job: Job
+    budget: Budget
+    spend: Callable[[int], None]
+    notes: dict[int, tuple[Any, Any]]
+
+    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = ..., dry: bool = ...) -> "Load": ...
+    def load(self) -> Any: ...
+    def run(self) -> Any: ...
+    def spend_on(self, value: Any) -> None: ...
+    def named(self, name: str) -> Placeholder: ...
+    def refuse(self, name: str, args: tuple[Any, ...] = ...) -> Record: ...
+    def record(self, name: str, how: str, args: tuple[Any, ...]) -> Record: ...
+    def call(self, function: Any, args: Any) -> Any: ...
+    def new(self, cls: Any, args: Any, kwargs: Any = ...) -> Any: ...
+    def build(self, target: Any, state: Any) -> Any: ...
+    def keys(self, keys: Iterable[Any]) -> list[Any]: ...
+    def set_items(self, target: Any, flat: list[Any]) -> Any: ...
+
 
 # Stands for a global that is called: takes the unpickler, then the call's arguments.
 Maker = Callable[..., Any]
 # Takes the unpickler, a new Record and its state, and returns what replaces the Record.
-Finisher = Callable[[Any, Any, Any], Any]
+Finisher = Callable[[Load, Any, Any], Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -19,7 +46,7 @@ class Internal:
 
     name: str  # the global that it came from
     content: Any = None
-    finish: Callable[[Any, "Internal", Any], Any] | None = None  # takes its state, and returns what replaces it
+    finish: Finisher | None = None  # takes its state, and returns what replaces it
 
 
 def class_name(value: Any) -> str:

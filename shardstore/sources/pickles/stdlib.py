@@ -10,7 +10,7 @@ import warnings
 import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import SourceError
 from ...record import Placeholder, Record
@@ -18,15 +18,12 @@ from ..expansion import MENTION
 from ..failures import damaged, exactly, needs_code
 from ..limits import MAX_DIGITS, MAX_HEADER, MAX_NAME
 from .by_value import is_code
-from .standins import Finisher, Maker, as_bytes, class_name, under
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .standins import Finisher, Load, Maker, as_bytes, class_name, under
 
 _BASES = {f"builtins.{cls.__name__}": cls for cls in (tuple, int, float, complex, str, bytes, frozenset, list, dict)}
 
 
-def _members(load: "Builder", items: Any) -> Any:
+def _members(load: Load, items: Any) -> Any:
     if type(items) not in (list, tuple, set, frozenset):
         raise damaged(f"found {type(items).__name__} where a collection belongs")
     load.spend(4 * MENTION * len(items))
@@ -34,10 +31,10 @@ def _members(load: "Builder", items: Any) -> Any:
 
 
 def _mapping(cls: type) -> Maker:
-    def make(load: "Builder", items: Any = ()) -> Any:
+    def make(load: Load, items: Any = ()) -> Any:
         if type(items) is tuple and not items:
             return cls()
-        flat = []
+        flat: list[Any] = []
         for key, value in _members(load, list(items.items()) if type(items) is dict else items):
             flat += key, value
         return load.set_items(cls(), flat)
@@ -45,13 +42,13 @@ def _mapping(cls: type) -> Maker:
     return make
 
 
-def _defaultdict(load: "Builder", factory: Any = None) -> Any:
+def _defaultdict(load: Load, factory: Any = None) -> Any:
     mapping: defaultdict[Any, Any] = defaultdict()
     mapping.default_factory = factory  # unlike the constructor, this takes a stand-in that cannot be called
     return mapping
 
 
-def _encode(load: "Builder", text: Any = "", encoding: Any = "latin1") -> bytes:
+def _encode(load: Load, text: Any = "", encoding: Any = "latin1") -> bytes:
     """Protocols 0 to 2 spell bytes as text. Any other codec's name would import a module."""
     if type(text) is list:
         return bytes(exactly(byte, int) for byte in _members(load, text))
@@ -63,7 +60,7 @@ def _encode(load: "Builder", text: Any = "", encoding: Any = "latin1") -> bytes:
 
 
 def _numbers(cls: Callable[..., Any], *types: type) -> Maker:
-    def make(load: "Builder", *args: Any) -> Any:
+    def make(load: Load, *args: Any) -> Any:
         for arg in args:
             if type(arg) not in types or (type(arg) is int and arg.bit_length() > 4 * MAX_DIGITS):
                 raise damaged(f"{cls.__name__} is given something other than a number of sensible size")
@@ -73,14 +70,14 @@ def _numbers(cls: Callable[..., Any], *types: type) -> Maker:
     return make
 
 
-def _text(load: "Builder", value: Any, limit: int) -> str:
+def _text(load: Load, value: Any, limit: int) -> str:
     if len(exactly(value, str)) > limit:
         raise damaged(f"a number, name or pattern has more than {limit:,} characters")
     load.spend(len(value))
     return value
 
 
-def _fraction(load: "Builder", *args: Any) -> Any:
+def _fraction(load: Load, *args: Any) -> Any:
     if len(args) == 1:  # as text, which Fraction would also take with a huge exponent
         args = tuple(map(int, _text(load, args[0], MAX_DIGITS).split("/")))
     return _numbers(fractions.Fraction, int)(load, *args)
@@ -90,14 +87,14 @@ def _path(cls: type) -> Maker:
     return lambda load, *parts: cls(*(_text(load, part, MAX_HEADER) for part in _members(load, parts)))
 
 
-def _pattern(load: "Builder", pattern: Any, flags: Any) -> Any:
+def _pattern(load: Load, pattern: Any, flags: Any) -> Any:
     source = _text(load, pattern.decode("latin-1") if type(pattern) is bytes else pattern, MAX_HEADER)
     load.budget.step(200 * len(source))  # one range of characters can take a millisecond to compile
     with warnings.catch_warnings(action="ignore"):
         return re.compile(pattern, exactly(flags, int) & ~re.DEBUG)
 
 
-def _zone(load: "Builder", key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
+def _zone(load: Load, key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
     load.budget.step(200)
     try:
         return zoneinfo.ZoneInfo.no_cache(_text(load, key, MAX_NAME))
@@ -105,7 +102,7 @@ def _zone(load: "Builder", key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
         raise SourceError(f"its time zone {key} is not known on this machine. Install the tzdata package.") from None
 
 
-def _pytz_zone(load: "Builder", key: Any, offset: Any = None, saving: Any = None, name: Any = None) -> Any:
+def _pytz_zone(load: Load, key: Any, offset: Any = None, saving: Any = None, name: Any = None) -> Any:
     zone = _zone(load, key)
     if offset is not None:
         load.notes[id(zone)] = (
@@ -123,7 +120,7 @@ def time_zone(zone: Any) -> Any:
 
 
 def _moment(cls: Any) -> Maker:
-    def make(load: "Builder", *args: Any) -> Any:
+    def make(load: Load, *args: Any) -> Any:
         if type(args[0]) is int:
             return cls(*(arg if type(arg) is int else time_zone(arg) for arg in args[:8]))
         value = cls(bytes(as_bytes(args[0])[:11]), *map(time_zone, args[1:2]))
@@ -138,7 +135,7 @@ def _moment(cls: Any) -> Maker:
     return make
 
 
-def _getattr(load: "Builder", owner: Any, name: Any, default: Any = None) -> Any:
+def _getattr(load: Load, owner: Any, name: Any, default: Any = None) -> Any:
     """An attribute of a class is one more name: a method, a nested class or a member of an enum."""
     if type(owner) is Placeholder:
         return load.named(f"{owner.stored_name}.{exactly(name, str)}")
@@ -147,7 +144,7 @@ def _getattr(load: "Builder", owner: Any, name: Any, default: Any = None) -> Any
     raise needs_code("builtins.getattr")
 
 
-def _reconstruct(load: "Builder", cls: Any, base: Any, content: Any) -> Record:
+def _reconstruct(load: Load, cls: Any, base: Any, content: Any) -> Record:
     """How protocols 0 and 1 make an instance."""
     if class_name(base) == "builtins.object":
         return load.record(class_name(cls), "new", ())
@@ -163,19 +160,19 @@ def _reconstruct(load: "Builder", cls: Any, base: Any, content: Any) -> Record:
     return record
 
 
-def cython_object(load: "Builder", cls: Any, checksum: Any, state: Any) -> Any:
+def cython_object(load: Load, cls: Any, checksum: Any, state: Any) -> Any:
     """How Cython's classes are made."""
     record = load.new(cls, ())
     return record if state is None else load.build(record, state)
 
 
-def _array(load: "Builder", cls: Any, typecode: Any, machine_format: Any, content: Any) -> Record:
+def _array(load: Load, cls: Any, typecode: Any, machine_format: Any, content: Any) -> Record:
     if exactly(machine_format, int) > 1 and machine_format % 2:  # big-endian
         raise needs_code("array._array_reconstructor")
     return load.record(class_name(cls), "call", (exactly(typecode, str), exactly(content, bytes)))
 
 
-def _uuid(load: "Builder", record: Record, state: Any) -> uuid.UUID:
+def _uuid(load: Load, record: Record, state: Any) -> uuid.UUID:
     return uuid.UUID(int=exactly(exactly(state, dict)["int"], int))
 
 
