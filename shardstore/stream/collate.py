@@ -1,31 +1,23 @@
-"""Samples to a batch of the same structure. Stacking a column is a change of view, not a copy."""
+"""Samples to a batch of the same structure."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from ..adapters.torch import to_tensor
 from ..lru import Lru
 from ..sizes import MIB
 from ..tree.assemble import Assembler, Recipe
-from ..tree.column import Column
-from ..tree.leaves import LeafType, as_array, carrier, decode, is_numeric
-from ..tree.nodes import Node, Nodes, Path, branches, graph_library, path_text
-from ..tree.objects import MAPPINGS
-from ..tree.plain import READERS
+from ..tree.layout import Layout
+from ..tree.leaves import carrier
+from ..tree.nodes import Node, Nodes, Path, branches, graph_library
+from ..tree.objects import MAPPINGS, SEQUENCES, Classes
 from ..tree.rebuild import Blueprint
-from ..tree.table import Samples
+from ..tree.table import Samples, Table
 from .graphs import GraphBatcher
-from .members import Members
+from .members import Group, Members, find_groups
+from .stacking import Maker, leaf_maker, ragged, stack_number_lists
 
-_Numbers = tuple[int, ...]  # a node's number in each group of a batch
-_Maker = Callable[[Members], Any]
-
-_SEQUENCES = ("tuple", "list", "deque")
-_CONTAINERS = {*MAPPINGS.values(), *_SEQUENCES}
+_CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
 
 
 class Collator:
@@ -34,28 +26,43 @@ class Collator:
     def __init__(self, assembler: Assembler) -> None:
         self._assembler = assembler
         self._plans = Lru(4 * MIB)
+        self._last: tuple[Layout, Recipe, _Plan] | None = None  # small batches should not pay for the look-ups
 
     def __call__(self, samples: Samples) -> Any:
-        members = Members(self._assembler, samples)
-        weight = 1000 * sum(len(recipe.nodes) for recipe in members.recipes)
-        plan = self._plans.get(members.recipes, lambda: (_Plan(members.recipes, self._assembler), weight))
-        return plan.blueprint.build([plan.makers[number](members) for number in plan.blueprint.inputs])[0]
+        last = self._last
+        if last is not None and type(samples) is Table and samples.layout is last[0]:
+            groups, plan = [Group(samples, last[1])], last[2]
+        else:
+            groups = find_groups(self._assembler, samples)
+            recipes = tuple(group.recipe for group in groups)
+            weight = 1000 * sum(len(recipe.nodes) for recipe in recipes)
+            plan = self._plans.get(recipes, lambda: (_Plan(recipes, self._assembler.classes), weight))
+            if type(samples) is Table and samples.layout.structure is None:
+                self._last = (samples.layout, recipes[0], plan)
+        return plan.make(Members(self._assembler, samples, groups))
 
 
-def _ragged(path: Path, cause: str) -> ValueError:
-    return ValueError(
-        f"{path_text(path)} cannot be stacked into a batch: {cause}. Pass collate= to batch such samples your own "
-        "way, leave the field out with open(fields=), or use batch_size=None for samples that are batches already."
-    )
-
-
-def _is_opaque(node: Node) -> bool:
+def _is_opaque(node: Node, classes: Classes) -> bool:
     """Whether a batch holds a list of such values, as it does of strings."""
     if node.kind == "leaf":
         return node.meta.family == "text"
-    if node.kind == "object":
-        return (node.meta[1] != "new" and bool(node.args)) or "state" in node.meta[5]
-    return node.kind not in _CONTAINERS and not graph_library(node)
+    if node.kind != "object":
+        return node.kind not in _CONTAINERS and not graph_library(node)
+    # Only a container can be made from batched arguments. An enum, or a subclass of str, cannot.
+    name, how, *_, extras = node.meta
+    cls = classes(name)
+    container = how in _CONTAINERS or (how == "new" and (not isinstance(cls, type) or issubclass(cls, tuple)))
+    # A state means what the class says. That of a frozen dataclass with slots is just the list of its fields.
+    fields = getattr(getattr(cls, "__setstate__", None), "__module__", None) == "dataclasses"
+    return ("state" in extras and not fields) or (bool(node.args) and not container)
+
+
+def _is_number_list(nodes: Nodes, node: Node) -> bool:
+    if node.kind == "leaf":
+        return node.meta.family == "list"
+    return node.kind == "list" and all(
+        nodes[n].kind == "leaf" and nodes[n].meta.family == "python" for n in node.values
+    )
 
 
 def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
@@ -71,21 +78,30 @@ def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
 class _Plan:
     """The structure of a batch, and a maker for each of its values."""
 
-    def __init__(self, recipes: tuple[Recipe, ...], assembler: Assembler) -> None:
-        self._structures = [recipe.nodes for recipe in recipes]
-        self.makers: dict[int, _Maker] = {}
-        self._queue: list[tuple[_Numbers, Path | None]] = []
-        self._numbers: dict[_Numbers, int] = {}
+    def __init__(self, recipes: tuple[Recipe, ...], classes: Classes) -> None:
+        self._structures, self._classes = [recipe.nodes for recipe in recipes], classes
+        makers: dict[int, Maker] = {}
+        self._queue: list[tuple[tuple[int, ...], Path | None]] = []
+        self._numbers: dict[tuple[int, ...], int] = {}
         self._refer((0,) * len(recipes), ())
         nodes: list[Node] = []
         for numbers, path in self._queue:
             merged = self._copy(numbers[0]) if path is None else self._merge(numbers, path)
             if not isinstance(merged, Node):
-                self.makers[len(nodes)], merged = merged, Node("leaf")
+                makers[len(nodes)], merged = merged, Node("leaf")
             nodes.append(merged)
-        self.blueprint = Blueprint(tuple(nodes), assembler.classes)
+        self._blueprint = Blueprint(tuple(nodes), classes)
+        self._makers = [makers[number] for number in self._blueprint.inputs]
+        root = nodes[0]
+        flat = root.kind == "dict" and list(root.values) == self._blueprint.inputs
+        self._names = root.keys if flat and all(isinstance(key, str) for key in root.keys) else None
 
-    def _refer(self, numbers: _Numbers, path: Path | None) -> int:
+    def make(self, members: Members) -> Any:
+        if self._names is not None:  # a dict of arrays: the commonest sample, and in the smallest batches
+            return {name: maker(members) for name, maker in zip(self._names, self._makers)}
+        return self._blueprint.build([maker(members) for maker in self._makers])[0]
+
+    def _refer(self, numbers: tuple[int, ...], path: Path | None) -> int:
         """Return the batch's node for these nodes. Without a path, the first group's is copied, as keys are."""
         identity = numbers if path is not None else (-1, *numbers)
         if identity not in self._numbers:
@@ -96,29 +112,33 @@ class _Plan:
     def _copy(self, number: int) -> Node:
         node = self._structures[0][number]
         if node.kind == "leaf":
-            raise _ragged(("a key",), "it is an object with values of its own")
+            raise ragged(("a key",), "it is an object with values of its own")
         args, keys, values = (
             tuple(part if isinstance(part, str) else self._refer((part,), None) for part in parts) for parts in node[2:]
         )
         return Node(node.kind, node.meta, args, keys, values)  # type: ignore[arg-type]
 
-    def _merge(self, numbers: _Numbers, path: Path) -> Node | _Maker:
+    def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
         nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
         first = nodes[0]
         if all(node.kind == "none" for node in nodes):
             return first
         if all(node.kind == "leaf" for node in nodes):
-            maker = _leaf_maker([node.meta for node in nodes], numbers, path)
+            maker = leaf_maker([node.meta for node in nodes], numbers, path)
             if maker is not None:
                 return maker
-        if all(map(_is_opaque, nodes)):
+        if all(_is_opaque(node, self._classes) for node in nodes):
             return partial(Members.values, numbers=numbers)
         if graph_library(first) and all(graph_library(node) == graph_library(first) for node in nodes):
-            return GraphBatcher(self._structures, numbers)
+            return GraphBatcher(self._structures, numbers, path, self._classes)
+        if any(node.kind == "leaf" for node in nodes) and all(map(_is_number_list, self._structures, nodes)):
+            return partial(stack_number_lists, numbers, path)
         for node in nodes:
             if node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta):
-                kinds = sorted({_describe(node) for node in nodes})
-                raise _ragged(path, f"it is {' in some samples and '.join(kinds[:2])} in others")
+                one, *others = sorted(set(map(_describe, nodes)))
+                raise ragged(
+                    path, f"it is {one} in some samples and {others[0] if others else 'made otherwise'} in others"
+                )
         return self._merge_children(nodes, path)
 
     def _merge_children(self, nodes: list[Node], path: Path) -> Node:
@@ -128,10 +148,10 @@ class _Plan:
         for structure, node in zip(self._structures[1:], nodes[1:]):
             named = dict(zip((_key(structure, key) for key in node.keys), node.values))
             if named.keys() != set(keys):
-                odd = sorted(key if isinstance(key, str) else "another key" for key in named.keys() ^ set(keys))
-                raise _ragged(path, f"only some samples have {odd[0]!r}")
+                odd = sorted(_labels(structure, node) ^ _labels(self._structures[0], first))
+                raise ragged(path, f"only some samples have {odd[0]!r}" if odd else "its keys differ between samples")
             if (len(node.args), len(node.values)) != (len(first.args), len(first.values)):
-                raise _ragged(path, "its length differs between samples")
+                raise ragged(path, "its length differs between samples")
             children.append((*node.args, *(named[key] for key in keys), *node.values[len(keys) :]))
         labels = [label for label, _ in branches(self._structures[0], first)]
         paths: list[Path | None] = [None] * (first.kind == "defaultdict")
@@ -141,52 +161,13 @@ class _Plan:
         return Node(first.kind, first.meta, merged[: len(first.args)], copied, merged[len(first.args) :])
 
 
+def _labels(nodes: Nodes, node: Node) -> set[str]:
+    return {label for label, _ in branches(nodes, node) if label is not None}
+
+
 def _describe(node: Node) -> str:
     if node.kind == "leaf":
         family, dtype, ndim = node.meta
         name = dtype if family == "text" or family.startswith("torch") else carrier(node.meta)
-        return (
-            f"a list of {name}" if family == "list" else f"{name} with {ndim} axes" if family != "text" else str(name)
-        )
+        return {"list": f"a list of {name}", "text": f"a {name}"}.get(family, f"{name} with {ndim} axes")
     return "None" if node.kind == "none" else f"a {node.meta[0] if node.kind in ('object', 'foreign') else node.kind}"
-
-
-def _leaf_maker(types: list[LeafType], numbers: _Numbers, path: Path) -> _Maker | None:
-    if len({(_tensor_dtype(t), t.ndim, t.family == "list") for t in types}) == 1:
-        return partial(_stack, types[0], all("+grad" in t.family for t in types), numbers, path)
-    if all(t.family == "python" for t in types):  # 0 in one sample and 0.5 in another
-        return partial(_stack_numbers, types, numbers)
-    if all(t.family == "scalar" and carrier(t).kind in "SU" for t in types):
-        return partial(Members.values, numbers=numbers)
-    return None
-
-
-def _tensor_dtype(leaf_type: LeafType) -> str:
-    return carrier(leaf_type).name if is_numeric(leaf_type) and "torch" not in leaf_type.family else leaf_type.dtype
-
-
-def _stack(leaf_type: LeafType, requires_grad: bool, numbers: _Numbers, path: Path, members: Members) -> Any:
-    column = members.join(members.parts(numbers))
-    if leaf_type.family == "text":
-        data, read = column.data.tobytes(), READERS[leaf_type.dtype]
-        return [read(data[start:stop]) for start, stop in pairwise(column.bounds().tolist())]
-    shape = column.common_shape()
-    if shape is None:
-        shapes = np.unique(column.all_shapes(), axis=0)
-        raise _ragged(path, f"it has the shapes {shapes[0].tolist()} and {shapes[-1].tolist()}")
-    array = as_array(leaf_type, (column.count, *shape), column.data)
-    if not is_numeric(leaf_type):
-        stacked = decode(leaf_type._replace(family="numpy"), array)
-        return list(stacked) if leaf_type.family == "scalar" and array.dtype.kind in "SU" else stacked
-    if leaf_type.family == "list":  # a list stays a list: of a tensor for each place, as with torch's own collate
-        return list(to_tensor(np.ascontiguousarray(array.T), array.dtype.name))
-    return to_tensor(array, _tensor_dtype(leaf_type), requires_grad)
-
-
-def _stack_numbers(types: list[LeafType], numbers: _Numbers, members: Members) -> Any:
-    dtype = np.result_type(*map(carrier, types))
-    arrays = [part.data.view(carrier(t)) for part, t in zip(members.parts(numbers), types)]
-    if any(array.dtype.kind == "i" and dtype.kind != "i" and (np.abs(array) > 2**53).any() for array in arrays):
-        return members.values(numbers)  # a float could not hold them
-    parts = [Column(array.astype(dtype).view(np.uint8), dtype.itemsize, len(array), ()) for array in arrays]
-    return to_tensor(members.join(parts).data.view(dtype), dtype.name)
