@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from google_crc32c import value as crc32c
 
 from ..errors import ShardstoreError
 from ..sizes import MIB
-from ..tree.layout import Layout
+from ..tree.layout import POOLED, Form, Layout
 from ..tree.nodes import compact_json
 from ..values import Array
 from .base import MAX_CHUNK_BYTES, Chunk, StoredArray
@@ -129,6 +130,7 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
     text = _inflate(data, crc, _header_limit(data))
     fields = parse_json(text)
     layout = Layout.from_json(fields)
+    _check_layout(layout)
     files = {check_name(f"shard{name}")[5:]: (natural(size), str(sha)) for name, (size, sha) in fields["files"].items()}
     arrays = [
         ArrayIndex(
@@ -152,10 +154,26 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
             for spec, array in pairs
         )
         or any(array.pages and array.file not in files for array in arrays)
-        or (layout.form is None) == (layout.structure is None)
     ):
         raise ValueError("its arrays do not match its columns")
     return Header(natural(fields["samples"]), layout, arrays, files, extent_columns), len(text)
+
+
+@lru_cache(maxsize=1)  # most shards have the layout of the one before
+def _check_layout(layout: Layout) -> None:
+    if (layout.form is None) == (layout.structure is None):
+        raise ValueError("it must have either a form or a column of them")
+    if not all(type(text) is str for spec in layout.columns for text in (spec.role, *spec.path, *spec.type[:2])):
+        raise ValueError("a column has a name or a type that is not text")
+    if layout.form is not None:
+        form = Form.parse(layout.form)
+        for node, column in form.columns.items():
+            if (
+                layout.pool is None
+                if column == POOLED
+                else layout.columns[natural(column)].type != form.nodes[node].meta
+            ):
+                raise ValueError("its form does not match its columns")
 
 
 def parse_json(text: bytes) -> Any:

@@ -1,0 +1,128 @@
+import fcntl
+import json
+import os
+import pty
+import struct
+import subprocess
+import sys
+import termios
+
+import numpy as np
+import pytest
+import torch
+
+import shardstore
+from tests.conversion.legacy import batches, dump
+from tests.launch import ENVIRONMENT, python
+
+from .run import run
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_batches_and_a_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shardstore.convert(batches(tmp_path / "batches", range(3)), "made.store", split="rows")
+
+
+@pytest.mark.parametrize("command", ["", "convert", "info", "peek", "verify", "bench"])
+def test_every_command_has_help(command):
+    assert run(*command.split(), "--help").startswith(f"usage: shardstore {command}")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "advice"),
+    [
+        ("", 2, "Start with"),
+        ("covert batches new", 2, "choose from"),
+        ("convert batches", 2, "DEST"),
+        ("convert --fields x batches new", 2, "Put the paths first"),
+        ("convert batches new --split row", 2, "rows"),
+        ("convert batches new --codec gzip", 2, "zstd"),
+        ("convert batches new --shard-size big", 2, "512MB"),
+        ("convert batches new --transform clean", 2, "my_module:function"),
+        ("convert batches new --transform absent:clean", 2, "cannot be loaded"),
+        ("convert batches new --storage-options secret", 2, "JSON object"),
+        ("convert batches new --append --overwrite", 2, "not allowed"),
+        ("convert batches batches", 2, "Choose another folder"),
+        ("convert batchez new", 1, "Check the path"),
+        ("convert new batches", 1, "destination last"),
+        ("convert made.store batches --overwrite", 1, "destination last"),
+        ("convert batches/batch_0.pkl batches/batch_1.pkl", 1, "destination last"),
+        ("convert batches made.store", 1, "--overwrite"),
+        ("convert batches new --fields z", 1, "id, x"),
+        ("info batches", 1, "Convert it first"),
+        ("info batches/batch_0.pkl", 1, "Convert it first"),
+        ("info new", 1, "Check the path"),
+        ("peek made.store", 1, "shardstore info"),
+        ("verify made.store batches", 2, "--against"),
+        ("verify batches --against made.store", 1, "not a store"),
+    ],
+)
+def test_a_mistake_is_answered_with_the_way_out(line, status, advice):
+    assert advice in run(*line.split(), status=status)
+    assert sorted(os.listdir()) == ["batches", "made.store"]
+    assert len(os.listdir("batches")) == 3
+
+
+def test_convert_passes_its_flags_on_and_sums_up(tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "beside_the_transform.py").write_text("OFFSET = 5")
+    (tmp_path / "tools" / "clean.py").write_text(
+        "from beside_the_transform import OFFSET\ndef shift(b): return b | {'y': b['id'] + OFFSET}"
+    )
+    (tmp_path / "batches" / "batch_3.pkl").write_bytes(b"\x80\x04")
+    flags = "--split rows --fields id,y --format webdataset --codec gzip:6 --on-error skip"
+    summary = run("convert", "batches", "new", *flags.split(), "--transform", "tools/clean.py:shift")
+    assert all(part in summary for part in ("Converted 3 sources", "samples  150", "kB ->", "batch_3.pkl"))
+    assert shardstore.open("new")[149] == {"id": 149, "y": 154}
+
+
+def test_info_shows_the_schema():
+    assert ["x", "numpy", "float64", "[4]", "150", "4.8", "kB"] in map(str.split, run("info", "made.store").split("\n"))
+    facts = json.loads(run("info", "made.store", "--json"))
+    assert (facts["samples"], facts["format"], facts["schema"]["x"]["shape"]) == (150, "zarr", [4])
+
+
+def test_convert_info_peek_and_verify_load_no_torch(tmp_path):
+    torch.save({"x": torch.ones(3)}, "a.pt")
+    script = (
+        "import sys; from shardstore.cli import main\n"
+        "for line in ('convert a.pt new', 'info new', 'peek a.pt', 'verify new --against a.pt'):\n"
+        "    assert main(line.split()) == 0 and 'torch' not in sys.modules, line"
+    )
+    python("-c", script, cwd=tmp_path)
+
+
+def test_no_text_of_a_file_reaches_the_terminal_as_a_control_code(tmp_path):
+    evil = "\x1b[2J\x07\x9b\r\u202e"
+    folder = dump(tmp_path / evil / f"{evil}.pkl", {evil: np.zeros(2), "text": evil}).parent
+    (folder / f"{evil}.md").write_text("notes")
+    (folder / f"z{evil}.pkl").write_bytes(b"\x80\x02c" + f"os{evil}\nsystem\n".encode()[:-3])
+    texts = [
+        run("convert", folder, "new", status=1),
+        run("convert", folder, "new", "--fields", "z", status=1),
+        run("convert", folder, f"new{evil}", "--on-error", "skip", "--progress").split("\r")[-1],
+        run("info", f"new{evil}"),
+        run("info", f"new{evil}", "--json"),
+        run("peek", folder),
+        run("verify", f"new{evil}", "--against", folder, status=1),
+        run("info", "new", evil, status=2),
+    ]
+    assert all(text.replace("\n", "").isprintable() for text in texts)
+
+
+def test_a_terminal_that_has_only_ascii_still_gets_the_table(tmp_path):
+    shardstore.convert(dump(tmp_path / "a.pkl", {"größe": 1}), "new")
+    assert "gr\\xf6" in python("-m", "shardstore", "info", tmp_path / "new", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def test_the_bar_shows_on_a_terminal_only(tmp_path):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    command = ["-m", "shardstore", "convert", "batches", "new", "--overwrite"]
+    subprocess.run([sys.executable, *command], stderr=theirs, env=os.environ | ENVIRONMENT, timeout=60, check=True)
+    os.write(theirs, b"end")
+    assert b"converting" in os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert python(*command, cwd=tmp_path).stderr == ""
