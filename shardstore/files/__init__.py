@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .connection import Connection, connect
+from .connection import Connection
 from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
+from .opening import open_file
 from .remote import RemoteFolder
 from .urls import PathLike, is_remote, local_path, shown, stamp_of
 
@@ -16,10 +17,10 @@ __all__ = [
     "Folder",
     "PathLike",
     "StoredFile",
-    "connect",
     "folder_at",
     "is_remote",
     "local_path",
+    "open_file",
     "shown",
     "stamp_of",
     "writing",

@@ -58,7 +58,9 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
         fs, path = fsspec.url_to_fs(url, **_with_defaults(url, storage_options or {}))
     except ImportError as error:
         extra = next((name for name in ("s3", "http") if url.startswith(name)), None)
-        advice = f"Install the extra shardstore[{extra}]: in a checkout, pip install '.[{extra}]'" if extra else "Install it"
+        advice = (
+            f"Install the extra shardstore[{extra}]: in a checkout, pip install '.[{extra}]'" if extra else "Install it"
+        )
         raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}.") from error
     if url.startswith("s3"):
         fs.retries = 1
@@ -85,7 +87,9 @@ def _is_transient(error: Exception, status: int | None) -> bool:
     if status is not None and status >= 400:
         timed_out = status == 400 and "RequestTimeout" in str(error.__cause__)
         return status in (408, 409, 429) or (status >= 500 and status != 501) or timed_out
-    if isinstance(error, FileNotFoundError):  # fsspec's HTTP says so of any failure, and keeps the real one as its cause
+    if isinstance(
+        error, FileNotFoundError
+    ):  # fsspec's HTTP says so of any failure, and keeps the real one as its cause
         return error.__cause__ is not None and not isinstance(error.__cause__, FileNotFoundError | KeyError)
     final = (FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
     return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__
@@ -120,7 +124,9 @@ class Connection:
                 raise
             except Exception as error:
                 status = _status(error)
-                refused = status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__
+                refused = (
+                    status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__
+                )
                 if refused or not _is_transient(error, status) or attempt == ATTEMPTS:
                     failure = self._failure(url, error, status, refused, attempt)
                     break

@@ -9,6 +9,18 @@ from collections.abc import Iterable, Iterator
 
 from .folder import Bytes, Folder
 
+# A lock on a folder of one of these may keep out only the writers on the same host.
+_SHARED_DISKS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "9p", "virtiofs", "wekafs", "panfs")
+
+
+def _is_shared(descriptor: int) -> bool:
+    device = os.fstat(descriptor).st_dev
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        for mount in mounts:
+            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return mount.partition(" - ")[2].startswith(_SHARED_DISKS)
+    return False
+
 
 class LocalFolder(Folder):
     """A folder on a local or network disk. No descriptor outlives a call, so forks are safe."""
@@ -99,7 +111,7 @@ class LocalFolder(Folder):
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                locked = True
+                locked = not _is_shared(descriptor)
             except BlockingIOError:
                 raise
             except OSError:  # some network disks have no locks

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ..errors import WriteError
-from .connection import CONCURRENCY, Connection
+from .connection import CONCURRENCY, Connection, ShortReply
 from .folder import Bytes, Folder
 from .urls import shown
 
@@ -35,7 +35,14 @@ class RemoteFolder(Folder):
         return self._connection.read(self.locate(name), self._path(name), start, length)
 
     def read_latest(self, name: str, limit: int) -> bytes:
-        return self._call(name, lambda fs, path: fs.cat_file(path)[:limit])
+        def request(fs: Any, path: str) -> bytes:
+            data = fs.cat_file(path)
+            size = fs.info(path)["size"]
+            if size is not None and len(data) < size:
+                raise ShortReply(f"{len(data)} bytes came in place of {size}")
+            return data[:limit]
+
+        return self._call(name, request)
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
         data = self.read(name, start, len(out))
@@ -53,11 +60,7 @@ class RemoteFolder(Folder):
         self.publish(name, b"".join(pieces))
 
     def publish(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
-        tries = 0
-
         def request(fs: Any, path: str) -> None:
-            nonlocal tries
-            tries += 1
             if "file" in fs.protocol or "sftp" in fs.protocol:  # these have real folders
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             fs.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
@@ -65,8 +68,11 @@ class RemoteFolder(Folder):
         try:
             self._call(name, request)
         except FileExistsError:
-            if tries == 1 or self.read_latest(name, len(data) + 1) != data:  # else only the first reply was lost
-                raise
+            # If it holds our own bytes, a first try got through and only its reply was lost.
+            with contextlib.suppress(FileNotFoundError):
+                if self.read_latest(name, len(data) + 1) == data:
+                    return
+            raise
 
     def names(self, under: str = "") -> list[str]:
         if self._on_web:
@@ -93,5 +99,7 @@ class RemoteFolder(Folder):
     @contextlib.contextmanager
     def lock(self) -> Iterator[bool]:
         if self._on_web:
-            raise WriteError(f"{self.url} cannot be written: web servers are read-only. Convert to a folder, and upload it.")
+            raise WriteError(
+                f"{self.url} cannot be written: web servers are read-only. Convert to a folder, and upload it."
+            )
         yield False

@@ -28,5 +28,5 @@ def shown(url: str) -> str:
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """Return what changes when a local file does."""
-    return f"{status.st_size}-{status.st_mtime_ns}"
+    """Return what changes when a local file does, even if its modification time is set back."""
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"

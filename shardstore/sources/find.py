@@ -5,12 +5,12 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, connect, is_remote, local_path, shown
+from ..files import Connection, PathLike, is_remote, local_path, shown, stamp_of
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .failures import unreadable
 from .job import Skipped
@@ -73,9 +73,7 @@ class _Disk:
     def entry(self, path: str, key: str | None = None) -> _Entry:
         status = os.stat(path)
         kind = "file" if stat.S_ISREG(status.st_mode) else "folder" if stat.S_ISDIR(status.st_mode) else "special"
-        return _Entry(
-            path, key or os.path.realpath(path), kind, status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
-        )
+        return _Entry(path, key or os.path.realpath(path), kind, status.st_size, stamp_of(status))
 
     def _listed(self, path: str, key: str | None = None) -> _Entry:
         try:
@@ -103,9 +101,12 @@ class _Remote:
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self._url = url
-        self._fs, root = connect(url, storage_options)
-        self._fs.invalidate_cache()
+        self._connection = Connection(url, storage_options)
+        self._fs, root = self._connection.filesystem()
         self.root: str = root.rstrip("/") or root
+
+    def _call(self, request: Callable[[Any], Any]) -> Any:
+        return self._connection.call(shown(self._url), request)
 
     def _describe(self, path: str, info: Mapping[str, Any]) -> _Entry:
         path, size = path.rstrip("/") or path, int(info.get("size") or 0)
@@ -114,17 +115,19 @@ class _Remote:
         return _Entry(path, self.locate(path)[0], kind, size, f"{size}-{version}")
 
     def entry(self, path: str) -> _Entry:
-        return self._describe(path, self._fs.info(path))
+        return self._describe(path, self._call(lambda fs: fs.info(path)))
 
     def children(self, folder: _Entry) -> list[_Entry]:
-        entries = [self._describe(info["name"], info) for info in self._fs.ls(folder.path, detail=True)]
+        entries = [
+            self._describe(info["name"], info) for info in self._call(lambda fs: fs.ls(folder.path, detail=True))
+        ]
         return [entry for entry in entries if entry.path != folder.path]
 
     def matches(self) -> list[_Entry]:
-        return [self._describe(*match) for match in self._fs.glob(self.root, detail=True).items()]
+        return [self._describe(*match) for match in self._call(lambda fs: fs.glob(self.root, detail=True)).items()]
 
     def head(self, path: str, count: int) -> bytes:
-        return self._fs.cat_file(path, start=0, end=count)[:count]
+        return self._connection.read(self.locate(path)[0], path, 0, count)
 
     def locate(self, path: str) -> tuple[str, str]:
         # The host and the credentials are in the given URL only, so the path is put in there.

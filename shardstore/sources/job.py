@@ -32,6 +32,8 @@ class Job:
     piecewise: bool = False
     on_skip: Callable[[Skipped], None] | None = None
     survey: Survey | None = None
+    real: bool = False
+    ran_code: bool = False  # for the current object
 
     def note(self, kind: str) -> None:
         if self.survey:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from ..errors import ShardstoreError, SourceError
-from ..files import connect, is_remote
+from ..errors import SourceError
+from ..files import open_file
+from ..tree.rebuild import materialize
 from . import dglfile, npy, tars, torchfile, trusted, webdataset
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .compression import DECOMPRESSORS, decompress
-from .failures import RESTORE, NeedsCode, damaged, located, unreadable
+from .failures import RESTORE, NeedsCode, damaged, located
 from .find import Source
 from .job import Job, Skipped
 from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
@@ -31,6 +32,7 @@ def read_objects(
     *,
     trust: bool = False,
     piecewise: bool = False,
+    real: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     on_skip: Callable[[Skipped], None] | None = None,
 ) -> Iterator[Any]:
@@ -38,8 +40,9 @@ def read_objects(
 
     With `trust`, an object that needs its file's code is loaded with it, and is not light. With `piecewise`, large
     .npy, .npz and Zarr arrays come as consecutive slabs of rows. `on_skip` hears of the clutter in archives.
+    With `real`, as for a transform, no object is light, and with `trust` too its own classes load it if they can.
     """
-    return run_job(source, Job(Budget(source.size, trust), trust, piecewise, on_skip), storage_options)
+    return run_job(source, Job(Budget(source.size, trust), trust, piecewise, on_skip, real=real), storage_options)
 
 
 def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
@@ -55,44 +58,20 @@ def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None)
         # An object passes through a list, so that no variable keeps it alive while the next is read.
         while passing := list(islice(objects, 1)):
             job.budget.next_object()
+            if job.real and not job.ran_code:
+                passing.append(materialize(passing.pop()))
+            job.ran_code = False
             yield passing.pop()
-
-
-class _RemoteFile:
-    """Keeps a failure of the network from being taken for damage."""
-
-    def __init__(self, file: Any) -> None:
-        self.file, self.seek = file, file.seek
-
-    def read(self, count: int, /) -> bytes:
-        with _networked():
-            return self.file.read(count)
-
-
-@contextmanager
-def _networked() -> Iterator[None]:
-    try:
-        yield
-    except (ShardstoreError, MemoryError):
-        raise
-    except Exception as error:
-        raise unreadable(error) from None
 
 
 @contextmanager
 def _opened(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Reader]:
-    if not is_remote(source.location):
-        with open(source.location, "rb") as local:
-            yield Reader(local, job.budget, os.fstat(local.fileno()).st_size)
-        return
-    with _networked():
-        fs, path = connect(source.location, storage_options)
-        on_web = path.startswith(("http://", "https://"))
-        file = fs.open(path, "rb", **({"block_size": 0} if on_web else {}))
-    # Many web servers can give neither a range nor a size, so their files are downloaded first.
-    with file, Reader(_RemoteFile(file), job.budget, None if on_web else source.size).with_random_access() as whole:
-        whole.budget = job.budget = Budget(whole.size or 0, job.trust)
-        yield whole
+    with open_file(source.location, source.size, storage_options) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if size > source.size:  # a web server may not have told it
+            job.budget = Budget(size, job.trust)
+        yield Reader(file, job.budget, size)
 
 
 def _read(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
@@ -161,21 +140,46 @@ def _load_pickle(reader: Reader, job: Job) -> Any:
     if not job.trust:
         return _load_safely(reader, job, found)
     with reader.holding() as start:
-        try:
-            return _load_safely(reader, job, found)
-        except NeedsCode:
+
+        def safely() -> Any:
             reader.seek(start)
-        return trusted.load_torch(reader) if found else trusted.load_pickle(reader)
+            return _load_safely(reader, job, found)
+
+        def with_its_code() -> Any:
+            reader.seek(start)
+            return trusted.load_torch(reader) if found else trusted.load_pickle(reader)
+
+        return _load_trusted(job, safely, with_its_code)
 
 
-def _load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
+def _load_trusted(job: Job, safely: Callable[[], Any], with_its_code: Callable[[], Any]) -> Any:
+    """Run the file's code if nothing else can load it, or if real objects are wanted and that code is here."""
+    needed = False
     try:
-        return torchfile.load_zipped(archive, root, job)
+        value = safely()
+        if not (job.trust and job.real):
+            return value
+        del value
     except NeedsCode:
         if not job.trust:
             raise
-    archive.reader.seek(0)
-    return trusted.load_torch(archive.reader)
+        needed = True
+    try:
+        value = with_its_code()
+    except SourceError:
+        if needed:
+            raise
+        return safely()
+    job.ran_code = True
+    return value
+
+
+def _load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
+    def with_its_code() -> Any:
+        archive.reader.seek(0)
+        return trusted.load_torch(archive.reader)
+
+    return _load_trusted(job, lambda: torchfile.load_zipped(archive, root, job), with_its_code)
 
 
 def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]:

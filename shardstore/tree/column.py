@@ -16,7 +16,7 @@ _SLICE_WORTHY = 256
 def running_total(sizes: Array) -> Array:
     """Return the n + 1 bounds of n consecutive segments."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
+    np.add.accumulate(sizes, dtype=np.int64, out=bounds[1:])
     return bounds
 
 

@@ -1,0 +1,63 @@
+"""One whole file at a path or URL, opened for reading."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from ..sizes import MIB
+from .connection import Connection, ShortReply
+from .urls import is_remote, shown
+
+_REQUEST_BYTES = 8 * MIB
+
+
+class _Ranges(io.RawIOBase):
+    """An object whose every read is a request of its own, and so can be retried."""
+
+    def __init__(self, connection: Connection, url: str, size: int) -> None:
+        self._connection, self._url, self._size = connection, url, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        length = max(0, min(len(out), self._size - self._position, 4 * _REQUEST_BYTES))
+        data = self._connection.read(self._url, self._connection.filesystem()[1], self._position, length)
+        out[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+@contextlib.contextmanager
+def open_file(url: str, size: int, storage_options: Mapping[str, Any] | None) -> Iterator[IO[bytes]]:
+    """Yield a seekable file. `size` is what a listing said of it."""
+    if not is_remote(url):
+        with open(url, "rb") as local:
+            yield local
+        return
+    connection = Connection(url, storage_options)
+    if not url.startswith(("http://", "https://")):
+        with io.BufferedReader(_Ranges(connection, shown(url), size), _REQUEST_BYTES) as remote:
+            yield remote
+        return
+    # Many web servers can give neither a range nor a size, so their files are downloaded first.
+    with tempfile.NamedTemporaryFile() as copy:
+
+        def download(fs: Any) -> None:
+            fs.get_file(connection.filesystem()[1], copy.name)
+            if os.path.getsize(copy.name) < size:
+                raise ShortReply(f"{os.path.getsize(copy.name)} bytes came in place of {size}")
+
+        connection.call(shown(url), download)
+        yield copy.file

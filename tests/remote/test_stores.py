@@ -1,0 +1,218 @@
+import json
+import multiprocessing
+import pickle
+import threading
+import traceback
+from itertools import count
+
+import aiohttp
+import numpy as np
+import pytest
+
+import shardstore
+from shardstore.files.connection import ATTEMPTS
+from tests import launch
+from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
+from tools import servers
+
+
+@pytest.fixture(params=["s3", "web"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+def first_tries(fault, methods=("GET",), tries=2):
+    """Fail the first requests for each file."""
+    seen = {}
+    return lambda request: (
+        fault if request.method in methods and next(seen.setdefault(request, count())) < tries else None
+    )
+
+
+def test_a_store_reads_the_same_at_a_url(place, format):
+    fill(place, format=format)
+    store = open_at(place)
+    assert np.array_equal(store[4321]["x"], rows()["x"][4321])
+    assert_epoch(pickle.loads(pickle.dumps(store)))
+    store.verify()
+
+
+def test_adjacent_chunks_are_read_together_and_other_reads_at_once(place):
+    fill(place)
+    assert_epoch(open_at(place))
+    assert len(data_requests(place)) <= 30  # of over 400 chunks
+    place.front.delay = 0.05
+    assert_epoch(open_at(place), shuffle=True)
+    assert place.front.most_at_once >= 4
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, "reset", "cut", "short", "stall"])
+def test_passing_faults_are_retried(place, fault):
+    fill(place, shard_size="10MB")
+    impatient = {"config_kwargs": {"read_timeout": 1}} if place.options else {}
+    impatient = impatient or {"client_kwargs": {"timeout": aiohttp.ClientTimeout(sock_read=1)}}
+    place.front.fault = first_tries(fault, tries=1 if fault == "stall" else 2)
+    assert_epoch(open_at(place, storage_options=place.options | impatient))
+
+
+def test_retries_are_bounded_and_an_outage_is_not_called_damage(place):
+    fill(place)
+    store = open_at(place)
+    place.front.requests.clear()
+    place.front.fault = lambda request: 503
+    for action in (lambda: store[0], lambda: open_at(place), store.verify):
+        with pytest.raises(shardstore.ShardstoreError, match=f"failed {ATTEMPTS} times.*503") as caught:
+            action()
+        assert not isinstance(caught.value, shardstore.CorruptStoreError | FileNotFoundError)
+        assert place.url in str(caught.value)
+    assert len(place.front.requests) == 3 * ATTEMPTS
+
+
+@pytest.mark.parametrize(("status", "kind"), [(404, shardstore.CorruptStoreError), (403, PermissionError)])
+def test_a_missing_object_or_refused_access_fails_at_once(place, status, kind):
+    fill(place)
+    store = open_at(place)
+    place.front.fault = lambda request: status
+    with pytest.raises(kind) as caught:
+        store[0]
+    assert isinstance(caught.value, shardstore.ShardstoreError)
+    assert f"{place.url}/shards/" in str(caught.value)
+    assert len(data_requests(place)) == 1
+
+
+def test_no_store_at_a_url(place):
+    with pytest.raises(FileNotFoundError, match="there is no store at"):
+        open_at(place)
+
+
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_a_short_object_is_damage(web, keep):
+    fill(web)
+    file = next(web.path.glob("shards/*/x/c*"))
+    file.write_bytes(file.read_bytes()[: int(file.stat().st_size * keep)])
+    with pytest.raises(shardstore.CorruptStoreError, match="x/c.0.0 is damaged"):
+        assert_epoch(open_at(web))
+
+
+def test_a_server_that_ignores_ranges_still_gives_right_data(place):
+    fill(place)
+    place.front.fault = lambda request: "whole"
+    store = open_at(place)
+    assert [int(store[i]["id"]) for i in (0, 1500, COUNT - 1)] == [0, 1500, COUNT - 1]
+    assert_epoch(store)
+
+
+def test_nothing_hangs_after_a_fork(place):
+    fill(place)
+    store = open_at(place)
+    assert_epoch(store)
+    child = multiprocessing.get_context("fork").Process(target=assert_epoch, args=(store,), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert_epoch(store)
+
+
+@pytest.mark.parametrize("fault", [503, "reset", "lost"])
+def test_writing_survives_faults(s3, fault):
+    s3.front.fault = first_tries(fault, ("PUT", "DELETE", "GET", "HEAD"), tries=1)
+    fill(s3)
+    assert_epoch(open_at(s3))
+    assert not s3.fs.exists(f"{s3.url}/unfinished")
+
+
+def test_a_failed_commit_leaves_no_store(s3):
+    s3.front.fault = lambda request: 500 if request.method == "PUT" and "manifest" in request.path else None
+    with pytest.raises(shardstore.ShardstoreError, match="manifest.json"):
+        fill(s3)
+    with pytest.raises(FileNotFoundError):
+        open_at(s3)
+    s3.front.fault = lambda request: None
+    fill(s3)
+    assert_epoch(open_at(s3))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_of_writers_at_once_each_lands_whole_or_fails_clearly(s3, exists):
+    if exists:
+        fill(s3)
+    ready, landed, errors = threading.Barrier(3), [], []
+
+    def append(first):
+        try:
+            with shardstore.Writer(s3.url, append=True, storage_options=s3.options) as writer:
+                writer.add_rows(rows(first, 10))
+                ready.wait(60)
+            landed.append(first)
+        except shardstore.ShardstoreError as error:
+            errors.append(str(error))
+
+    threads = [threading.Thread(target=append, args=(first,)) for first in (10_000, 20_000, 30_000)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert len(landed) == 1
+    assert ["another writer" in error for error in errors] == [True, True]
+    store = open_at(s3)
+    store.verify()
+    assert [int(row["id"]) for row in store[COUNT * exists :]] == list(range(landed[0], landed[0] + 10))
+
+
+def test_overwriting_touches_no_neighbour(s3):
+    neighbour = s3.url.replace("[v1]", "v") + "/shards/0001-0000.index"  # what the brackets would match as a pattern
+    s3.fs.pipe_file(neighbour, b"mine")
+    fill(s3)
+    s3.fs.pipe_file(f"{s3.url}/notes.txt", b"mine")
+    before = s3.fs.ls(f"{s3.url}/shards")
+    fill(s3, first=7, overwrite=True)
+    assert_epoch(open_at(s3), first=7)
+    assert not set(before) & set(s3.fs.ls(f"{s3.url}/shards"))
+    assert s3.fs.cat_file(neighbour) == s3.fs.cat_file(f"{s3.url}/notes.txt") == b"mine"
+
+
+def put_sources(s3):
+    for number in range(6):
+        s3.fs.pipe_file(f"{s3.url}/in/batch {number}.pkl", pickle.dumps(rows(number * 100, 100)))
+
+
+@pytest.mark.parametrize("fault", [None, 503, "cut"])
+def test_converting_from_and_to_s3(s3, fault):
+    put_sources(s3)
+    s3.front.fault = first_tries(fault, tries=1)
+    options = {"split": "rows", "shard_size": "30kB", "storage_options": s3.options}
+    store = shardstore.convert(f"{s3.url}/in", f"{s3.url}/out", workers=1 if fault else 2, **options)
+    assert [int(row["id"]) for row in store] == list(range(600))
+    s3.front.requests.clear()
+    assert len(shardstore.convert(f"{s3.url}/in", f"{s3.url}/out", **options)) == 600
+    assert all(request.method != "PUT" for request in s3.front.requests)
+
+
+def test_a_source_on_a_web_server(web, tmp_path):
+    (web.path.parent / "a b.pkl").write_bytes(pickle.dumps(rows(0, 50)))
+    web.front.fault = first_tries(503, ("GET", "HEAD"), tries=1)
+    assert len(shardstore.convert(f"{web.front.url}/a b.pkl", tmp_path / "out", split="rows")) == 50
+    with pytest.raises(shardstore.ShardstoreError, match="read-only"):
+        shardstore.convert(web.path.parent / "a b.pkl", web.url)
+
+
+def test_credentials_reach_no_file_state_or_message(s3, web):
+    put_sources(s3)
+    store = shardstore.convert(f"{s3.url}/in", f"{s3.url}/out", storage_options=s3.options)
+    texts = [s3.fs.cat_file(path).decode("latin-1") for path in s3.fs.find(f"{s3.url}/out")]
+    fill(web)
+    signed = web.url.replace("://", f"://me:{servers.SECRET}@") + f"?token={servers.SECRET}"
+    for opened in (store, shardstore.open(signed)):
+        texts += [repr(opened), json.dumps(shardstore.ShardDataset(opened).state_dict())]
+        for status in (403, 404, 500):
+            s3.front.fault = web.front.fault = lambda request, status=status: status
+            with pytest.raises(shardstore.ShardstoreError) as caught:
+                opened[0]
+            texts += traceback.format_exception(caught.value)
+    assert all(request.path.endswith(servers.SECRET) for request in web.front.requests)
+    assert not [text for text in texts if servers.SECRET in text or servers.KEY in text]
+
+
+def test_two_launchers_convert_to_s3_then_train_and_resume(endpoint):
+    report = launch.python("-m", "tools.two_hosts", "--loopback", "--endpoint", endpoint, timeout=280).stdout
+    assert "every sample exactly once" in report

@@ -1,0 +1,96 @@
+"""Promise 3, by the real peak of resident memory in a fresh process."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import shardstore
+from tests import launch
+from tests.stores import ids_of, numbered
+
+MIB = 1 << 20
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+
+
+def least_for(store, **options):
+    with pytest.raises(ValueError, match="the least that works") as caught:
+        shardstore.ShardDataset(store, memory=1, **options)
+    return int(re.search(r"(\d+)MiB", str(caught.value))[1]) * MIB
+
+
+def status(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def rise(path, subset, options):
+    """Return how far one epoch at the least budget raises the peak, and that budget."""
+    store = shardstore.open(path)
+    store = store.random_split([0.9, 0.1])[0] if subset else store
+    least = least_for(store, **options)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    steps = sum(map(bool, shardstore.ShardDataset(store, memory=least, **options)))  # which holds no batch
+    assert steps > 1
+    return status("VmHWM") - before, least
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """Each is over 400 MB decoded and small on disk."""
+    folder, rng = tmp_path_factory.mktemp("large"), np.random.default_rng(0)
+    makers = {
+        "rows": lambda writer: [
+            writer.add_rows({"x": np.ones((10**6, 7), "f4"), "y": np.ones((10**6, 4), "f4")}) for _ in range(10)
+        ],
+        "bytes": lambda writer: [writer.add_rows({"x": np.ones(10**7, "u1")}) for _ in range(3)],
+        "ragged": lambda writer: [writer.add({"x": np.ones(int(n))}) for n in rng.lognormal(7.5, 1.3, 13_000)],
+        "large": lambda writer: [writer.add({"x": torch.ones(15 * 10**6)}) for _ in range(7)],
+    }
+    for name, make in makers.items():
+        with shardstore.Writer(folder / name) as writer:
+            make(writer)
+    return folder
+
+
+CASES = [
+    ("rows", False, {"batch_size": 128_000, "shuffle": True}),
+    ("rows", False, {"batch_size": 3_000_000, "shuffle": True, "shuffle_window": "8MiB"}),
+    ("rows", False, {"batch_size": 4096}),
+    ("rows", True, {"batch_size": 128_000, "shuffle": True}),
+    ("bytes", False, {"batch_size": 10**6, "shuffle": True}),
+    ("ragged", False, {"shuffle": True}),
+    ("ragged", True, {"batch_limit": {"bytes": "20MB"}, "collate": len, "shuffle": True}),
+    ("large", False, {"batch_size": 2, "shuffle": True}),
+]
+
+
+def test_the_least_budget_holds(stores):
+    script = (
+        f"import json, {__name__} as t; print(json.dumps([t.rise({str(stores)!r} + '/' + n, *c) for n, *c in t.CASES]))"
+    )
+    results = json.loads(launch.python("-W", "ignore", "-c", script, timeout=280).stdout)
+    for case, (risen, least) in zip(CASES, results, strict=True):
+        assert risen <= least + 32 * MIB, case  # half of what the promise allows
+        assert least <= 400 * 10**6, case  # or loading everything would pass
+    assert results[-1][1] <= 1.05 * 120 * 10**6  # large samples need one batch and no more
+
+
+def test_the_least_that_an_error_names_is_the_least_and_changes_no_order(tmp_path):
+    store = numbered(tmp_path, 100_000, width=32)
+    for options in ({"batch_size": 999}, {"batch_size": 30_000, "shuffle": True, "shuffle_window": "2MB"}):
+        least = least_for(store, **options)
+        with pytest.raises(ValueError, match=str(least)):
+            shardstore.ShardDataset(store, memory=least - 1, **options)
+        tight, roomy = (shardstore.ShardDataset(store, memory=memory, **options) for memory in (least, "4GB"))
+        assert ids_of(tight) == ids_of(roomy)
+
+
+def test_the_budget_counts_only_the_chosen_fields(stores):
+    least = [least_for(shardstore.open(stores / "rows", fields=f), batch_size=10**6) for f in (["y"], None)]
+    assert least[0] < 0.5 * least[1]

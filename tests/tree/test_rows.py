@@ -1,0 +1,67 @@
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardstore
+from tests import strategies
+from tests.stores import assert_same
+
+
+def rows_of(path, *trees, **options):
+    with shardstore.Writer(path, **options) as writer:
+        for tree in trees:
+            writer.add_rows(tree)
+    return list(shardstore.open(path, classes=strategies.CLASSES))
+
+
+@st.composite
+def tables(draw):
+    count = draw(st.integers(1, 30))
+    numeric = strategies.dtypes.filter(lambda dtype: dtype.byteorder != ">")
+    column = st.one_of(
+        strategies.arrays(numeric, strategies.shapes.map(lambda shape: (count, *shape))),
+        *(st.lists(cell, min_size=count, max_size=count) for cell in (strategies.texts, st.floats(), st.integers())),
+        st.lists(st.none() | strategies.texts | strategies.tensors(), min_size=count, max_size=count),
+    )
+    return count, draw(st.dictionaries(strategies.hashables, column, min_size=1, max_size=3))
+
+
+@settings(max_examples=60)
+@given(tables(), st.sampled_from(["zarr", "webdataset"]), st.sampled_from([300, 10**6]))
+def test_rows_equal_indexing_each_column(table, format, shard_size):
+    count, columns = table
+    with tempfile.TemporaryDirectory() as folder:
+        got = rows_of(folder, columns, format=format, shard_size=shard_size)
+    assert len(got) == count
+    for row, sample in enumerate(got):
+        assert_same(sample, {key: column[row] for key, column in columns.items()})
+
+
+def test_lone_values_go_with_every_row_under_the_same_structure(tmp_path):
+    x = torch.randn(3, 2, requires_grad=True)
+    got = rows_of(tmp_path, SimpleNamespace(pair=(x, np.arange(3)), name="run", rate=np.array(0.5), none=None))
+    rows = [(x[i].detach().requires_grad_(), np.int64(i)) for i in range(3)]
+    assert_same(got, [SimpleNamespace(pair=pair, name="run", rate=np.array(0.5), none=None) for pair in rows])
+
+
+def test_tables_of_different_layouts_follow_one_another(tmp_path):
+    got = rows_of(tmp_path, {"a": [1, 2]}, {"a": []}, {"b": ["x"], "a": [0.5]}, {"a": np.ones((1, 2))})
+    assert_same(got, [{"a": 1}, {"a": 2}, {"b": "x", "a": 0.5}, {"a": np.ones(2)}])
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        ({"x": np.zeros(512), "y": [0] * 511}, "x has 512 rows, y has 511 rows. Use fields="),
+        ({"a": 1}, "found no array"),
+        ([np.zeros((9, 2)), np.zeros(9)], "make it a tuple"),
+    ],
+)
+def test_what_has_no_rows_says_why(tmp_path, tree, message):
+    with pytest.raises(shardstore.SourceError, match=message):
+        rows_of(tmp_path / "s", tree)
