@@ -1,6 +1,7 @@
 """How a row of samples is dealt to ranks and steps. Each rank gets one stretch of it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from ..values import Array
@@ -13,6 +14,10 @@ class Deal(Protocol):
 
     @property
     def steps(self) -> int: ...
+
+    @property
+    def full(self) -> int:
+        """How many of the first steps are known to have the batch size."""
 
     def offset(self, rank: int, step: int) -> int:
         """Return where a rank's step starts in the row. `step` may be `steps`, and `rank` the world size."""
@@ -32,16 +37,19 @@ class CountedDeal:
     batch: int
     drop: bool
 
-    @property
+    @cached_property
     def steps(self) -> int:
         per_step = self.world * self.batch
         return self.samples // per_step if self.drop else -(-self.samples // per_step)
 
+    @cached_property
+    def full(self) -> int:
+        return self.steps if self.drop else max(0, self.steps - 2)
+
     def offset(self, rank: int, step: int) -> int:
-        steps = self.steps
-        if self.drop or not steps:
+        steps, full = self.steps, self.full
+        if full == steps:
             return (rank * steps + step) * self.batch
-        full = max(0, steps - 2)
         size, larger = divmod(self.samples - full * self.world * self.batch, (steps - full) * self.world)
         offset = (rank * full + min(step, full)) * self.batch
         # The larger batches go to the earlier step, then to the lower ranks.
@@ -57,6 +65,7 @@ class ListedDeal:
 
     bounds: Array
     steps: int
+    full = 0
 
     def offset(self, rank: int, step: int) -> int:
         return int(self.bounds[rank * self.steps + step])

@@ -76,6 +76,8 @@ class Schedule:
         return max(0, self.deal.steps * self.batching.world - self.remainder.count) * (self.batching.tail == "even")
 
     def size(self, step: int) -> int:
+        if step < self.deal.full:
+            return self.batching.size
         return max(1, self.deal.offset(self.rank, step + 1) - self.deal.offset(self.rank, step))
 
     def intervals(self, first: int, last: int) -> list[Interval]:

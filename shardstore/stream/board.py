@@ -26,16 +26,18 @@ class Board:
     """The parent posts where the next pass starts. Workers note which posting they have begun and finished."""
 
     def __init__(self, position: Position) -> None:
-        self._posted, self._owner = position, 0
-        self.claim()
+        self._renew(position)
         _boards.add(self)
+
+    def _renew(self, position: Position) -> None:
+        self._memory = _shared(torch.zeros(_TEXT + _TEXT_BYTES // 8, dtype=torch.int64, device="cpu"))
+        self._owner = os.getpid()
+        self.post(position)
 
     def claim(self) -> None:
         """Take memory of its own in a rank that got the board from its launcher, or all ranks would share one."""
         if self._owner != os.getpid() and get_worker_info() is None:
-            self._memory = _shared(torch.zeros(_TEXT + _TEXT_BYTES // 8, dtype=torch.int64, device="cpu"))
-            self._owner = os.getpid()
-            self.post(self._posted)
+            self._renew(self._posted)
 
     def __getstate__(self) -> dict[str, Any]:
         self.claim()

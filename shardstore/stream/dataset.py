@@ -42,6 +42,8 @@ class ShardDataset(IterableDataset[Any]):
         rank: With `world_size`, overrides torch.distributed and torchrun's variables.
     """
 
+    batch_sampler = None  # Lightning expects it of every loader that has a sampler
+
     def __init__(
         self,
         store_or_url: Store | PathLike | Sequence[PathLike],
@@ -104,7 +106,7 @@ class ShardDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. The epoch of a state that was just loaded keeps its position."""
-        self._progress.set_epoch(whole_number(epoch, "epoch", 0))
+        (self._in_worker() or self._progress).set_epoch(whole_number(epoch, "epoch", 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out: small JSON, the same on every rank."""

@@ -1,7 +1,9 @@
 """All that a pass needs, put together: a plan, a budget, the feed, and the making of each batch."""
 
+import atexit
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +31,16 @@ from .threads import Crew
 from .workers import in_workers
 
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
+
+_passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_passes() -> None:
+    """Left to the interpreter's last collection, a pass would find its threads frozen and its modules gone."""
+    for batches in list(_passes):
+        if not batches.gi_running:  # type: ignore[attr-defined]
+            batches.close()
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,11 @@ class Pipeline:
 
     def batches(self, schedule: Schedule, steps: range, crew: Crew | None = None) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
+        batches = self._batches(schedule, steps, crew)
+        _passes.add(batches)
+        return batches
+
+    def _batches(self, schedule: Schedule, steps: range, crew: Crew | None) -> Generator[Any, None, None]:
         if not steps:
             return
         options = self.options

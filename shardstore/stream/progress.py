@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..plan.cursor import Cursor
 from ..plan.planner import Schedule
@@ -14,17 +14,13 @@ from .board import EPOCH_REPEATS, Board
 Plan = Callable[[Position], Schedule]
 
 
-class Pass(Protocol):
+class Pass(NamedTuple):
     """One iteration of a dataset. Stages read ahead, so only what is reported here counts as done."""
 
     schedule: Schedule
     steps: range
-
-    def hand_out(self, step: int) -> None:
-        """Note a batch, before it is yielded: a caller that knows the length never comes back after the last."""
-
-    def end(self) -> None:
-        """Note that the caller has asked for more and there is none."""
+    hand_out: Callable[[int], None]  # before a step's yield: a caller that knows the length never comes back
+    end: Callable[[], None]  # when the caller has asked for more and there is none
 
 
 class Progress:
@@ -60,34 +56,28 @@ class Progress:
         schedule = plan(self._cursor.upcoming)
         self._cursor.begin()
         self._post()
-        return _OwnPass(schedule, range(schedule.first, schedule.steps), self._cursor, self._cursor.moves, self._post)
+        steps, moves = range(schedule.first, schedule.steps), self._cursor.moves
+        return Pass(schedule, steps, partial(self._hand_out, schedule, moves), partial(self._end, schedule, moves))
+
+    def _hand_out(self, schedule: Schedule, moves: int, step: int) -> None:
+        last = step + 1 >= schedule.steps
+        self._cursor.advance(moves, schedule.position(step + 1), last)
+        if last:
+            self._post()
+
+    def _end(self, schedule: Schedule, moves: int) -> None:
+        # A rank with one step less reports the epoch's end only now, when the others have taken their last.
+        if self._cursor.reported == schedule.position(schedule.steps) or schedule.first >= schedule.steps:
+            self._hand_out(schedule, moves, schedule.deal.steps - 1)
 
     def _post(self, lost: bool = False) -> None:
         self.board.post(self._cursor.upcoming)
         self._lost = lost
 
 
-@dataclass
-class _OwnPass:
-    schedule: Schedule
-    steps: range
-    cursor: Cursor
-    moves: int
-    post: Callable[[], None]
-
-    def hand_out(self, step: int) -> None:
-        self._reach(step + 1)
-
-    def end(self) -> None:
-        # A rank with one step less reports the epoch's end only now, when the others have taken their last.
-        if not self.steps or self.cursor.reported == self.schedule.position(self.schedule.steps):
-            self._reach(self.schedule.deal.steps)
-
-    def _reach(self, steps: int) -> None:
-        last = steps >= self.schedule.steps
-        self.cursor.advance(self.moves, self.schedule.position(steps), last)
-        if last:
-            self.post()
+class _Mark(NamedTuple):
+    start: Position  # of a pass
+    step: int | None = None  # a worker's next, if not its first
 
 
 class WorkerProgress:
@@ -96,13 +86,17 @@ class WorkerProgress:
     def __init__(self, board: Board, number: int, workers: int, batching: Batching) -> None:
         self._board, self._number, self._workers = board, number, workers
         self._setting = {"worker": number, "num_workers": workers, **batching_to_json(batching)}
-        self._loaded: tuple[Position, int | None] | None = None
-        self._reached = self._loaded  # where the pass started, and this worker's next step
+        self._chosen: dict[int, Position] = {}  # by set_epoch in this worker; it holds until the next posting
+        self._loaded: _Mark | None = None
+        self._reached: _Mark | None = None
 
     def state(self) -> tuple[Position, dict[str, Any]]:
         """Return where the pass started, and this worker's own part of a state."""
-        position, step = self._loaded or self._reached or (self._posted(), None)
-        return position, self._setting | {"step": step}
+        start, step = self._loaded or self._reached or self._fresh()
+        return start, self._setting | {"step": step}
+
+    def set_epoch(self, epoch: int) -> None:
+        self._chosen = {self._board.read()[1]: Position(epoch)}  # not posted: workers run at their own pace
 
     def load(self, position: Position, own: Mapping[str, Any]) -> None:
         if changed := differences(own, self._setting):
@@ -110,36 +104,33 @@ class WorkerProgress:
                 f"a state from a DataLoader's worker resumes only as it was taken, but {changed}. "
                 "To resume on other ranks or batches, iterate the ShardDataset directly (it has num_workers= too)."
             )
-        self._loaded = (position, own["step"])
+        self._loaded = _Mark(position, own["step"])
 
     def rewind(self) -> None:
         """Forget the last pass, of which a persistent worker would otherwise report until its first batch."""
         self._reached, self._loaded = self._loaded, None
 
-    def _posted(self) -> Position:
-        position = self._board.read()[0]
-        return Position(position.epoch) if self._board.spent else position
+    def _fresh(self) -> _Mark:
+        position, posting = self._board.read()
+        return _Mark(self._chosen.get(posting, Position(position.epoch) if self._board.spent else position))
 
     def begin(self, plan: Plan, shuffled: bool) -> Pass:
         board, posting = self._board, self._board.read()[1]
-        if shuffled and board.spent and not self._number and board.first_time(EPOCH_REPEATS):
+        repeated = shuffled and board.spent and posting not in self._chosen
+        if repeated and not self._number and board.first_time(EPOCH_REPEATS):
             warnings.warn(
                 "this shuffled epoch repeats the last one: inside a DataLoader with workers, call "
                 "dataset.set_epoch(epoch) before each pass, or iterate the ShardDataset directly.",
                 stacklevel=3,
             )
-        self._start, first = self._reached or (self._posted(), None)
-        self._posting, self.schedule = posting, plan(self._start)
-        first = self.schedule.first + self._number if first is None else first
-        self.steps = range(first, self.schedule.steps, self._workers)
-        self._reached = (self._start, first)
+        start, first = self._reached = self._reached or self._fresh()
+        schedule = plan(start)
+        steps = range(schedule.first + self._number if first is None else first, schedule.steps, self._workers)
         board.note_begun(posting)
-        return self
+        end = partial(board.note_finished, posting, self._number, self._workers)
+        return Pass(schedule, steps, partial(self._hand_out, start, steps, end), end)
 
-    def hand_out(self, step: int) -> None:
-        self._reached = (self._start, step + self._workers)
-        if step == self.steps[-1]:
-            self.end()
-
-    def end(self) -> None:
-        self._board.note_finished(self._posting, self._number, self._workers)
+    def _hand_out(self, start: Position, steps: range, end: Callable[[], None], step: int) -> None:
+        self._reached = _Mark(start, step + self._workers)
+        if step == steps[-1]:
+            end()

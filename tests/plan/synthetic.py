@@ -1,0 +1,49 @@
+"""Plans for stores that exist only as manifest entries."""
+
+import numpy as np
+
+from shardstore.formats.entry import ShardEntry
+from shardstore.formats.index import IndexRef
+from shardstore.plan.blocks import Blocks
+from shardstore.plan.planner import Planner
+
+
+def entry(samples, block, sample_bytes=44, large_blocks=()):
+    block = min(block, samples)
+    largest = max([sample_bytes, *(size for _, size in large_blocks)])
+    return ShardEntry(
+        name="shards/0",
+        samples=samples,
+        bytes=samples * sample_bytes,
+        stored=0,
+        index=IndexRef(0, 0, 0),
+        block=block,
+        block_bytes=block * sample_bytes,
+        large_blocks=tuple(large_blocks),
+        sizes=((largest, samples),),
+        layout="",
+        nodes=1,
+    )
+
+
+def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes=None):
+    selection = range(sum(each.samples for each in entries)) if selection is None else selection
+    blocks = Blocks(entries, selection) if shuffle and len(selection) else None
+    return Planner(len(selection), blocks, seed, window, lambda names: np.stack([sizes[name] for name in names]))
+
+
+def samples_of(schedule, first, last):
+    parts = [part for interval in schedule.intervals(first, last) for part in schedule.order.samples(*interval)]
+    return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def batches_of(schedule):
+    """Return the samples of each remaining step, from one sweep, as streaming takes them."""
+    samples = iter(samples_of(schedule, schedule.first, schedule.steps).tolist())
+    batches = [[next(samples) for _ in range(schedule.size(step))] for step in range(schedule.first, schedule.steps)]
+    assert next(samples, None) is None
+    return batches
+
+
+def spans_of(schedule):
+    return [span for part in schedule.intervals(schedule.first, schedule.steps) for span in schedule.order.spans(*part)]

@@ -1,0 +1,112 @@
+"""A ShardDataset inside torch's DataLoader."""
+
+import multiprocessing
+import warnings
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader, IterableDataset
+
+from shardstore import ShardDataset
+from tests.stores import ids_of
+from tests.stream.jobs import SHUFFLED, ranks, take
+
+pytestmark = [pytest.mark.filterwarnings("ignore:This DataLoader will create"), pytest.mark.timeout(200)]
+
+
+def strict(_):
+    warnings.simplefilter("error", UserWarning)
+
+
+def pair(rows, **options):
+    """Return a dataset, and the first three epochs of one like it."""
+    data, reference = (ShardDataset(rows, rank=1, world_size=2, **SHUFFLED | options) for _ in range(2))
+    return data, [ids_of(reference) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("loader", "options"),
+    [
+        ({"num_workers": 0}, {"batch_size": 8}),
+        ({"num_workers": 3}, {"batch_size": 8}),
+        ({"num_workers": 3}, {"batch_size": 40, "num_workers": 2}),
+        ({"num_workers": 2}, {"shuffle": False, "tail": "exact"}),
+        ({"num_workers": 2, "persistent_workers": True}, {"batch_limit": {"x": 1500}}),
+        ({"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}, {"batch_size": 8}),
+    ],
+)
+def test_the_batches_are_the_same_and_set_epoch_reaches_the_workers(rows, loader, options):
+    data, epochs = pair(rows, **options)
+    loader = DataLoader(data, batch_size=None, **loader)
+    for epoch in (2, 0, 1):
+        data.set_epoch(epoch)
+        next(iter(loader))
+        data.set_epoch(epoch)
+        assert ids_of(loader) == epochs[epoch]
+        assert len(loader) == len(epochs[epoch])
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loaded_position_serves_one_pass_of_any_number_of_workers(rows, persistent):
+    (data, epochs), (saved, _) = pair(rows, batch_size=4), pair(rows, batch_size=4)
+    take([saved], 3)
+    data.load_state_dict(saved.state_dict())
+    data.set_epoch(0)
+    loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=persistent)
+    assert ids_of(islice(loader, 1)) == epochs[0][3:4]
+    assert ids_of(loader) == epochs[0][3:]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert ids_of(DataLoader(data, batch_size=None, num_workers=3)) == epochs[0]
+    assert ids_of(data) == epochs[0]
+
+
+def test_the_parent_gives_no_wrong_position(rows):
+    data, _ = pair(rows, batch_size=8)
+    next(iter(DataLoader(data, batch_size=None, num_workers=1)))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="cannot know its position"):
+            data.state_dict()
+        data.set_epoch(0)
+    data.set_epoch(1)
+    assert data.state_dict()["epoch"] == 1
+
+
+def test_a_repeated_shuffled_epoch_warns_once(rows):
+    data, epochs = pair(rows, batch_size=8)
+    loader = DataLoader(data, batch_size=None, num_workers=2, worker_init_fn=strict)
+    assert ids_of(loader) == epochs[0]
+    with pytest.raises(UserWarning, match="repeats the last one"):
+        list(loader)
+    assert ids_of(loader) == epochs[0]
+
+
+@pytest.mark.parametrize("built_in_worker", [False, True])
+def test_a_wrapper_may_choose_the_epochs_inside_the_workers(rows, built_in_worker):
+    data, epochs = pair(rows, batch_size=9)
+
+    class Epochs(IterableDataset):
+        def __iter__(self):
+            inner = ranks(rows, 2, batch_size=9, **SHUFFLED)[1] if built_in_worker else data
+            for epoch in range(3):
+                inner.set_epoch(epoch)
+                yield from inner
+
+    loader = DataLoader(Epochs(), batch_size=None, num_workers=2, worker_init_fn=strict)
+    assert ids_of(loader) == [ids for epoch in epochs for ids in epoch]
+
+
+def test_forked_ranks_do_not_share_an_epoch(rows):
+    (data,) = ranks(rows, 1, batch_size=8, **SHUFFLED)
+
+    def rank(epoch):
+        if epoch:
+            data.set_epoch(epoch)
+        list(DataLoader(data, batch_size=None, num_workers=1))
+
+    for epoch in (0, 5):
+        process = multiprocessing.get_context("fork").Process(target=rank, args=(epoch,))
+        process.start()
+        process.join(60)
+        assert process.exitcode == 0
+    assert data.state_dict()["epoch"] == 0

@@ -1,0 +1,159 @@
+"""Ranks, tails, epochs and the shuffle."""
+
+import copy
+import hashlib
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+
+import shardstore
+from shardstore import ShardDataset
+from tests.stores import ids_of, numbered
+from tests.stream.jobs import SHUFFLED, flat, ranks, take
+
+
+@pytest.mark.parametrize("options", [{}, SHUFFLED])
+def test_101_samples_reach_2_ranks_in_equal_steps(rows, options):
+    datasets = ranks(rows, 2, batch_size=16, **options)
+    shares = take(datasets)
+    assert flat(shares) == list(range(101))
+    assert [[len(batch) for batch in share] for share in shares] == [[16, 16, 10, 9], [16, 16, 9, 9]]
+    assert [(len(data), data.num_samples) for data in datasets] == [(4, 101)] * 2
+
+
+@pytest.mark.parametrize("options", [{}, SHUFFLED])
+def test_7_whole_batches_on_3_ranks(rows, options):
+    datasets = ranks(rows[:7], 3, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shares, _ = take(datasets), take(datasets)
+    assert [str(warning.message).count("2 of them repeat") for warning in caught] == [1] * 3
+    assert caught[0].filename.endswith("stores.py")
+    assert ([len(share) for share in shares], set(flat(shares))) == ([3, 3, 3], set(range(7)))
+    exact = take(ranks(rows[:7], 3, tail="exact", **options))
+    assert ([len(share) for share in exact], flat(exact)) == ([3, 2, 2], list(range(7)))
+    assert [len(share) for share in take(ranks(rows[:7], 3, tail="drop", **options))] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4}, {"batch_limit": {"bytes": 99}}, SHUFFLED])
+def test_an_empty_store_has_empty_epochs(rows, options):
+    data = ShardDataset(rows[:0], **options)
+    assert (len(data), list(data), list(data), data.state_dict()["epoch"]) == (0, [], [], 1)
+
+
+def test_what_is_dropped_changes_each_epoch(rows):
+    datasets = ranks(rows, 3, batch_size=10, tail="drop", **SHUFFLED)
+    dropped = [frozenset(range(101)) - set(flat(take(datasets))) for _ in range(6)]
+    assert len(set(dropped)) == 6
+    assert {len(samples) for samples in dropped} == {11}
+
+
+def test_epochs_advance_at_the_last_batch_and_an_abandoned_pass_starts_afresh(rows):
+    data, reference = (ShardDataset(rows, batch_size=40, **SHUFFLED) for _ in range(2))
+    epochs = [ids_of(reference) for _ in range(4)]
+    assert take([data], 1) == [epochs[0][:1]]
+    assert take([data], 3) == [epochs[0]]  # never exhausted
+    assert ids_of(data) == epochs[1]
+    unstarted = iter(data)
+    data.sampler.set_epoch(3)
+    assert ids_of(unstarted) == epochs[3]
+    running = iter(data)
+    next(running)
+    data.set_epoch(0)
+    list(running)
+    assert ids_of(data) == epochs[0]
+
+
+def test_seeds_epochs_and_ranks_are_unrelated(tmp_path):
+    store = numbered(tmp_path / "store", 20_000)
+
+    def share(seed, epoch):
+        data = ShardDataset(store, batch_size=10_000, shuffle=True, seed=seed, rank=0, world_size=2)
+        data.set_epoch(epoch)
+        return np.array(ids_of(data)[0])
+
+    first, *others = share(0, 1), share(1, 0), share(0, 0), share(1, 1), share(-1, 1)
+    for other in others:
+        assert 0.3 < len(np.intersect1d(first, other)) / 10_000 < 0.7
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.05
+
+
+def test_batches_of_a_sorted_table_are_mixed_in_every_window(tmp_path):
+    store = numbered(tmp_path / "store", 200_000, shard_size="1MB")
+    batches = ids_of(ShardDataset(store, batch_size=2000, shuffle=True, shuffle_window="2MB"))
+    distances = [abs(np.bincount(np.array(ids) // 20_000, minlength=10) / 2000 - 0.1).sum() / 2 for ids in batches]
+    assert np.mean(distances) < 0.045  # a full permutation gives 0.027, and independently drawn blocks 0.08
+
+
+def test_the_order_is_the_same_in_every_release_format_and_budget(tmp_path, format):
+    store = numbered(tmp_path / "store", 5000, format=format, shard_size="100kB")
+    for options in ({}, {"memory": "8MiB"}, {"num_workers": 2}):
+        shares = take(ranks(store, 2, batch_size=300, shuffle=True, seed=7, shuffle_window="40kB", **options))
+        assert hashlib.sha256(str(shares).encode()).hexdigest()[:12] == "ca07ef00aa94"
+
+
+@pytest.mark.parametrize("options", [{}, SHUFFLED])
+def test_subsets_and_lists_of_stores_stream_like_any_store(rows, tmp_path, options):
+    train, test = rows.random_split([0.8, 0.2], seed=1)
+    numbered(tmp_path / "a", 30, width=200)
+    numbered(tmp_path / "b", 20, width=200, format="webdataset")
+    both = shardstore.open([tmp_path / "a", tmp_path / "b"])
+    for store in (train, test, train[5:40], rows[13:77], rows[::-1], rows.subset([5, 99, 5, 0, 5, 42, 7]), both):
+        wanted = [int(sample["id"]) for sample in store]
+        shares = take(ranks(store, 3, batch_size=4, **options))
+        assert flat(shares) == sorted(wanted)
+        assert len({len(share) for share in shares}) == 1
+        assert options or [n for share in shares for batch in share for n in batch] == wanted
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))])
+def test_a_copy_goes_on_by_itself(rows, clone):
+    data = ShardDataset(rows, batch_size=40, **SHUFFLED)
+    list(data)
+    twin = clone(data)
+    second = ids_of(twin)
+    twin.set_epoch(9)
+    assert ids_of(data) == second
+
+
+def test_ranks_are_looked_up_at_every_len_and_pass(rows, monkeypatch):
+    data = ShardDataset(rows, batch_size=10)
+    assert len(data) == 11
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ValueError, match="cannot tell its share"):
+        len(data)
+    monkeypatch.setenv("RANK", "3")
+    assert (len(data), ids_of(data)[-1][-1]) == (3, 100)
+    assert len(ShardDataset(rows, batch_size=10, rank=0, world_size=1)) == 11
+    monkeypatch.setenv("RANK", "4")
+    with pytest.raises(ValueError, match="below world_size"):
+        next(iter(data))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"batch_size": 2.5}, TypeError, "batch_size"),
+        ({"tail": "pad"}, ValueError, "tail must be"),
+        ({"tail": "drop", "batch_limit": {"x": 999}}, ValueError, "fixed batch_size"),
+        ({"batch_limit": 5}, TypeError, "mapping"),
+        ({"batch_limit": {}}, ValueError, "at least one"),
+        ({"batch_limit": {"x": 0}}, ValueError, "at least 1"),
+        ({"batch_limit": {"nodes": 9}}, ValueError, r"cannot count 'nodes'.*\['x'\]"),
+        ({"batch_limit": {"id": 9}}, ValueError, "cannot count 'id'"),
+        ({"rank": 1}, ValueError, "go together"),
+        ({"rank": 2, "world_size": 2}, ValueError, "below world_size"),
+        ({"seed": None}, TypeError, "seed"),
+        ({"shuffle_window": "lots"}, ValueError, "shuffle_window"),
+        ({"transform": "f"}, TypeError, "transform"),
+        ({"collate": list}, ValueError, "collate needs"),
+        ({"num_workers": -1}, ValueError, "num_workers"),
+        ({"device": "abacus"}, ValueError, "not a torch device"),
+    ],
+)
+def test_a_wrong_argument_is_named(rows, options, error, message):
+    with pytest.raises(error, match=message):
+        ShardDataset(rows, **options)

@@ -1,0 +1,187 @@
+"""num_workers, and what a pass leaves behind."""
+
+import gc
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import shardstore
+from shardstore import ShardDataset
+from tests import launch
+from tests.stores import assert_same, numbered
+from tests.stream.jobs import SHUFFLED, ranks
+
+linux = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="looks at /proc")
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 7}, {"batch_size": 7, "collate": tuple}, SHUFFLED])
+def test_workers_change_neither_batches_nor_state(rows, options):
+    def run(workers):
+        data = ShardDataset(rows, num_workers=workers, transform=lambda batch: (batch, "seen"), **options)
+        return [(batch, data.state_dict()) for _ in range(2) for batch in data]
+
+    assert_same(run(3), run(0))
+
+
+def test_tensors_from_a_worker_are_whole_and_the_callers_own(rows):
+    def transform(batch):
+        x = batch["x"]
+        return [x.T, x.bfloat16(), x.clone().requires_grad_(), x[:0], x[0, 0], x > 3, x.to_sparse()]
+
+    got, expected = (list(ShardDataset(rows, batch_size=9, transform=transform, num_workers=n)) for n in (2, 0))
+    for batch, reference in zip(got, expected, strict=True):
+        assert torch.equal(batch.pop().to_dense(), reference.pop().to_dense())
+        assert_same(batch, reference)
+        batch[0].zero_()
+
+
+SCRIPT = """
+import multiprocessing, sys
+import numpy as np, shardstore
+
+class Sample:
+    def __init__(self, n):
+        self.x = np.full(3, n)
+
+class Wrapped:
+    def __init__(self, batch):
+        self.batch = batch
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[2])
+    with shardstore.Writer(sys.argv[1]) as writer:
+        for n in range(20):
+            writer.add(Sample(n))
+    store = shardstore.open(sys.argv[1], classes=[Sample])
+    expected = [batch.x.tolist() for batch in shardstore.ShardDataset(store, batch_size=3, shuffle=True)]
+    data = shardstore.ShardDataset(store, batch_size=3, shuffle=True, transform=lambda b: Wrapped(b), num_workers=2)
+    got = list(data)
+    assert [each.batch.x.tolist() for each in got] == expected
+    assert all(type(each) is Wrapped and type(each.batch) is Sample for each in got)
+    assert not multiprocessing.active_children()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_script_gets_its_own_classes_back_after_the_parent_has_read(tmp_path, method):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    launch.python(tmp_path / "script.py", tmp_path / "store", method)
+
+
+class TwoArguments(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+@pytest.mark.parametrize(
+    ("workers", "error", "arrives"),
+    [
+        (0, KeyError("k"), KeyError),
+        (2, KeyError("k"), KeyError),
+        (2, TwoArguments(1, 2), RuntimeError),
+        (0, StopIteration(), RuntimeError),
+        (2, StopIteration(), RuntimeError),
+    ],
+)
+def test_an_error_arrives_in_its_turn_with_its_traceback(rows, workers, error, arrives):
+    def fussy_transform(batch):
+        if batch["id"][0] == 30:
+            raise error
+
+    got = []
+    with pytest.raises(arrives) as caught:
+        got.extend(ShardDataset(rows, batch_size=10, transform=fussy_transform, num_workers=workers))
+    assert len(got) == 3
+    assert "in fussy_transform" in "".join(traceback.format_exception(caught.value))
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_on_a_reading_thread_reaches_the_caller(tmp_path, workers):
+    store = numbered(tmp_path / "store", 500, shard_size="5kB")
+    max((tmp_path / "store" / "shards").glob("*.index")).unlink()
+    with pytest.raises(shardstore.CorruptStoreError, match="missing") as caught:
+        list(ShardDataset(store, batch_size=10, num_workers=workers))
+    assert "in load_runs" in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.timeout(120)
+def test_a_killed_worker_raises_and_the_next_pass_works(rows):
+    data = ShardDataset(rows, batch_size=5, num_workers=2, transform=lambda batch: torch.zeros(500_000))
+    batches = iter(data)
+    next(batches)
+    os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="died with exit code -9"):
+        list(batches)
+    assert sum(1 for _ in data) == 21
+
+
+@linux
+@pytest.mark.timeout(200)
+def test_workers_end_when_their_parent_is_killed(tmp_path):
+    numbered(tmp_path / "store", 50)
+    program = f"""
+import multiprocessing, os, shardstore
+batches = iter(shardstore.ShardDataset({str(tmp_path / "store")!r}, num_workers=2, transform=lambda _: bytes(10**7)))
+next(batches)
+os.kill(os.getpid(), 9)
+"""
+    launch.python("-c", program, status=-9)  # it returns once no worker holds the output pipes open
+
+
+def test_random_transforms_differ_across_ranks_steps_and_epochs_but_not_worker_counts(rows):
+    def draws(workers):
+        torch.manual_seed(0)
+        options = {"transform": lambda _: (random.random(), np.random.rand(), torch.rand((), dtype=float).item())}
+        datasets = ranks(rows, 2, batch_size=17, num_workers=workers, **options)
+        return [number for _ in range(2) for data in datasets for batch in data for number in batch]
+
+    numbers = draws(2)
+    assert len(set(numbers)) == len(numbers) == 36
+    assert draws(1) == numbers
+
+
+def resources():
+    shared = sum(line.split()[1].endswith("s") for line in Path("/proc/self/maps").read_text().splitlines())
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("shardstore")]
+    return len(threads), len(os.listdir("/proc/self/fd")), shared, len(multiprocessing.active_children())
+
+
+@linux
+@pytest.mark.parametrize(("workers", "breaks"), [(0, 1000), (1, 25)])
+def test_breaking_out_of_loops_leaks_nothing_even_without_the_collector(rows, workers, breaks):
+    def break_out():
+        for _ in ShardDataset(rows[:9], batch_size=2, num_workers=workers, **SHUFFLED):
+            break
+
+    break_out()
+    gc.collect()
+    gc.disable()
+    try:
+        before = resources()
+        for _ in range(breaks):
+            break_out()
+        assert resources() == before
+    finally:
+        gc.enable()
+
+
+def test_the_last_batch_ends_the_workers(rows):
+    batches = iter(ShardDataset(rows, batch_size=60, num_workers=2))
+    next(batches), next(batches)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.timeout(120)
+def test_a_program_may_end_in_the_middle_of_a_pass(tmp_path):
+    numbered(tmp_path / "store", 50)
+    program = "import shardstore, sys; b = iter(shardstore.ShardDataset(sys.argv[1], num_workers=2)); next(b)"
+    assert not launch.python("-c", program, tmp_path / "store").stderr
