@@ -198,3 +198,15 @@ def test_the_summary_suggests_one_useful_split_at_most(tmp_path, dest, capsys, v
     summary = capsys.readouterr().err
     assert summary.count("--split") == bool(hint)
     assert (hint or "Converted 1 source") in summary
+
+
+def test_workers_find_a_scripts_own_function_for_a_trusted_pickle(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import pathlib, pickle, shardstore\n"
+        "def rebuild(n): return [n]\n"
+        "class Odd:\n"
+        "    def __reduce__(self): return rebuild, (7,)\n"
+        "for name in 'ab': pathlib.Path(name).write_bytes(pickle.dumps(Odd()))\n"
+        "print(list(shardstore.convert(['a', 'b'], 'out', trust=True, shard_size=1, workers=2)))\n"
+    )
+    assert python("script.py", cwd=tmp_path).stdout == "[[7], [7]]\n"
