@@ -1,0 +1,87 @@
+"""The benchmark runs, and would notice a contender that delivers other data. No timing is asserted."""
+
+import json
+import pickle
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from torch_geometric.data import Batch
+
+from tools import workloads
+from tools.bench import targets
+from tools.bench.__main__ import main
+from tools.bench.collate import collate
+from tools.bench.content import digest
+from tools.bench.report import report
+from tools.bench.roster import OURS, PICKLE
+from tools.bench.run import Contest, Run
+from tools.bench.samples import flatten, unpickle
+from tools.bench.sections.epochs import check_content
+
+TINY = ["--scale", "0.01", "--rounds", "1", "--no-peers"]
+
+
+def test_runs_merge_into_one_report_and_chart(tmp_path, capsys):
+    arguments = [*TINY, "--data", str(tmp_path / "data"), "--out", str(tmp_path), "--only", "fingerprints"]
+    main([*arguments, "epochs"])
+    main([*arguments, "convert"])
+
+    sections = json.loads((tmp_path / "results.json").read_text())["sections"]
+    ours = sections["epochs"]["fingerprints"]["shardstore"]
+    assert ours["content"] == "same"
+    assert all(ours[figure][0] > 0 for figure in ("first", "later", "cold", "peak"))
+    assert ours["disk"] == pytest.approx(sections["convert"]["fingerprints"]["shardstore"]["disk"], rel=0.01)
+    text = (tmp_path / "report.md").read_text()
+    assert text in capsys.readouterr().out
+    assert "speed against pickle.load" in text
+    assert "failed" not in text
+    assert "shardstore" in "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert not list((tmp_path / "data").rglob("manifest.json")), "a store must not outlive its run"
+    with pytest.raises(SystemExit):
+        main([*arguments, "--scale", "0.02"])
+
+
+def test_wrong_content_and_a_crash_are_reported_as_failures(tmp_path):
+    run = Run(0.01, 1, None, tmp_path, tmp_path, tmp_path)
+    (path,) = run.legacy("fingerprints").iterdir()
+    run.folder(OURS, "fingerprints")
+    changed = unpickle(path)
+    changed.forces[5, 1] += 1e-9
+    path.write_bytes(pickle.dumps(changed))
+
+    with Contest(1) as contest:
+        for entry in (PICKLE, PICKLE._replace(name="broken", target="absent:Peer"), OURS):
+            contest.enter(entry.name, run.reader(entry, "fingerprints"))
+        contest.take_turns(lambda _, process: process.call("turn", False))
+        check_content(contest, reference=PICKLE.name)
+
+    assert contest.results[OURS.name]["content"] == "differs"
+    sections = {"epochs": {"fingerprints": contest.results}}
+    assert {row[-1] for row in targets.rows(sections)} == {"**failed**"}
+    text = report({"scale": 0.01, "setup": {}, "sections": sections})
+    assert "broken failed on `fingerprints`: ModuleNotFoundError" in text
+
+
+def test_table_digest_ignores_order_but_not_which_values_share_a_row():
+    (table,) = workloads.table(1e-5)
+    order = np.random.default_rng(0).permutation(len(table["x"]))
+    batches = [{name: column[rows] for name, column in table.items()} for rows in np.array_split(order, 3)]
+    expected = digest("table", [table])
+    assert digest("table", batches) == expected
+    assert digest("table", batches[:2]) != expected
+    assert digest("table", [table | {"y": table["y"][order]}]) != expected
+
+
+def test_graph_digest_ignores_batching_but_not_an_edge():
+    (graphs,) = workloads.graphs(2e-4)
+    expected = digest("graphs", [Batch.from_data_list(graphs)])
+    batches = [collate("graphs", list(map(flatten, part))) for part in (graphs[1::2], graphs[::2])]
+    assert digest("graphs", batches) == expected
+    batches[0].edge_index[1, 0] += 1
+    assert digest("graphs", batches) != expected
+
+
+def test_a_target_is_met_or_missed_by_the_median():
+    results = {OURS.name: {"batch": [0.1, 0.2, 9.0], "info": [0.1, 0.6, 0.7]}}
+    assert [row[-1] for row in targets.rows({"startup": {"table": results}})] == ["met", "**missed**"]

@@ -1,0 +1,64 @@
+"""Shuffled epochs: shardstore beside the baselines, the floor and the peers."""
+
+from ..figures import Column, megabytes, table
+from ..process import Process
+from ..roster import FLOOR, PER_ROW, ROSTER
+from ..run import Contest, Results, Run
+
+WORKLOADS = tuple(ROSTER)
+
+
+def measure(run: Run, workload: str) -> Results:
+    entries = {entry.name: entry for entry in run.present(ROSTER[workload])}
+
+    def turn(name: str, process: Process) -> dict[str, float]:
+        return process.call("pace", 2) if name == PER_ROW.name else process.call("turn", not entries[name].in_ram)
+
+    with Contest(run.rounds) as contest:
+        for name, entry in entries.items():
+            contest.enter(name, run.reader(entry, workload))
+        results = contest.take_turns(turn)
+        check_content(contest, reference=ROSTER[workload][0].name)
+    for name, entry in entries.items():
+        results[name] |= {"shuffles": entry.shuffles, "compressed": "yes" if entry.compressed else "no"}
+    return results
+
+
+def check_content(contest: Contest, reference: str) -> None:
+    """Fail each contender whose epoch holds other samples than the reference's."""
+    digests = contest.each(lambda name, process: None if name in (FLOOR.name, PER_ROW.name) else process.call("digest"))
+    expected = digests.get(reference)
+    for name, found in digests.items():
+        if found is None or expected is None:
+            contest.results[name]["content"] = "not checked"
+        elif found == expected:
+            contest.results[name]["content"] = "same"
+        else:
+            contest.results[name]["content"] = "differs"
+            contest.fail(name, f"its {found[0]:,} samples differ from the {expected[0]:,} of the legacy files")
+
+
+def details(results: dict[str, Results]) -> str:
+    times = table(
+        results,
+        Column("First epoch, s", "first"),
+        Column("Later epoch, s", "later"),
+        Column("Cold epoch, s", "cold"),
+        Column("CPU, s", "cpu", spread=False),
+        megabytes("Peak RSS", "peak"),
+        megabytes("On disk", "disk"),
+        megabytes("Read when cold", "fetched"),
+        Column("Stays compressed", "compressed"),
+        Column("Shuffles", "shuffles"),
+        Column("Content", "content"),
+    )
+    return f"""{times}
+
+- The first epoch includes the open. The cold one follows `posix_fadvise(DONTNEED)` on the contender's files; a
+  virtual disk may still have a cache of its own. CPU time is that of a later epoch, over all threads and workers.
+- Peak RSS includes the interpreter, its imports and mapped files, but no worker processes. Disk use is after reading.
+- A timed epoch reads one value from each page. Content is compared in another epoch, in full and in any order.
+- The per-row DataLoader is extrapolated from three batches. Loading into RAM is not timed.
+- The floor only decompresses shardstore's chunks, from RAM into one reused buffer for each core.
+- Peers yield flat dicts of arrays, and batch graphs with hand-written numpy unless marked as stock. zarr-python has
+  its default codec, TensorStore has Blosc with LZ4, and the other peers have zstd."""

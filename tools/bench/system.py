@@ -1,0 +1,70 @@
+"""What Linux says of this machine, this process and the page cache."""
+
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def _field(file: str, name: str) -> str:
+    lines = (line.split(":", 1) for line in Path("/proc", file).read_text().splitlines())
+    return next((line[1].strip() for line in lines if line[0].strip() == name), "0")
+
+
+def _bytes(file: str, name: str) -> int:
+    return int(_field(file, name).split()[0]) * 1024
+
+
+def hardware() -> str:
+    memory = _bytes("meminfo", "MemTotal") / 2**30
+    return f"{CORES} cores of {_field('cpuinfo', 'model name')}, {memory:.0f} GiB of memory, {platform.platform()}"
+
+
+def resident() -> int:
+    return _bytes("self/status", "VmRSS")
+
+
+def peak_resident() -> int:
+    return _bytes("self/status", "VmHWM")
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def cpu_seconds() -> float:
+    """Return the time of all threads, and of the workers that have ended."""
+    return sum(os.times()[:4])
+
+
+def bytes_fetched() -> int:
+    """Return what this process and its ended workers have read from the disk, as opposed to the page cache."""
+    return int(_field("self/io", "read_bytes"))
+
+
+def _files(*folders: Path) -> Iterator[Path]:
+    return (path for folder in folders for path in folder.rglob("*") if path.is_file())
+
+
+def disk_bytes(*folders: Path) -> int:
+    """Return the size of all files. Hard links count once."""
+    return sum({status.st_ino: status.st_size for status in map(Path.stat, _files(*folders))}.values())
+
+
+def warm(*folders: Path) -> None:
+    """Bring files into the page cache."""
+    buffer = bytearray(1 << 20)
+    for path in _files(*folders):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def evict(*folders: Path) -> None:
+    """Drop files from the page cache. Pages that a process has mapped stay."""
+    for path in _files(*folders):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # dirty pages would stay too
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,95 @@
+"""The targets, each with what was measured for it. A section that has not been run gives no rows."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from .figures import median, number
+from .roster import INDEX_SELECT, LITDATA, MOSAIC, OURS, PER_ROW, PICKLE, PYG, ROSTER, ZARR
+from .run import Results
+from .sections.closure import IN_RAM, ONE_RANK, TWO_RANKS
+from .sections.scaling import FACTORS, label
+
+_SPEEDUPS = {
+    "table": [(INDEX_SELECT, 1.0), (PER_ROW, 150)],
+    "graphs": [(PYG, 3)],
+    "fingerprints": [(PICKLE, 1.2)],
+    "volumes": [(ZARR, 3)],
+}
+
+
+class Target(NamedTuple):
+    """A measured value and its bounds. It is NaN if a contender failed."""
+
+    work: str
+    value: float
+    least: float = 0
+    most: float = math.inf
+    unit: str = "x"
+
+    def row(self) -> list[str]:
+        least, most = f"{self.least:g}{self.unit}", f"{self.most:g}{self.unit}"
+        goal = (
+            f"at least {least}" if self.most == math.inf else f"{least} to {most}" if self.least else f"at most {most}"
+        )
+        if math.isnan(self.value):
+            return [self.work, goal, "", "**failed**"]
+        met = self.least <= self.value <= self.most
+        return [self.work, goal, number(self.value) + self.unit, "met" if met else "**missed**"]
+
+
+def _ratio(results: Results, figure: str, above: str, below: str = OURS.name) -> float:
+    return median(results.get(above), figure) / (median(results.get(below), figure) or math.nan)
+
+
+def _epochs(workload: str, results: Results) -> Iterator[Target]:
+    speedup = partial(_ratio, results, "later")
+    for entry, least in _SPEEDUPS[workload]:
+        if entry.name in results:
+            note = " (extrapolated)" if entry == PER_ROW else ""
+            yield Target(f"speed against {entry.name}{note}", speedup(entry.name), least)
+    if workload == "fingerprints":
+        yield Target("size against the pickles", 100 / _ratio(results, "disk", PICKLE.name), most=35, unit="%")
+    rivals = [e for e in ROSTER[workload] if e.kind == "peer" and e.compressed and e.name in results]
+    failed = [entry for entry in rivals if "failed" in results[entry.name]]
+    if finished := [entry for entry in rivals if entry not in failed]:
+        best = min(finished, key=lambda entry: median(results[entry.name], "later"))
+        work = f"speed against the fastest compressed peer ({best.name}, which shuffles {best.shuffles})"
+        yield Target(work, speedup(best.name), 1)
+    yield from (Target(f"speed against {entry.name}", math.nan, 1) for entry in failed)
+
+
+def _closure(_: str, results: Results) -> Iterator[Target]:
+    yield Target("closure's time against all batches in RAM", _ratio(results, "seconds", ONE_RANK, IN_RAM), most=1.15)
+    yield Target("closure's speed on 2 ranks against 1", _ratio(results, "seconds", ONE_RANK, TWO_RANKS), 1.7)
+
+
+def _convert(_: str, results: Results) -> Iterator[Target]:
+    for name in (entry.name for entry in (LITDATA, MOSAIC) if entry.name in results):
+        yield Target(f"speed of converting against {name}", _ratio(results, "seconds", name), 1)
+
+
+def _startup(_: str, results: Results) -> Iterator[Target]:
+    yield Target("`open` to first batch", median(results[OURS.name], "batch"), most=0.3, unit=" s")
+    yield Target("`shardstore info`", median(results[OURS.name], "info"), most=0.5, unit=" s")
+
+
+def _scaling(_: str, results: Results) -> Iterator[Target]:
+    def growth(work: str, figure: str) -> float:
+        return _ratio(results, figure, label(work, FACTORS[1]), label(work, FACTORS[0]))
+
+    yield Target(
+        "10 times the data: time for each byte", growth("epoch", "seconds") / growth("epoch", "data"), 0.8, 1.2
+    )
+    for work in ("epoch", "closure"):
+        if label(work, FACTORS[0]) in results:  # "the same" is taken to be within a fifth, as for the time
+            yield Target(f"10 times the data: rise in memory of the {work}", growth(work, "rise"), most=1.2)
+
+
+def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
+    """Yield the workload, the work, the target, the measured value and the verdict."""
+    judges = {"epochs": _epochs, "closure": _closure, "convert": _convert, "startup": _startup, "scaling": _scaling}
+    for section, judge in judges.items():
+        for workload, results in sections.get(section, {}).items():
+            yield from ([workload, *target.row()] for target in judge(workload, results))
