@@ -16,7 +16,7 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
 
 
-def _mix(x: Array) -> Array:
+def mix(x: Array) -> Array:
     """The finaliser of SplitMix64, in place."""
     x ^= x >> np.uint64(30)
     x *= np.uint64(0xBF58476D1CE4E5B9)
@@ -39,7 +39,7 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
         hashes = numbers * _GOLDEN
         hashes += np.uint64(key)
         # With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed.
-        np.bitwise_or(_mix(hashes) & ~low, numbers, out=keys[start : start + _SLICE])
+        np.bitwise_or(mix(hashes) & ~low, numbers, out=keys[start : start + _SLICE])
     keys.sort()
     keys &= low
     return keys.view(np.int64)
@@ -55,7 +55,7 @@ def permutation_at(places: Array, count: int, key: int) -> Array:
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
         for round_key in keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
+            left, right = right, left ^ (mix(right + round_key) & mask)
         result[pending] = left << half | right
         pending = pending[result[pending] >= count]
     return result.view(np.int64)

@@ -81,9 +81,8 @@ def main() -> int:
     for name, (speed, waiting) in medians.items():
         print(f"{name:11}{speed / 1e6:6.2f} million rows/s, {waiting:.0%} of the time waiting for data")
     if device.type == "cuda":
-        print(
-            f"The target of {TARGET / 1e6:.0f} million rows/s is {'met' if medians['shardstore'][0] >= TARGET else 'missed'}."
-        )
+        verdict = "met" if medians["shardstore"][0] >= TARGET else "missed"
+        print(f"The target of {TARGET / 1e6:.0f} million rows/s is {verdict}.")
     return status
 
 

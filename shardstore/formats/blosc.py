@@ -14,8 +14,8 @@ from .base import Codec
 blosc.use_threads = False
 
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-# Each shuffle decodes more slowly than the one before, so it has to be this much smaller to win.
-_MUST_REACH = (1.0, 0.95, 0.8)
+# Each shuffle decodes more slowly than the one before. To win, it has to save this share of the raw size more.
+_PRICES = (0.0, 0.02, 0.2)
 
 
 class Settings(NamedTuple):
@@ -39,15 +39,12 @@ class Settings(NamedTuple):
 
 def choose_settings(codec: Codec, typesizes: Sequence[int], samples: Sequence[Array]) -> Settings:
     """Try each shuffle on samples of the data, and return the one that pays."""
-    best = Settings(codec, 0, typesizes[0])
-    smallest = sum(len(best.compress(sample)) for sample in samples)
-    for shuffle in (1, 2):
-        for typesize in typesizes:
-            settings = Settings(codec, shuffle, typesize)
-            size = sum(len(settings.compress(sample)) for sample in samples)
-            if size < smallest * (1 if best.shuffle == shuffle else _MUST_REACH[shuffle]):
-                best, smallest = settings, size
-    return best
+    raw = sum(map(len, samples))
+    candidates = [Settings(codec, 0, typesizes[0])]
+    candidates += [Settings(codec, shuffle, typesize) for shuffle in (1, 2) for typesize in typesizes]
+    return min(
+        candidates, key=lambda one: sum(len(one.compress(part)) for part in samples) + _PRICES[one.shuffle] * raw
+    )
 
 
 def decode_frame(data: memoryview, crc: int, out: Array) -> None:

@@ -126,35 +126,38 @@ class Shard:
             data = np.empty(length, np.uint8).data
             return self.folder.fetch(self._file, start, data, lambda: parse(bytes(data)))
 
-    def _page(self, page: index.Page) -> Array:
-        def load() -> tuple[Array, int]:
+    def _page(self, page: index.Page) -> tuple[memoryview, Array]:
+        """Return where each of a page's chunks starts, and a row for each."""
+
+        def load() -> tuple[tuple[memoryview, Array], int]:
             start = self.entry.index.header_size + page.offset
             if start < len(self._index):
                 with checking(self.folder, self.index_name):
-                    rows = index.decode_page(self._index[start : start + page.length], page)
+                    fields = index.decode_page(self._index[start : start + page.length], page)
             else:
-                rows = self._from_index(start, page.length, lambda data: index.decode_page(data, page))
-            return rows, rows.nbytes + 512
+                fields = self._from_index(start, page.length, lambda data: index.decode_page(data, page))
+            return (fields[Chunk._fields.index("start")].data, fields.T), fields.nbytes + 512
 
         return self._cache.get((self._file, page), load)
 
-    def wants(self, number: int, start: int, out: Array) -> Iterator[tuple[str, Want]]:
-        """Yield the chunks that fill `out` with an array's bytes from `start` on, each with its file."""
-        array, done = self.header.arrays[number], 0
-        while done < len(out):
-            found = done
-            page = bisect_right(self._page_starts[number], start + done) - 1
-            rows = self._page(array.pages[page]) if page >= 0 else np.zeros((len(Chunk._fields), 0), np.int64)
-            first, last = rows[3].searchsorted((start + done, start + len(out) - 1), "right").tolist()
-            for chunk in map(Chunk._make, rows[:, max(first - 1, 0) : last].T.tolist()):
-                begin = start + done - chunk.start
-                if not 0 <= begin < chunk.size <= (array.padded or chunk.size):
-                    break
-                size = min(chunk.size - begin, len(out) - done)
-                yield array.file, Want(chunk, array.padded or chunk.size, begin, out[done : done + size])
-                done += size
+    def wants(self, number: int, start: int, out: Array) -> list[tuple[str, Want]]:
+        """Return the chunks that fill `out` with an array's bytes from `start` on, each with its file."""
+        array, done, total, wants = self.header.arrays[number], 0, len(out), []
+        while done < total:
+            found, page = done, bisect_right(self._page_starts[number], start + done) - 1
+            if page >= 0:
+                starts, rows = self._page(array.pages[page])
+                first, last = bisect_right(starts, start + done), bisect_right(starts, start + total - 1)
+                for chunk in map(Chunk._make, rows[max(first - 1, 0) : last].tolist()):
+                    begin, decoded = start + done - chunk.start, array.padded or chunk.size
+                    if not 0 <= begin < chunk.size <= decoded:
+                        break
+                    size = min(chunk.size - begin, total - done)
+                    wants.append((array.file, Want(chunk, decoded, begin, out[done : done + size])))
+                    done += size
             if done == found:
                 raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
+        return wants
 
     def reads(self, wants: Iterable[tuple[str, Want]]) -> list[Read]:
         """Merge adjacent chunks into requests."""

@@ -103,7 +103,7 @@ def _ragged_grid(column: Column, block: int, itemsize: int) -> tuple[_Grid, Arra
     sizes = np.diff(bounds)
     typical = len(column.data) / max(1, int(np.count_nonzero(sizes)))
     # Half a chunk of padding for each block is decoded in vain, so large blocks get several chunks.
-    wanted = min(typical * 1.25, max(32 * KIB, typical / 4), CHUNK_BYTES)
+    wanted = min(typical * 1.25, max(192 * KIB, typical / 4), CHUNK_BYTES)
     size = max(1, math.ceil(max(wanted, 256) / column.itemsize)) * column.itemsize
     ranges = [
         (start, min(start + size, stop))

@@ -6,7 +6,7 @@ that is a fifth off, and a model would learn that. Drawn evenly, each label gets
 
 import numpy as np
 
-from ..permute import _mix, derive_key
+from ..permute import mix, derive_key
 from ..values import Array
 
 
@@ -22,7 +22,7 @@ def spread_at(places: Array, count: int, key: int) -> Array:
     low, size = np.zeros(len(places), np.int64), np.full(len(places), count)
     for level in range((count - 1).bit_length()):
         pairs, lower = places >> 1, (size + 1) >> 1
-        coins = _mix((low + pairs).view(np.uint64) + np.uint64(derive_key(key, level))).view(np.int64) >> 63
+        coins = mix((low + pairs).view(np.uint64) + np.uint64(derive_key(key, level))).view(np.int64) >> 63
         upper = ((places ^ coins) & 1) * (pairs < size - lower)  # an unpaired place goes to the larger half
         low += upper * lower
         places, size = pairs, lower - upper * (size & 1)

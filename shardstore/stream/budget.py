@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..files import Folder
 from ..plan.blocks import Blocks
 from ..sizes import KIB, MIB
 from ..store.view import GROUP_BYTES, View
@@ -17,7 +18,9 @@ _THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed be
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _PLACE_BYTES = 9  # of a sample in a window's permutation
 _OBJECT_BYTES = 400  # of one Python value with its tensor
-_REQUEST_BYTES = 3 * MIB  # what a remote request under way can hold
+_REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
+_STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
+_SHARD_BYTES = 2048  # the plan's share of one shard
 _PIECE_BYTES = 512  # the bookkeeping to read one field of one block
 
 
@@ -37,7 +40,7 @@ class Budget:
     """A pass's depths of reading ahead."""
 
     memory: int
-    steps_per_load: int  # where there are no windows
+    steps_per_load: int  # 0 where there are windows
     loads_ahead: int
     batches_ahead: int  # 0: batches are cut when they are asked for
     requests: int  # under way at once, for remote stores
@@ -63,6 +66,10 @@ class _Sizes:
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
         self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered
+        self.mean = self.of(len(view)) / max(1, len(view))
+        self.blocks = [entry.block for entry in entries] or [1]
+        blocks = (size for e in entries for size in (e.block_bytes, *(size for _, size in e.large_blocks)))
+        self.largest_block = max(blocks, default=0)
 
     def of(self, samples: int) -> int:
         total, left = self.overhead * samples, samples
@@ -73,41 +80,64 @@ class _Sizes:
         return total
 
 
+class _Load(NamedTuple):
+    """What is read at once."""
+
+    nbytes: int
+    samples: int
+    steps: int = 0  # 0 for a window
+
+
+def _window(blocks: Blocks, window: int, sizes: _Sizes) -> _Load:
+    heaviest, lightest = blocks.extremes()
+    held = min(blocks.samples, math.ceil((window + heaviest) / lightest))
+    return _Load(min(window + heaviest + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
+
+
+def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> _Load:
+    """Choose how many steps to read together. `room` is worth using where each read has a high price."""
+    mean, block = max(1.0, sizes.mean), max(sizes.blocks)
+    typical = max(1.0, min(samples, batch / mean))
+    steps = math.ceil(_READ_BLOCKS * block / typical) if block > 1 else int(MIB / mean / typical)
+    steps = max(1, min(max(steps, int(room / mean / typical)), math.ceil(len(view) / typical)))
+    while steps > 1 and min(steps * batch, sizes.of(steps * samples)) > _STRETCH_BYTES:
+        steps //= 2
+    held = min(len(view), steps * samples)
+    return _Load(min(steps * batch, sizes.of(held)), held, steps)
+
+
+def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load, samples: int, batch: int) -> int:
+    """Return what a pass holds besides one load."""
+    pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
+    total = demand.plan_bytes + pieces * sizes.columns * _PIECE_BYTES + _SHARD_BYTES * len(sizes.blocks)
+    if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
+        picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
+        total += load.nbytes + picked_from * (max(sizes.blocks) > 1)
+    cut = 0 if load.steps == 1 else 1 if demand.single else 2  # a batch that spans two loads is joined from parts
+    rearranged = not sizes.uniform or (sizes.ragged and not demand.single)
+    total += batch * (cut + 2 * rearranged + demand.copies)
+    return total + _OBJECT_BYTES * sizes.nodes * samples * (demand.objects or not sizes.uniform)
+
+
 def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, memory: int | None) -> Budget:
     """Return the depths that fit `memory`. `blocks` are those of a shuffled view."""
-    entries, count = view.catalog.entries, len(view)
     sizes = _Sizes(view, blocks.repeats if blocks else not view.sorted().ascending)
-    samples = max(1, min(demand.batch_samples, count))
+    samples = max(1, min(demand.batch_samples, len(view)))
     batch = sizes.of(samples)
     if demand.batch_bytes is not None:
         batch = min(batch, demand.batch_bytes + 2 * sizes.overhead * samples)
-    block = max((entry.block for entry in entries), default=1)
+    request = _REQUEST_COPIES * (min(sizes.largest_block, Folder.request_bytes) if blocks else Folder.request_bytes)
+    request, requests = max(request, 256 * KIB), min(view.catalog.concurrency, 2)
+
+    def least_with(load: _Load) -> int:
+        return (
+            math.ceil((load.nbytes + _besides(view, sizes, demand, load, samples, batch) + requests * request) / MIB)
+            * MIB
+        )
+
     windowed = blocks is not None and not blocks.single
-    steps = 1
-    if blocks is not None and windowed:
-        heaviest, lightest = blocks.extremes()
-        held = min(count, math.ceil((window + heaviest) / lightest))
-        load = min(window + heaviest + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held)
-    else:
-        wanted = _READ_BLOCKS * block if block > 1 else MIB * count // max(1, sizes.of(count))
-        if not view.ascending:  # a read may touch every block, so there should be few of them
-            wanted = max(wanted, min(window, DEFAULT_MEMORY // 8) * count // max(1, sizes.of(count)))
-        typical = samples if demand.batch_bytes is None else batch * count // max(1, sizes.of(count))
-        steps = max(1, min(wanted, count) // max(1, min(typical, samples)))
-        held = min(count, steps * samples)
-        load = min(steps * batch, sizes.of(held))
-    direct = not windowed and steps == 1
-    reading = min(held, held // min((entry.block for entry in entries), default=1) + 2, max(64, load // (4 * KIB)))
-    fixed = demand.plan_bytes + reading * sizes.columns * _PIECE_BYTES + 2048 * len(entries)
-    if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
-        largest_block = max(max([entry.block_bytes, *(size for _, size in entry.large_blocks)]) for entry in entries)
-        fixed += load + (min(GROUP_BYTES + largest_block, sum(entry.bytes for entry in entries)) if block > 1 else 0)
-    copied = not sizes.uniform or (sizes.ragged and not demand.single)  # on its way from columns to a batch
-    fixed += batch * ((0 if direct else 2 - demand.single) + 2 * copied + demand.copies)
-    if demand.objects or not sizes.uniform:
-        fixed += _OBJECT_BYTES * sizes.nodes * samples
-    requests = min(view.catalog.concurrency, 2)
-    least = -(-(fixed + load + requests * _REQUEST_BYTES) // MIB) * MIB
+    load = _window(blocks, window, sizes) if blocks and windowed else _stretch(view, sizes, samples, batch, 0)
+    least = least_with(load)
     if memory is not None and memory < least:
         advice = "lower batch_size" + (" or shuffle_window" if windowed else "")
         raise ValueError(
@@ -115,11 +145,15 @@ def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, 
             f'{least // MIB}MiB ({least} bytes). Pass memory="{least // MIB}MiB" or more, or {advice}.'
         )
     memory = max(DEFAULT_MEMORY, least) if memory is None else memory
-    spare = memory - least
-    loads = 1 + min(_LOADS_AHEAD - 1, spare // max(1, load))
-    spare -= (loads - 1) * load
-    more = min(view.catalog.concurrency - requests, spare // _REQUEST_BYTES)
-    spare -= more * _REQUEST_BYTES
-    threaded = not direct and not demand.single and batch >= _THREAD_WORTHY
+    # Fewer, larger reads pay where each waits for a server, or where a subset's order makes each touch every block.
+    if not windowed and (view.catalog.concurrency or not view.ascending):
+        larger = _stretch(view, sizes, samples, batch, memory // 8)
+        load = larger if least_with(larger) + larger.nbytes <= memory else load
+    spare = memory - least_with(load)
+    loads = 1 + min(_LOADS_AHEAD - 1, spare // max(1, load.nbytes))
+    spare -= (loads - 1) * load.nbytes
+    more = min(view.catalog.concurrency - requests, spare // request)
+    spare -= more * request
+    threaded = load.steps != 1 and not demand.single and batch >= _THREAD_WORTHY
     batches = 1 + min(_BATCHES_AHEAD - 1, spare // batch) if threaded else 0
-    return Budget(memory, steps, loads, batches, requests + more)
+    return Budget(memory, load.steps, loads, batches, requests + more)

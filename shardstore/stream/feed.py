@@ -43,7 +43,7 @@ def feed(
             loads = _windows(view, schedule, steps, crew)
         else:
             loads = _stretches(view, schedule, steps, budget.steps_per_load, crew)
-        direct = not schedule.order.windowed and budget.steps_per_load == 1
+        direct = budget.steps_per_load == 1
         loads = crew.ahead(loads, budget.loads_ahead, lent=not direct)
         portions = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, crew)
         yield from crew.ahead(portions, budget.batches_ahead, lent=False) if cutter and not direct else portions

@@ -1,11 +1,14 @@
 """A row of a table to a sample."""
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from ..errors import ShardstoreError
 from ..lru import Lru
 from ..sizes import MIB
 from ..values import Array
@@ -19,6 +22,33 @@ from .pool import unpack_leaves
 from .rebuild import Blueprint
 from .rows import Slab
 from .table import Samples, Table
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _explained(function: Callable[P, R]) -> Callable[P, R]:
+    """Checksums do not prove that a store makes sense, nor that the user's classes fit it."""
+
+    @wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RuntimeError,
+            struct.error,
+        ) as error:
+            raise ShardstoreError(
+                f"a stored sample cannot be rebuilt ({error!r:.200}). A class in classes= does not fit what was "
+                "stored, or the store was not written by shardstore."
+            ) from error
+
+    return run
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +75,7 @@ class Assembler:
         text = table.layout.form or "" if structure is None else table.columns[structure].value(row)[1].tobytes()
         return self._recipes.get(text, lambda: (self._compile(text), 20 * len(text)))
 
+    @_explained
     def _compile(self, text: str | bytes) -> Recipe:
         form = Form.parse(text)
         nodes = form.nodes if self.fields is None else select_fields(form.nodes, self.fields)
@@ -56,23 +87,28 @@ class Assembler:
             inside.update(nodes[number].children())
         return Recipe(nodes, form.columns, Blueprint(nodes, self.classes), pooled, frozenset(inside))
 
-    def arrays(self, table: Table, row: int, recipe: Recipe, copy: bool = False) -> Iterator[tuple[int, Array]]:
-        """Yield the number and the content of each leaf of one sample."""
-        pooled = {}
+    @_explained
+    def arrays(self, table: Table, row: int, recipe: Recipe, copy: bool = False) -> dict[int, Array]:
+        """Return the content of each leaf of one sample, by its node's number."""
+        pooled, arrays = {}, {}
         if table.layout.pool is not None:
             pool = table.columns[table.layout.pool].value(row)[1]
             pooled = dict(zip(recipe.pooled, unpack_leaves(pool, recipe.pooled.values())))
         for number in recipe.blueprint.inputs:
             shape, data = pooled.get(number) or table.columns[recipe.columns[number]].value(row)
-            yield number, as_array(recipe.nodes[number].meta, shape, data.copy() if copy or number in pooled else data)
+            arrays[number] = as_array(
+                recipe.nodes[number].meta, shape, data.copy() if copy or number in pooled else data
+            )
+        return arrays
 
+    @_explained
     def values(self, samples: Samples, row: int, *, tensors: bool = False, copy: bool = False) -> list[Any]:
         """Return the value of each node of one sample. Without `copy`, its arrays are views of the table."""
         table, row = samples.locate(row)
         recipe = self.recipe(table, row)
         leaves = [
             decode(recipe.nodes[number].meta, array, tensors and number not in recipe.foreign)
-            for number, array in self.arrays(table, row, recipe, copy)
+            for number, array in self.arrays(table, row, recipe, copy).items()
         ]
         return recipe.blueprint.build(leaves)
 
@@ -91,6 +127,7 @@ class Assembler:
         return [(self.recipe(table, rows[0]), np.array(rows) if len(groups) > 1 else None) for rows in groups.values()]
 
 
+@_explained
 def pooled_columns(table: Table, rows: Array, recipe: Recipe) -> dict[int, Column]:
     """Return a column for each pooled leaf of some rows that share a recipe."""
     if table.layout.pool is None:
@@ -114,5 +151,5 @@ def unpack_samples(samples: Samples) -> Iterator[Flat | Slab]:
         return
     for table, row in map(samples.locate, range(samples.count)):
         recipe = assembler.recipe(table, row)
-        arrays = dict(assembler.arrays(table, row, recipe))
+        arrays = assembler.arrays(table, row, recipe)
         yield Flat(recipe.nodes, [Leaf(recipe.nodes[n].meta, arrays[n].shape, arrays[n]) for n in recipe.columns])

@@ -90,7 +90,7 @@ def test_a_short_object_is_damage(web, keep):
     fill(web)
     file = next(web.path.glob("shards/*/x/c*"))
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * keep)])
-    with pytest.raises(shardstore.CorruptStoreError, match="x/c.0.0 is damaged"):
+    with pytest.raises(shardstore.CorruptStoreError, match=r"x/c\.0\.0 is damaged"):
         assert_epoch(open_at(web))
 
 
@@ -123,7 +123,7 @@ def test_writing_survives_faults(s3, fault):
 
 def test_a_failed_commit_leaves_no_store(s3):
     s3.front.fault = lambda request: 500 if request.method == "PUT" and "manifest" in request.path else None
-    with pytest.raises(shardstore.ShardstoreError, match="manifest.json"):
+    with pytest.raises(shardstore.ShardstoreError, match=r"manifest\.json"):
         fill(s3)
     with pytest.raises(FileNotFoundError):
         open_at(s3)
