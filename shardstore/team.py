@@ -88,8 +88,9 @@ class Team:
         if tensor.layout == torch.strided:
             self._in_place(tensor, send)
         elif self.place.world > 1:  # a sparse tensor's size in bytes may differ between the ranks
+            mine: Any = None if self.place.rank else tensor.detach().cpu()
             with torch.no_grad():
-                tensor.copy_(self.exchange(None if self.place.rank else tensor.detach().cpu())[0])
+                tensor.copy_(self.exchange(mine)[0])
 
     def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
         if self.place.world > 1 and tensor.numel():

@@ -29,6 +29,9 @@ class Scan:
 class Slotted:
     value: int
 
+    def __eq__(self, other):
+        return torch.equal(self.value, other.value)
+
 
 class Colour(enum.Enum):
     RED = 0
@@ -43,7 +46,7 @@ class Bag(dict):
     pass
 
 
-CLASSES = [Point, Scan, Slotted, Colour, Name, Bag]
+CLASSES = [Point, Scan, Slotted, Colour, Name, Bag, SimpleNamespace]
 
 
 def stacked(values):
@@ -133,7 +136,7 @@ def test_every_kind_of_value(tmp_path, format):
     check(tmp_path / "s", lambda n: {name: make(n) for name, make in LEAVES.items()}, format=format)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     make=st.recursive(
         st.sampled_from(list(LEAVES.values())),

@@ -1,5 +1,6 @@
 """FullBatch and gather on real ranks. Each launch runs many scenes, and the tests look at what they returned."""
 
+import os
 import pickle
 import shutil
 from collections import namedtuple
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import shardstore
 from shardstore import FullBatch, ShardDataset, gather
+from shardstore.ranks import decode_threads
 from tests import launch
 from tests.stores import numbered, write
 from tools.workloads import force_field, force_field_loss
@@ -170,6 +172,7 @@ def _on_four_ranks(rank, folder):
         "pair": _fit(folder / ("batches7" if rank % 2 else "batches2"), mine),
         "workers": gather(lambda batch: batch["id"] * 0 + rank, data, group=mine).unique().tolist(),
         "ids": gather(lambda batch: batch["id"], data, group=mine).tolist(),
+        "threads": decode_threads(),
         "outsider": _failure(lambda: gather(len, data, group=groups[1 - rank % 2])),
     }
     (folder / f"seen{rank}").write_bytes(pickle.dumps(seen))
@@ -192,4 +195,5 @@ def test_four_ranks_and_their_pairs_under_torch_multiprocessing(folder):
     for rank, seen in enumerate(ranks):
         assert seen["workers"] == [rank % 2, rank % 2 + 2]
         assert seen["ids"] == list(range(problems.ROWS))
+        assert seen["threads"] <= max(1, os.cpu_count() // 4)
         assert "not a member" in seen["outsider"]

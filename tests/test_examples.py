@@ -1,0 +1,93 @@
+"""Each example runs as a user would run it, and prints figures that show its problem solved."""
+
+import re
+import sys
+from itertools import pairwise
+
+import pytest
+
+from tests import launch
+
+# Every process that the demo starts imports this first, and then lacks what a base install lacks.
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 zstandard lightning pytest".split()))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, *arguments, **env):
+        """Return a function that finds the numbers, marked "#", in each line of output that fits a pattern."""
+        scratch = tmp_path / "scratch"
+        scratch.mkdir()
+        env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
+        out = launch.python(launch.ROOT / "examples" / name, *arguments, env=env, cwd=scratch, timeout=280).stdout
+        assert [path for path in scratch.iterdir() if not path.name.startswith("torch_geometric.")] == []
+
+        def figures(pattern):
+            matches = re.finditer(pattern.replace("#", r"(\d[\d,.]*|nan)"), out)
+            found = [[float(number.replace(",", "")) for number in match.groups()] for match in matches]
+            assert found, f"{pattern!r} is not in:\n{out}"
+            return found
+
+        return figures
+
+    return run
+
+
+def test_demo(run, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_EXTRAS)
+    figures = run("demo.py", "--batches=5", "--steps=2", PYTHONPATH=f"{tmp_path}:{launch.ROOT}")
+    losses = [loss for [loss] in figures(r"step \d: loss #")]
+    assert len(losses) == 3
+    assert all(later < earlier for earlier, later in pairwise(losses))
+    assert figures("data: # MB") == [[80]]
+    assert [rank for rank, peak in figures("rank # peak memory: # MB") if peak > 0] == [0, 1]
+
+
+def test_graphs_lightning(run):
+    figures = run("graphs_lightning.py")
+    ranks = figures("# MB streaming, # MB with all")
+    assert len(ranks) == 2
+    assert all(in_ram > streaming + 100 for streaming, in_ram in ranks)
+    assert figures("mean loss: # ")[0][0] < 0.5
+
+
+def test_volumes_cnn(run):
+    figures = run("volumes_cnn.py", "--two-devices")
+    [[store]] = figures("training store: # MB")
+    reads, last_sizes = zip(*figures(r"read # MB for batches of \[2, 2, 2, 2, \d, #\]"))
+    assert len(reads) == 2
+    assert 1 in last_sizes
+    if sys.platform == "linux":
+        assert all(0.4 * store < read < 0.6 * store for read in reads)
+    [[volumes, gathered, alone]] = figures("AUC of # volumes: # through gather, # in a single process")
+    assert volumes == 15
+    assert gathered == alone > 0.6
+
+
+def test_graphs_dgl(run):
+    figures = run("graphs_dgl.py")
+    fixed, limited = figures("largest step # nodes and # MB; .* mean loss #")
+    assert limited[0] <= 2000 < fixed[0]
+    assert limited[1] < 0.7 * fixed[1]
+    assert max(fixed[2], limited[2]) < 0.5
+
+
+def test_force_field(run):
+    figures = run("force_field.py")
+    few, _, many = figures(r"batches \(# MB\): peak memory # MB")
+    assert many[1] - few[1] < (many[0] - few[0]) / 4
+    [goal] = figures("goal: energy RMSE #, force RMSE #")
+    fits = figures("checkpoint: energy RMSE #, force RMSE #")
+    assert len(fits) == 2
+    assert all(reached <= wanted for fit in fits for reached, wanted in zip(fit, goal))
+
+
+def test_tall_table(run):
+    figures = run("tall_table.py")
+    [[loss, rows]] = figures(r"ShardDataset: [\d,]+ rows/s; loss # after # rows")
+    assert rows == 4_000_000
+    assert loss < 0.01
+    figures("DataLoader: # rows/s")
