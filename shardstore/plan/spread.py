@@ -6,7 +6,7 @@ that is a fifth off, and a model would learn that. Drawn evenly, each label gets
 
 import numpy as np
 
-from ..permute import mix, derive_key
+from ..permute import derive_key, mix
 from ..values import Array
 
 
