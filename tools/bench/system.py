@@ -1,5 +1,7 @@
 """What Linux says of this machine, this process and the page cache."""
 
+import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -62,8 +64,19 @@ def warm(*folders: Path) -> None:
                 pass
 
 
+def _release_mapped_pages(*folders: Path) -> None:
+    """Let go of the pages of these files that this process has mapped, as litdata does: they would stay cached."""
+    prefixes = tuple(f"{folder.resolve()}/" for folder in folders)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, *_, name = line.split(maxsplit=5)
+        if name.startswith(prefixes):
+            start, stop = (int(address, 16) for address in addresses.split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
 def evict(*folders: Path) -> None:
-    """Drop files from the page cache. Pages that a process has mapped stay."""
+    """Drop files from the page cache."""
+    _release_mapped_pages(*folders)
     for path in _files(*folders):
         with path.open("rb") as file:
             os.fsync(file.fileno())  # dirty pages would stay too

@@ -37,7 +37,9 @@ class Lance(Peer):
     def write(self, files: list[Path], folder: Path) -> None:
         batches = map(self._record_batch, files)
         first = next(batches)
-        lance.write_dataset(chain([first], batches), str(folder), schema=first.schema)
+        # Version 2.2 stores a page that holds one large value as a constant: uncompressed, and cached in RAM.
+        version = "2.1" if self.workload in ("fingerprints", "volumes") else None
+        lance.write_dataset(chain([first], batches), str(folder), schema=first.schema, data_storage_version=version)
 
     def _record_batch(self, path: Path) -> pa.RecordBatch:
         samples, metadata = list(self.samples(path)), None

@@ -1,17 +1,20 @@
 """Shuffled epochs: shardstore beside the baselines, the floor and the peers."""
 
-from ..figures import Column, megabytes, table
+from ..figures import Column, median, megabytes, table
 from ..process import Process
 from ..roster import FLOOR, PER_ROW, ROSTER
 from ..run import Contest, Results, Run
 
 WORKLOADS = tuple(ROSTER)
+_SLOW = 5  # seconds for a later epoch. Repeating such peers would take most of the run.
 
 
 def measure(run: Run, workload: str) -> Results:
     entries = {entry.name: entry for entry in run.present(ROSTER[workload])}
 
     def turn(name: str, process: Process) -> dict[str, float]:
+        if entries[name].kind == "peer" and median(contest.results[name], "later") > _SLOW:
+            return {}
         return process.call("pace", 2) if name == PER_ROW.name else process.call("turn", not entries[name].in_ram)
 
     with Contest(run.rounds) as contest:
@@ -59,6 +62,7 @@ def details(results: dict[str, Results]) -> str:
 - Peak RSS includes the interpreter, its imports and mapped files, but no worker processes. Disk use is after reading.
 - A timed epoch reads one value from each page. Content is compared in another epoch, in full and in any order.
 - The per-row DataLoader is extrapolated from three batches. Loading into RAM is not timed.
+- A peer that needs more than {_SLOW} s for a later epoch takes no more turns, so it may have no spread.
 - The floor only decompresses shardstore's chunks, from RAM into one reused buffer for each core.
 - Peers yield flat dicts of arrays, and batch graphs with hand-written numpy unless marked as stock. zarr-python has
   its default codec, TensorStore has Blosc with LZ4, and the other peers have zstd."""
