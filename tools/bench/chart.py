@@ -59,5 +59,5 @@ def draw(epochs: dict[str, Results], path: Path) -> None:
         figure.suptitle("Seconds for a shuffled epoch, warm cache: median and range (shorter is better)")
         keys = [Patch(color=colour, label=name) for name, colour in _COLOURS.items()]
         keys.append(Patch(color="none", label="* shuffles only blocks or shards"))
-        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, columnspacing=1)
+        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=8)
         figure.savefig(path, metadata={"Date": None})
