@@ -32,7 +32,7 @@ def choose_sources(
             except ShardstoreError as obstacle:  # the arguments may be swapped
                 raise SourceError(f"{error}\nAlso, {obstacle}") from None
         raise
-    return without_own_stores(sources, [Skipped(*one) for one in clutter], named, storage_options)
+    return without_own_stores(sources, clutter, named, storage_options)
 
 
 def without_own_stores(

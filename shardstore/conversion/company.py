@@ -34,6 +34,7 @@ def company(distributed: bool) -> Iterator[Company]:
         yield Company()
         return
     import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
 
     from ..ranks import find_place, group_place, local_ranks
     from ..team import Team
@@ -44,9 +45,9 @@ def company(distributed: bool) -> Iterator[Company]:
     if group_place() is None:
         # Under a prefix of its own: torchrun's store outlives the group, and a group that the script starts later
         # would find this one's addresses in it.
-        store, rank, world = next(dist.rendezvous("env://"))
+        store, rank, world = next(rendezvous("env://"))
         prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_CALLS)}"
-        store = dist.PrefixStore(prefix, store)
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", timeout=_PATIENCE, store=store, rank=rank, world_size=world)
         group = None
     else:

@@ -47,7 +47,7 @@ class Comparison:
         """Yield a line for each source that the store does not hold exactly."""
         known = Known(list(self._places))
         found, clutter = find_sources(sources, self._arguments[2], exclude=self._view.catalog.name)
-        found, self.left_out = without_own_stores(found, [Skipped(*one) for one in clutter], set(), self._arguments[2])
+        found, self.left_out = without_own_stores(found, clutter, set(), self._arguments[2])
         for source in found:
             taken = known.find_original(source)
             if taken is None:

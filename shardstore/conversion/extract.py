@@ -7,14 +7,14 @@ from typing import Any
 
 from ..errors import CorruptStoreError, NoStoreError, SourceError
 from ..sources.find import Source
+from ..sources.job import Skipped
 from ..sources.read import read_objects
 from ..sources.split import fitting_splits, items, select
 from ..store.reader import open, view_of
-from ..store.records import SPLITS, Skipped
+from ..store.records import SPLITS
 from ..tree.assemble import unpack_samples
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
-from ..tree.rebuild import materialize
 from ..tree.rows import Slab, split_rows
 
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
@@ -70,15 +70,15 @@ class Extraction:
         return read_objects(
             source,
             trust=self.trust,
+            real=self.transform is not None,
             piecewise=self.split == "rows" and self.transform is None,
             storage_options=self.storage_options,
-            on_skip=lambda skipped: notes.skipped.append(Skipped(*skipped)),
+            on_skip=notes.skipped.append,
         )
 
     def _split(self, held: list[Any], notes: Notes) -> Iterator[Flat | Slab]:
         """The object comes in a list, so that it is gone as soon as the next form of it exists."""
         if self.transform is not None:
-            held.append(materialize(held.pop()))
             try:
                 held.append(self.transform(held.pop()))
             except Exception as error:

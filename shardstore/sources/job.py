@@ -13,6 +13,9 @@ class Skipped(NamedTuple):
     source: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.source}: {self.reason}"
+
 
 @dataclass
 class Survey:

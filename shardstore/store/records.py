@@ -6,20 +6,11 @@ from typing import Any, NamedTuple
 from ..files import Folder
 from ..formats.index import natural, parse_json
 from ..formats.read import checking
+from ..sources.job import Skipped as Skipped
 from ..tree.nodes import compact_json
 from .manifest import FileRef
 
 SPLITS = (None, "items", "rows")
-
-
-class Skipped(NamedTuple):
-    """A file that is not in the store, and why."""
-
-    source: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.source}: {self.reason}"
 
 
 class Taken(NamedTuple):

@@ -27,6 +27,21 @@ def test_transform_comes_before_fields_and_split(sources, dest):
     assert list(store) == [{"twice": 2 * row} for row in rows_of(range(6))]
 
 
+class Reading:
+    def __init__(self, value):
+        self.value = value
+
+    def doubled(self):
+        return 2 * self.value
+
+
+def test_with_trust_a_transform_gets_objects_of_their_own_class(tmp_path, dest):
+    source = dump(tmp_path / "a.pkl", Reading(4))
+    with pytest.raises(SourceError, match="doubled"):
+        convert(source, dest, transform=lambda reading: reading.doubled())
+    assert list(convert(source, dest, transform=lambda reading: reading.doubled(), trust=True)) == [8]
+
+
 def test_a_failing_transform_is_named_with_its_source_and_line(sources, dest):
     with pytest.raises(SourceError, match=r"batch_0.pkl: the transform raised KeyError: 'z' \(line \d+ of .*test_conv"):
         convert(sources, dest, transform=lambda value: value["z"])

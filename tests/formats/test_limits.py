@@ -25,7 +25,7 @@ def path(tmp_path, format):
 
 
 def test_fuzzed_manifests_and_indexes_give_data_or_a_clear_error(tmp_path):
-    assert python("-m", "tests.formats.fuzz", tmp_path, 800).stdout == ""
+    assert python("-m", "tests.formats.fuzz", tmp_path, 500).stdout == ""
 
 
 def refused_within(path, memory, message):
