@@ -16,7 +16,7 @@ demo: .venv/base
 	$(BIN)/python examples/demo.py
 
 bench: .venv/dev
-	$(BIN)/python -m tools.bench_table
+	$(BIN)/python -m tools.bench
 
 # torch goes in first, so that no other package chooses its version.
 .venv/base: pyproject.toml

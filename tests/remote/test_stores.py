@@ -94,10 +94,10 @@ def test_a_short_object_is_damage(web, keep):
         assert_epoch(open_at(web))
 
 
-def test_a_server_that_ignores_ranges_still_gives_right_data(place):
-    fill(place)
-    place.front.fault = lambda request: "whole"
-    store = open_at(place)
+def test_a_server_that_ignores_ranges_still_gives_right_data(web):
+    fill(web)
+    web.front.fault = lambda request: "whole"
+    store = open_at(web)
     assert [int(store[i]["id"]) for i in (0, 1500, COUNT - 1)] == [0, 1500, COUNT - 1]
     assert_epoch(store)
 
@@ -164,10 +164,10 @@ def test_overwriting_touches_no_neighbour(s3):
     s3.fs.pipe_file(neighbour, b"mine")
     fill(s3)
     s3.fs.pipe_file(f"{s3.url}/notes.txt", b"mine")
-    before = s3.fs.ls(f"{s3.url}/shards")
+    before = s3.fs.find(f"{s3.url}/shards")
     fill(s3, first=7, overwrite=True)
     assert_epoch(open_at(s3), first=7)
-    assert not set(before) & set(s3.fs.ls(f"{s3.url}/shards"))
+    assert not set(before) & set(s3.fs.find(f"{s3.url}/shards"))
     assert s3.fs.cat_file(neighbour) == s3.fs.cat_file(f"{s3.url}/notes.txt") == b"mine"
 
 

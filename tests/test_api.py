@@ -1,0 +1,75 @@
+"""The public names, signatures and flags. Programs rely on them for good: add to them, and change nothing."""
+
+import inspect
+import operator
+
+import pytest
+
+import shardstore
+from shardstore.cli.parser import make_parser
+
+SIGNATURES = {
+    "convert": "(sources, dest, *, split=None, fields=None, transform=None, format='zarr', codec=None, "
+    "shard_size='128MiB', append=False, overwrite=False, on_error='raise', trust=False, workers=None, "
+    "distributed=False, progress=None, storage_options=None)",
+    "Writer": "(dest, *, format='zarr', codec=None, shard_size='128MiB', append=False, overwrite=False, "
+    "storage_options=None)",
+    "Writer.add": "(self, sample)",
+    "Writer.add_rows": "(self, tree)",
+    "open": "(url, *, fields=None, classes=(), cache_dir=None, cache_size=None, storage_options=None)",
+    "Store.subset": "(self, indices)",
+    "Store.random_split": "(self, lengths, seed=0)",
+    "Store.verify": "(self)",
+    "ShardDataset": "(store_or_url, *, batch_size=None, batch_limit=None, shuffle=False, seed=0, "
+    "shuffle_window='64MiB', tail='even', memory=None, transform=None, collate=None, num_workers=0, device=None, "
+    "rank=None, world_size=None)",
+    "ShardDataset.set_epoch": "(self, epoch)",
+    "ShardDataset.state_dict": "(self)",
+    "ShardDataset.load_state_dict": "(self, state)",
+    "FullBatch": "(model, loss_fn, dataset, *, reduction, count=None, penalty=None, group=None)",
+    "FullBatch.closure": "(self)",
+    "FullBatch.evaluate": "(self)",
+    "FullBatch.minimize": "(self, max_iter=1000, until=None)",
+    "gather": "(fn, dataset, *, group=None)",
+    "Record.to": "(self, *args, **kwargs)",
+}
+ATTRIBUTES = [
+    "Store.schema",
+    "Store.skipped",
+    "ShardDataset.num_samples",
+    "ShardDataset.sampler",
+    "ShardDataset.batch_sampler",
+]
+ERRORS = ["ShardstoreError", "SourceError", "CorruptStoreError"]
+FLAGS = {
+    "convert": "sources dest --split --fields --format --codec --shard-size --append --overwrite --on-error --workers "
+    "--distributed --progress --no-progress --transform --trust --storage-options",
+    "info": "store --json --storage-options",
+    "peek": "source --storage-options",
+    "verify": "store --against --transform --trust --storage-options",
+    "bench": "store --batch-size --shuffle --no-shuffle --memory --seconds --storage-options",
+}
+
+
+def test_exactly_these_names_are_public():
+    names = set(shardstore.__all__)
+    for name in shardstore.__all__:
+        if isinstance(value := getattr(shardstore, name), type):
+            names |= {f"{name}.{member}" for member in vars(value) if not member.startswith("_")}
+    assert names == {*SIGNATURES, *ATTRIBUTES, *ERRORS, "Store", "Record"}
+    assert all(issubclass(getattr(shardstore, name), shardstore.ShardstoreError) for name in ERRORS)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(operator.attrgetter(name)(shardstore)).parameters.values()
+    assert str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])) == SIGNATURES[name]
+
+
+def test_commands_and_flags():
+    commands = next(action for action in make_parser()._actions if action.dest == "command").choices
+    found = {
+        name: {flag for action in parser._actions for flag in action.option_strings or [action.dest]} - {"-h", "--help"}
+        for name, parser in commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
