@@ -23,7 +23,8 @@ def run(tmp_path):
         scratch.mkdir()
         env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
         out = launch.python(launch.ROOT / "examples" / name, *arguments, env=env, cwd=scratch, timeout=280).stdout
-        assert [path for path in scratch.iterdir() if not path.name.startswith("torch_geometric.")] == []
+        left = [path.name for path in scratch.rglob("*") if path.is_file()]
+        assert [name for name in left if not name.startswith("torch_geometric.")] == []  # PyG keeps generated code
 
         def figures(pattern):
             matches = re.finditer(pattern.replace("#", r"(\d[\d,.]*|nan)"), out)
