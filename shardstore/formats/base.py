@@ -77,7 +77,7 @@ class Format(Protocol):
     def write(self, output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
         """Store each column and then, if any is ragged, the extents. No chunk spans two blocks of samples."""
 
-    def decode(self, data: memoryview, chunk: Chunk, out: Array) -> None:
+    def decode(self, data: Array, chunk: Chunk, out: Array) -> None:
         """Check a chunk, then decode it to fill `out` exactly. A ValueError says what is wrong."""
 
 

@@ -47,11 +47,11 @@ def choose_settings(codec: Codec, typesizes: Sequence[int], samples: Sequence[Ar
     )
 
 
-def decode_frame(data: memoryview, crc: int, out: Array) -> None:
+def decode_frame(data: Array, crc: int, out: Array) -> None:
     """Decode a frame that is followed by its checksum. Blosc trusts its input, so everything is checked first."""
-    if len(data) < 20 or crc32c(data[:-4]) != crc or int.from_bytes(data[-4:], "little") != crc:
+    if len(data) < 20 or crc32c(data[:-4]) != crc or struct.unpack_from("<I", data.data, len(data) - 4) != (crc,):
         raise ValueError("a chunk fails its checksum")
-    if struct.unpack_from("<I4xI", data, 4) != (len(out), len(data) - 4):
+    if struct.unpack_from("<I4xI", data.data, 4) != (len(out), len(data) - 4):
         raise ValueError("a chunk has the wrong size")
     try:
         blosc.decompress(data[:-4], out)

@@ -77,14 +77,14 @@ class Read(NamedTuple):
     def run(self) -> None:
         first, last = self.wants[0].chunk, self.wants[-1].chunk
         file = StoredFile(self.shard.entry.name + self.file, *self.shard.header.files[self.file])
-        data = _buffer("stored", last.offset + last.length - first.offset).data
+        data = _buffer("stored", last.offset + last.length - first.offset)
         try:
-            self.shard.folder.fetch(file, first.offset, data, lambda: self._decode(data, first.offset))
+            self.shard.folder.fetch(file, first.offset, data.data, lambda: self._decode(data, first.offset))
         except Exception:
             with checking(self.shard.folder, file.name):  # only now, as entering it costs time
                 raise
 
-    def _decode(self, data: memoryview, offset: int) -> None:
+    def _decode(self, data: Array, offset: int) -> None:
         decode = self.shard.decode
         for chunk, decoded, begin, out in self.wants:
             stored = data[chunk.offset - offset : chunk.offset - offset + chunk.length]

@@ -62,11 +62,11 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     return arrays
 
 
-def decode(data: memoryview, chunk: Chunk, out: Array) -> None:
+def decode(data: Array, chunk: Chunk, out: Array) -> None:
     if crc32c(data) != chunk.crc:
         raise ValueError("a chunk fails its checksum")
     try:
-        raw = zlib.decompressobj(-15).decompress(data[chunk.skip :], len(out))
+        raw = zlib.decompressobj(-15).decompress(data.data[chunk.skip :], len(out))
     except zlib.error as error:
         raise ValueError("a chunk does not decompress") from error
     if len(raw) != len(out):

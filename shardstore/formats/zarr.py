@@ -60,7 +60,7 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     return arrays
 
 
-def decode(data: memoryview, chunk: Chunk, out: Array) -> None:
+def decode(data: Array, chunk: Chunk, out: Array) -> None:
     decode_frame(data, chunk.crc, out)
 
 

@@ -186,6 +186,9 @@ class _Search:
     def descend(self, folder: _Entry) -> None:
         children = self.place.children(folder)
         kind = self.kind_of(children)
+        if kind == "unfinished":
+            self.skipped[folder.path] = "an unfinished store"
+            return
         if kind != "folder":
             files = sorted(self.files_under(children))
             digest = hashlib.sha256(ascii([(e.path[len(folder.path) :], e.stamp) for e in files]).encode()).hexdigest()
@@ -202,6 +205,13 @@ class _Search:
         manifest = files.get("manifest.json")
         if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, MAX_METADATA)):
             return "store"
+        for child in children:
+            if (child.base, child.kind) == ("unfinished", "folder"):
+                marks = [
+                    entry for entry in self.place.children(child) if (entry.base, entry.kind) == ("README", "file")
+                ]
+                if marks and self.place.head(marks[0].path, PROBE).startswith(b"A conversion is under way"):
+                    return "unfinished"
         return "folder" if _ZARR_MARKS.isdisjoint(files) else "zarr"
 
     def files_under(self, entries: list[_Entry]) -> Iterator[_Entry]:

@@ -8,6 +8,7 @@ import threading
 import fsspec
 import pytest
 
+import shardstore
 from shardstore.errors import SourceError
 from shardstore.sources.find import find_sources
 
@@ -127,3 +128,12 @@ def test_credentials_stay_out_of_names_and_errors(tmp_path):
             assert "secret" not in str(caught.value)
         finally:
             server.shutdown()
+
+
+def test_an_unfinished_store_among_the_sources_is_not_data(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(1))
+    with shardstore.Writer(tmp_path / "cut.store", shard_size=1) as writer:
+        writer.add(1)
+        found = find_sources(tmp_path)
+    assert [source.name for source in found.sources] == [str(tmp_path / "a.pkl")]
+    assert [reason for _, reason in found.skipped] == ["an unfinished store"]
