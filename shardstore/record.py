@@ -58,6 +58,10 @@ class Record:
             "For methods and properties, pass the class: shardstore.open(url, classes=[...])."
         )
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A defaultdict can be copied only if its factory is callable.
+        raise TypeError(f"this Record stands in for {self.__origin__.name}. To call it, pass its class in classes=.")
+
     def __getitem__(self, key: Any) -> Any:
         return _contents(self)[key]
 

@@ -64,6 +64,18 @@ def _as_items(value: Any) -> Joined | None:
     return Joined(len(contents), contents.__getitem__) if type(contents) in (list, tuple) else None
 
 
+def _check_no_attributes(light: Any) -> None:
+    """A container of the user's class may have attributes, which no item would keep."""
+    contents = _contents(light)
+    if type(light) is Record and contents is not light:
+        mirrored = contents if type(contents) in MAPPINGS else ()  # as an attribute dict has them
+        if lost := [name for name, value in vars(light).items() if value is not contents and name not in mirrored]:
+            raise SourceError(
+                f'split="items" would lose its attributes {lost[:5]}. Put them into the items with transform=, or '
+                "drop them: transform=list (--transform builtins:list), or dict for a mapping."
+            )
+
+
 def _check_sharing(light: Any, joined: Joined) -> None:
     """What several items refer to is stored with each of them, and may be the whole of them again."""
     whole = weigh(light)
@@ -91,6 +103,7 @@ def items(obj: Any) -> Iterator[Any]:
             f'split="items" needs a list, a tuple, a dict or joined graphs, and this is {_what(lighten(obj))}. '
             'Use split="rows" for arrays and tables, transform= to reach a list inside it, or no split.'
         )
+    _check_no_attributes(lighten(obj))
     _check_sharing(obj, joined)
     return map(joined.get, range(joined.size))
 

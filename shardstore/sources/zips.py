@@ -28,6 +28,11 @@ class Zip:
             raise SourceError(
                 f"it is a zip or torch file that is truncated or damaged ({summary(error)}). {RESTORE}"
             ) from None
+        if min((info.header_offset for info in listing), default=0) > 4:  # zipfile sees only the last of several
+            raise SourceError(
+                "it holds several torch.save or np.savez results, or zips, one after another. Only one to a file "
+                "can be read: save each in a file of its own."
+            )
         files = [info for info in listing if not info.filename.endswith("/")]
         self.members: dict[str, zipfile.ZipInfo] = {info.filename: info for info in files}
         if len(self.members) != len(files):

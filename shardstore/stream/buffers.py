@@ -8,21 +8,25 @@ from collections import deque
 
 import numpy as np
 
-from ..sizes import KIB
+from ..sizes import KIB, MIB
 from ..values import Array
 
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
 _MAPPED_FROM = 256 * KIB
+_SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
 
 
 class BufferPool:
-    """Reuse spares the page faults of fresh memory. Idle buffers are kept only while all together fit `limit`."""
+    """Reuse spares the page faults of fresh memory.
+
+    Idle buffers are kept only while all together fit `limit`, and are little more than was once in use together.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._idle: list[mmap.mmap] = []
-        self._mapped = 0
-        self._returned: deque[mmap.mmap] = deque()
+        self._mapped = self._slack = self._peak = 0
+        self._returned: deque[tuple[mmap.mmap, int]] = deque()
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
@@ -32,11 +36,13 @@ class BufferPool:
             self._collect()
             memory = self._reuse(size) or self._map(size)
             self._mapped += len(memory)
+            self._slack += len(memory) - size
+            self._peak = max(self._peak, self._mapped - self._slack - sum(map(len, self._idle)))
             self._trim()
         self._tidy()
         array = np.frombuffer(memory, np.uint8, size)
         # Every view and tensor keeps `array` alive, so this runs only when the last has gone.
-        weakref.finalize(array, self._release, memory).atexit = False
+        weakref.finalize(array, self._release, memory, size).atexit = False
         return array
 
     def close(self) -> None:
@@ -51,24 +57,20 @@ class BufferPool:
         self._idle.remove(memory)
         self._mapped -= len(memory)
         try:
-            if not size <= len(memory) <= size * 1.02:
+            if not size <= len(memory) <= size + _SLACK // 2 - self._slack:
                 memory.resize(size)
         except (BufferError, OSError, SystemError):  # its array is still being destroyed, or there is no mremap
             return None
         return memory
 
     def _map(self, size: int) -> mmap.mmap:
-        # As much idle memory goes as is mapped anew, so the pool never grows past what was once in use together.
-        goal = self._mapped - size
-        while self._idle and self._mapped > goal:
-            self._mapped -= len(self._idle.pop(0))
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
 
-    def _release(self, memory: mmap.mmap) -> None:
-        self._returned.append(memory)
+    def _release(self, memory: mmap.mmap, size: int) -> None:
+        self._returned.append((memory, size))
         self._tidy()
 
     def _tidy(self, anyway: bool = False) -> None:
@@ -83,8 +85,10 @@ class BufferPool:
 
     def _collect(self) -> None:
         while self._returned:
-            self._idle.append(self._returned.popleft())
+            memory, size = self._returned.popleft()
+            self._idle.append(memory)
+            self._slack -= len(memory) - size
 
     def _trim(self) -> None:
-        while self._idle and self._mapped > self._limit:
+        while self._idle and self._mapped > min(self._limit, self._peak + _SLACK):
             self._mapped -= len(self._idle.pop(0))

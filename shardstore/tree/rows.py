@@ -1,8 +1,10 @@
 """A tree of columns to its rows, without Python work per row where the columns are arrays."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from .objects import MAPPINGS, lighten
 _SLAB_BYTES = 8 * MIB
 _MAX_PARTS = 100_000
 _MAX_DEPTH = 64
+_MAX_RANGE = 10**8
 
 
 @dataclass(eq=False, slots=True)
@@ -107,6 +110,7 @@ class _Columns:
         self.columns: list[Any] = []
         self.paths: list[Path] = []
         self.parts = 0
+        self.indexes: list[tuple[Path, Foreign]] = []  # frames and series whose index is not the default
         self.template = self._find(tree, ())
         lengths = [_length(column) for column in self.columns]
         if not lengths:
@@ -117,6 +121,7 @@ class _Columns:
             listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
             raise SourceError(f'split="rows" needs one length, but {", ".join(listed)}. Use fields= to leave some out.')
         self.count = lengths[0]
+        _refuse_lost_index(self.indexes)
         if self.paths == [()]:
             _refuse_list_of_columns(self.columns[0])
 
@@ -133,7 +138,11 @@ class _Columns:
                 raise SourceError(
                     f'split="rows" cannot divide {path_text(path)}, a {value.kind}. Use split="items" or fields=.'
                 )
+            if "__index__" in value.parts:
+                self.indexes.append((path, value))
             return self._find(columns, path)
+        if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
+            value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
         if isinstance(value, Record) and isinstance(value.__origin__.items, list) and not vars(value):
             value = value.__origin__.items
         array = value.array if isinstance(value, TensorData) else value
@@ -186,6 +195,32 @@ def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
         vars(record).update(_map_children(vars(value), change))
         return record
     return value
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | bytes | int | float | complex | np.generic | PurePath)
+
+
+def _listed(values: Any) -> list[Any]:
+    if type(values) is range and values[_MAX_RANGE:]:
+        raise SourceError(f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields=.")
+    return list(values)
+
+
+def _refuse_lost_index(indexed: list[tuple[Path, Foreign]]) -> None:
+    """A Series gives only its values, so its index must be that of a frame, which keeps it as a column."""
+
+    def content(foreign: Foreign) -> Any:
+        flat = flatten(foreign.parts["__index__"])
+        return flat.nodes, [bytes(leaf.raw()) for leaf in flat.leaves]
+
+    for path, series in indexed:
+        frames = (content(frame) for _, frame in indexed if frame.kind == "pandas.frame")
+        if series.kind != "pandas.frame" and content(series) not in frames:
+            raise SourceError(
+                f'split="rows" would lose the index of the Series {path_text(path)}. In a transform, keep it with '
+                "reset_index(), or drop it with to_numpy()."
+            )
 
 
 def _refuse_list_of_columns(column: Any) -> None:

@@ -2,6 +2,7 @@ import tempfile
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -65,3 +66,17 @@ def test_tables_of_different_layouts_follow_one_another(tmp_path):
 def test_what_has_no_rows_says_why(tmp_path, tree, message):
     with pytest.raises(shardstore.SourceError, match=message):
         rows_of(tmp_path / "s", tree)
+
+
+def test_a_tuple_of_plain_values_is_a_column_and_never_goes_with_every_row(tmp_path):
+    got = rows_of(tmp_path / "s", (np.ones((2, 3)), ("a", "b"), range(2)))
+    assert_same(got, [(np.ones(3), "a", 0), (np.ones(3), "b", 1)])
+    with pytest.raises(shardstore.SourceError, match="needs one length"):
+        rows_of(tmp_path / "zipped", tuple(zip(*[(np.ones(2), label) for label in range(3)])))
+
+
+def test_the_index_of_a_series_is_not_lost(tmp_path):
+    frame = pd.DataFrame({"a": [1, 2], "y": [3, 4]}, index=["u", "v"])
+    assert [int(row["y"]) for row in rows_of(tmp_path / "s", {"x": frame[["a"]], "y": frame["y"]})] == [3, 4]
+    with pytest.raises(shardstore.SourceError, match="would lose the index of the Series y"):
+        rows_of(tmp_path / "alone", {"y": frame["y"]})
