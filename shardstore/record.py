@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import reprlib
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
@@ -53,6 +54,8 @@ class Record:
             return origin.args[origin.arg_names.index(name)]
         if isinstance(origin.items, dict) and name in ("keys", "values", "items", "get"):
             return getattr(origin.items, name)
+        if isinstance(origin.items, dict) and name in origin.items:  # most dict subclasses exist to allow this
+            return origin.items[name]
         raise AttributeError(
             f"this Record stands in for {origin.name} and has no attribute {name!r} (it has {list(vars(self))}). "
             "For methods and properties, pass the class: shardstore.open(url, classes=[...])."
@@ -159,10 +162,12 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
         elif isinstance(value, tuple):
             moved = [visit(item) for item in value]
             result = tuple.__new__(cls, moved) if any(new is not old for new, old in zip(moved, value)) else value
-        elif isinstance(value, dict | list):
+        elif isinstance(value, dict | UserDict | list | UserList | deque):
             result = done[id(value)] = copy.copy(value)
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
                 result[key] = visit(item)
+            if isinstance(value, dict | list) and hasattr(value, "__dict__"):  # an attribute dict has its items twice
+                vars(result).update({name: visit(item) for name, item in vars(value).items()})
         elif (cls in (Record, SimpleNamespace) or is_dataclass(cls) or cls in classes) and not isinstance(value, Enum):
             result = done[id(value)] = copy.copy(value)
             state: Any = object.__getstate__(value)

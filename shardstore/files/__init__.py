@@ -9,7 +9,7 @@ from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
 from .opening import open_file
 from .remote import RemoteFolder
-from .urls import PathLike, is_remote, local_path, shown, stamp_of
+from .urls import PathLike, identity, is_remote, is_web, local_path, shown, stamp_of
 
 __all__ = [
     "Bytes",
@@ -18,7 +18,9 @@ __all__ = [
     "PathLike",
     "StoredFile",
     "folder_at",
+    "identity",
     "is_remote",
+    "is_web",
     "local_path",
     "open_file",
     "shown",

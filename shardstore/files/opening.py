@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from ..sizes import MIB
 from .connection import Connection, ShortReply
-from .urls import is_remote, shown
+from .urls import is_remote, is_web, shown
 
 _REQUEST_BYTES = 8 * MIB
 
@@ -47,7 +47,7 @@ def open_file(url: str, size: int, storage_options: Mapping[str, Any] | None) ->
             yield local
         return
     connection = Connection(url, storage_options)
-    if not url.startswith(("http://", "https://")):
+    if not is_web(url):
         with io.BufferedReader(_Ranges(connection, shown(url), size), _REQUEST_BYTES) as remote:
             yield remote
         return

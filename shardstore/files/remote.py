@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ..errors import WriteError
 from .connection import CONCURRENCY, Connection, ShortReply
 from .folder import Bytes, Folder
-from .urls import shown
+from .urls import is_web, shown
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self.url = shown(url).rstrip("/")
-        self._on_web = url.startswith(("http://", "https://"))
+        self._on_web = is_web(url)
         self._connection = Connection(url, storage_options)
 
     def _path(self, name: str) -> str:

@@ -1,10 +1,16 @@
 """Paths and URLs."""
 
+import hashlib
 import os
 import re
 
 PathLike = str | os.PathLike[str]
 
+_SIGNATURE = re.compile(
+    r"(x-amz-.*|x-goog-.*|\w*token|signature|expires|policy|key-pair-id|awsaccesskeyid"
+    r"|sig|s[etvpr]|spr|sk(oid|tid|[tesv]))=",  # Azure's
+    re.IGNORECASE,
+)
 _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
 
 
@@ -24,7 +30,26 @@ def shown(url: str) -> str:
     >>> shown("https://me:secret@host/data?token=1")
     'https://host/data'
     """
-    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if is_remote(url) else url
+    if not is_remote(url):
+        return url
+    url = re.sub(r"(?<=://)[^/]*@", "", url)
+    return url.partition("?")[0] if is_web(url) else url
+
+
+def is_web(url: str) -> bool:
+    """Whether a URL is a web server's. Elsewhere a "?" is part of a name."""
+    return bool(re.search(r"(^|::)https?://", url))
+
+
+def identity(url: str) -> str:
+    """Return `shown(url)`, and a hash of any query that picks the file. A signature changes, and does not count.
+
+    >>> identity("https://host/get?id=1") == identity("https://host/get?id=1&token=2") != identity("https://host/get?id=2")
+    True
+    """
+    parts = url.partition("?")[2].split("&") if is_web(url) else []
+    query = "&".join(part for part in parts if part and not _SIGNATURE.match(part))
+    return shown(url) + (f"?{hashlib.sha256(query.encode()).hexdigest()[:8]}" if query else "")
 
 
 def stamp_of(status: os.stat_result) -> str:

@@ -76,7 +76,8 @@ def decode(data: Array, chunk: Chunk, out: Array) -> None:
 
 def _is_packed(table: Table) -> bool:
     """Whether a member holds a block of samples: for tiny rows, whose arrays stack and whose text can be listed."""
-    tiny = sum(len(column.data) for column in table.columns.values()) < _TINY_ROW * table.count
+    row_limit = max(_TINY_ROW, _TINY_ROW // 4 * len(table.columns))
+    tiny = sum(len(column.data) for column in table.columns.values()) < row_limit * table.count
     return tiny and all(
         spec.role == "field" and (column.shape is not None or spec.type[:2] == ("text", "str"))
         for spec, column in zip(table.layout.columns, table.columns.values())

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import ShardstoreError, SourceError
-from ..files import Connection, PathLike, is_remote, local_path, shown, stamp_of
+from ..files import Connection, PathLike, identity, is_remote, is_web, local_path, shown, stamp_of
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .failures import unreadable
 from .job import Skipped
@@ -133,7 +133,7 @@ class _Remote:
         # The host and the credentials are in the given URL only, so the path is put in there.
         before, found, after = self._url.rpartition(self.root.lstrip("/") or "\0")
         url = before + path.lstrip("/") + after.lstrip("/") if found else self._fs.unstrip_protocol(path)
-        return shown(url), url
+        return identity(url), url
 
 
 class _Search:
@@ -150,7 +150,7 @@ class _Search:
         try:
             top = self.place.entry(self.place.root)
         except (FileNotFoundError, NotADirectoryError):
-            if not re.search(r"[*?[]", self.place.root):
+            if not re.search(r"[*[]" if is_web(self.place.root) else r"[*?[]", self.place.root):
                 raise SourceError("there is no such file or folder. Check the path.") from None
             for entry in sorted(self.place.matches(), key=lambda entry: natural_key(entry.path)):
                 self.visit(entry)

@@ -1,5 +1,6 @@
 """Taking joined graphs apart: PyG's Batch and processed files, DGL's batches and saved lists."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from ..adapters.pyg import DATA, HETERO_DATA, graph_form, join_axis
 from ..errors import SourceError
 from ..tree.objects import MAPPINGS, is_code, lighten, name_of
 from ..values import Array, Foreign, TensorData
+
+_MADE_BY_BATCHING = re.compile(r"(.*_)?(batch|ptr)|num_nodes|__.*__")
 
 
 class Joined(NamedTuple):
@@ -81,6 +84,12 @@ def _store_cutter(parts: dict[Any, Any], slices: Any, offsets: Any, in_node_stor
     def axis(name: Any) -> int:
         return join_axis(str(name), in_node_store, in_hetero)
 
+    for name in parts.keys() - slices.keys():
+        if not _MADE_BY_BATCHING.fullmatch(str(name)):
+            raise SourceError(
+                f"its attribute {name!r} was set after its graphs were joined, so none of them would keep it. "
+                "Leave out split=, or remove the attribute or separate the graphs with transform=."
+            )
     cutters = {
         name: _cutter(name, value, slices[name], offsets.get(name), axis)
         for name, value in parts.items()
@@ -161,11 +170,7 @@ def _pyg_processed(saved: Sequence[Any]) -> Joined | None:
         return Joined(1, lambda _: graph)
     if not (slices or "__nodes__" in graph.parts) or not all(key in graph.parts for key in slices):
         return None  # a graph and some other dict
-    joined = _separate(graph, slices, {})
-    lost = [key for key in graph.parts if key not in slices and key not in ("num_nodes", "__nodes__", "__dict__")]
-    if lost and "nodes" not in graph.meta:
-        raise _misfit(lost[0])
-    return joined
+    return _separate(graph, slices, {})
 
 
 def _dgl_batch(graph: Foreign) -> Joined:

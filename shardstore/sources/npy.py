@@ -100,10 +100,12 @@ def read_npy(reader: Reader, job: Job, load_pickle: LoadPickle) -> Iterator[Any]
         yield array.whole(load_pickle)
 
 
-def is_npz(archive: Zip) -> bool:
-    """A zipped folder of .npy files is an archive of samples; np.savez makes no folder."""
-    names = list(archive.members)
-    return bool(names) and all(name.endswith(".npy") for name in names) and not all("/" in name for name in names)
+def is_npz(archive: Zip, name: str) -> bool:
+    """A zip of .npy files is an archive of samples, unless its name or numpy's constant date says that it is one."""
+    members = archive.members
+    by_numpy = name.lower().endswith(".npz") or all(info.date_time[0] == 1980 for info in members.values())
+    foldered = name.lower().endswith(".zip") or all("/" in member for member in members)
+    return bool(members) and all(member.endswith(".npy") for member in members) and (by_numpy or not foldered)
 
 
 def read_npz(archive: Zip, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:

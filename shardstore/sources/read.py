@@ -185,7 +185,7 @@ def _load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
 def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]:
     if (root := torchfile.find_root(archive)) is not None:
         yield _load_torch_zip(archive, root, job)
-    elif npy.is_npz(archive):
+    elif npy.is_npz(archive, names[-1]):
         yield from npy.read_npz(archive, job, _load_pickle)
     else:
         job.note("zip")

@@ -167,6 +167,8 @@ def _keep_record(record: Record, fields: frozenset[str]) -> Any:
     if origin.items is not None:
         origin.items = _keep(origin.items, fields)
     kept = new_record(origin)
+    if origin.state is record:  # after self.__dict__ = self
+        origin.state = kept
     for name, value in vars(record).items():
         if value is contents:
             vars(kept)[name] = _keep(value, fields)

@@ -31,7 +31,12 @@ def split_name(path: str) -> tuple[str, str]:
 
 def belongs(member: Member) -> bool:
     """Whether a member can be a part of a sample."""
-    return bool(split_name(member.name)[1]) and not (is_housekeeping(member.name) and not member.is_data)
+    key, field = split_name(member.name)
+    numbered = any(map(str.isdigit, key.rpartition("/")[2]))  # license_plate_1.jpg is no licence
+    is_note = (
+        is_housekeeping(member.name) and not numbered and field.rpartition(".")[2].lower() not in _MEDIA | _INTEGERS
+    )
+    return bool(field) and (member.is_data or not is_note)
 
 
 def group_samples(members: list[Member]) -> list[list[Member]] | None:
@@ -47,10 +52,10 @@ def group_samples(members: list[Member]) -> list[list[Member]] | None:
     fields = {field for sample in samples for field in sample}
     if not samples or any(member.is_data and not belongs(member) for member in members):
         return None
-    if any(field.partition(".")[0].isdigit() for field in fields) and len(samples) < len(fields):
+    endings = {field.rpartition(".")[2].lower() for field in fields}
+    if any(field.partition(".")[0].isdigit() for field in fields) and len(samples) < len(fields) and len(endings) == 1:
         return None  # numbered files such as batch.0.pkl
     paired = 2 * sum(len(sample) > 1 for sample in samples) >= len(samples)
-    endings = {field.rpartition(".")[2].lower() for field in fields}
     only_media = not any(member.is_data for member in members) and endings <= _MEDIA | _JSON | _TEXT | _INTEGERS
     return [list(sample.values()) for sample in samples] if paired or only_media or "pyd" in endings else None
 

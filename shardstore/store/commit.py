@@ -166,7 +166,8 @@ class Destination:
                 )
             folder.publish(NAME, data)
         finally:
-            folder.remove(self._claim)
+            with contextlib.suppress(OSError):  # a claim on a generation that exists blocks nobody
+                folder.remove(self._claim)
         self.tidy()
 
     def tidy(self) -> None:

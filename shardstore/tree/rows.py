@@ -189,9 +189,9 @@ def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
     if isinstance(value, Record):
         origin = copy.copy(value.__origin__)
         origin.args = _map_children(origin.args, change)
-        origin.state = change("state", origin.state)
         origin.items = change("items", origin.items) if isinstance(origin.items, dict) else origin.items
         record = new_record(origin)
+        origin.state = record if origin.state is value else change("state", origin.state)  # after self.__dict__ = self
         vars(record).update(_map_children(vars(value), change))
         return record
     return value

@@ -216,3 +216,13 @@ def test_credentials_reach_no_file_state_or_message(s3, web):
 def test_two_launchers_convert_to_s3_then_train_and_resume(endpoint):
     report = launch.python("-m", "tools.two_hosts", "--loopback", "--endpoint", endpoint, timeout=280).stdout
     assert "every sample exactly once" in report
+
+
+def test_urls_that_differ_after_a_question_mark_are_different_sources(s3, web, tmp_path):
+    (web.path.parent / "get").write_bytes(pickle.dumps(0))
+    assert len(shardstore.convert([f"{web.front.url}/get?id={n}&token=a" for n in (1, 2)], tmp_path / "a")) == 2
+    again = [f"{web.front.url}/get?id={n}&token=b" for n in (2, 3)]
+    assert len(shardstore.convert(again, tmp_path / "a", append=True)) == 3
+    for number in range(2):
+        s3.fs.pipe_file(f"{s3.url}/what?{number}.pkl", pickle.dumps(number))
+    assert list(shardstore.convert(s3.url, tmp_path / "b", storage_options=s3.options)) == [0, 1]

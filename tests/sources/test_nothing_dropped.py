@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+import zipfile
 from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import webdataset
+from torch_geometric.data import Batch, Data
 
 import shardstore
 
@@ -39,3 +42,61 @@ def test_a_defaultdict_with_a_partial_factory_can_be_used(tmp_path):
     for split in (None, "rows"):
         sample = shardstore.convert(tmp_path / "a.pkl", tmp_path / "s", split=split, overwrite=True)[0]
         assert copy.copy(sample) == pickle.loads(pickle.dumps(sample)) == {"a": 1 if split else [1]}
+
+
+def test_an_attribute_set_after_batching_is_not_dropped(tmp_path):
+    batch = Batch.from_data_list([Data(x=torch.ones(2, 1))] * 2, follow_batch=["x"])
+    torch.save(batch, tmp_path / "plain.pt")
+    assert len(shardstore.convert(tmp_path / "plain.pt", tmp_path / "plain", split="items")) == 2
+    batch.weight = torch.arange(2)
+    torch.save(batch, tmp_path / "more.pt")
+    with pytest.raises(shardstore.SourceError, match="'weight' was set after"):
+        shardstore.convert(tmp_path / "more.pt", tmp_path / "more", split="items")
+
+
+def test_an_npz_with_slashes_is_one_dict_and_a_zip_of_npy_files_is_samples(tmp_path):
+    with (tmp_path / "episode").open("wb") as file:
+        np.savez(file, **{"obs/x": np.ones(2), "obs/y": np.arange(2)})
+    assert [list(sample) for sample in shardstore.convert(tmp_path / "episode", tmp_path / "a")] == [["obs/x", "obs/y"]]
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        for number in range(3):
+            np.save(tmp_path / f"{number}.npy", [number])
+            archive.write(tmp_path / f"{number}.npy", f"{number}.npy")
+    assert [sample.tolist() for sample in shardstore.convert(tmp_path / "data.zip", tmp_path / "b")] == [[0], [1], [2]]
+
+
+def test_webdataset_samples_with_numbered_fields_and_keys_like_notes(tmp_path):
+    samples = [{"__key__": key, **{f"{n}.jpg": b"x" for n in range(5)}, "json": 1} for key in ("license_plate_1", "b")]
+    with webdataset.TarWriter(str(tmp_path / "a.tar"), encoder=False) as writer:
+        for sample in samples:
+            writer.write(sample | {"json": b"1"})
+    assert list(shardstore.convert(tmp_path / "a.tar", tmp_path / "s")) == samples
+
+
+def test_dumps_of_one_pickler_that_would_collapse_keys_are_refused(tmp_path):
+    with (tmp_path / "a.pkl").open("wb") as file:
+        pickler = pickle.Pickler(file, 4)
+        pickler.dump({"label": 0})
+        pickler.dump({"name": "a", "label": 1})
+    with pytest.raises(shardstore.SourceError, match="Pickler"):
+        shardstore.convert(tmp_path / "a.pkl", tmp_path / "s")
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def test_an_attribute_dict_is_split_pruned_and_moved_whole(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(Attributes(x=torch.ones(2, 3), y=torch.arange(2))))
+    store = shardstore.convert(tmp_path / "a.pkl", tmp_path / "s", split="rows", fields=["y"])
+    assert (list(store.schema), int(store[1].y)) == (["y"], 1)
+    (batch, _) = shardstore.ShardDataset(shardstore.open(tmp_path / "s", classes=[Attributes]), device="meta")
+    assert (batch.y.is_meta, batch["y"].is_meta) == (True, True)
+
+
+def test_a_wide_table_shares_tar_members(tmp_path):
+    with shardstore.Writer(tmp_path, format="webdataset") as writer:
+        writer.add_rows({f"c{number}": np.zeros(1000) for number in range(200)})
+    assert sum(path.stat().st_size for path in tmp_path.glob("shards/*.tar")) < 50e6  # a member for each value: 200 MB

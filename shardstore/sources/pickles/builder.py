@@ -183,8 +183,11 @@ class Builder(ABC):
             raise damaged(f"it sets items of {_name_of(target)}")
         if len(flat) % 2:
             raise damaged("a key has no value")
-        for key, value in zip(self.keys(flat[::2]), flat[1::2]):
+        items = dict(zip(self.keys(flat[::2]), flat[1::2]))
+        for key, value in items.items():
             mapping[key] = value
+        if type(target) is dict and len(items) != len(flat) // 2:
+            raise damaged("a dict has a key twice, as happens where one Pickler was reused for several dumps")
         return target
 
     def extend(self, target: Any, items: list[Any]) -> None:
