@@ -4,10 +4,13 @@ import contextlib
 import errno
 import fcntl
 import os
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
 
-from .folder import Bytes, Folder
+from .folder import Bytes, Folder, StoredFile
+
+_held = threading.local()
 
 # A lock on a folder of one of these may keep out only the writers on the same host.
 _SHARED_DISKS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "9p", "virtiofs", "wekafs", "panfs")
@@ -20,6 +23,13 @@ def _is_shared(descriptor: int) -> bool:
             if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
                 return mount.partition(" - ")[2].startswith(_SHARED_DISKS)
     return False
+
+
+def _fill(descriptor: int, start: int, out: memoryview) -> bool:
+    done = 0
+    while done < len(out) and (count := os.preadv(descriptor, [out[done:]], start + done)):
+        done += count
+    return done == len(out)
 
 
 class LocalFolder(Folder):
@@ -35,13 +45,27 @@ class LocalFolder(Folder):
             file.seek(start)
             return file.read(min(left, length))
 
+    @contextlib.contextmanager
+    def holding(self, file: StoredFile) -> Iterator[None]:
+        # Every system call passes the interpreter lock around, which costs more than the call.
+        if self.through is not None:
+            yield
+            return
+        descriptor = os.open(f"{self.path}/{file.name}", os.O_RDONLY)
+        try:
+            _held.file = (self.path, file.name, os.lseek(descriptor, 0, os.SEEK_END)), descriptor
+            yield
+        finally:
+            _held.file = (None, -1)
+            os.close(descriptor)
+
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
+        held, descriptor = getattr(_held, "file", (None, -1))
+        if held == (self.path, name, size):
+            return _fill(descriptor, start, out)
         descriptor = os.open(f"{self.path}/{name}", os.O_RDONLY)
         try:
-            done = 0
-            while done < len(out) and (count := os.preadv(descriptor, [out[done:]], start + done)):
-                done += count
-            return done == len(out) and os.lseek(descriptor, 0, os.SEEK_END) == size
+            return _fill(descriptor, start, out) and os.lseek(descriptor, 0, os.SEEK_END) == size
         finally:
             os.close(descriptor)
 

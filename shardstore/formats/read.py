@@ -6,6 +6,7 @@ import threading
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from .registry import find_format
 T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
+_JOB_BYTES = 2 * MIB
 _scratch = threading.local()
 
 # What malformed JSON or numbers raise on their way through a parser.
@@ -68,32 +70,31 @@ class Want(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One request: adjacent chunks of one file."""
+    """One thread's job: some requests to one file, each for adjacent chunks."""
 
     shard: "Shard"
     file: str
-    wants: list[Want]
+    requests: list[list[Want]]
 
     def run(self) -> None:
-        first, last = self.wants[0].chunk, self.wants[-1].chunk
+        folder = self.shard.folder
         file = StoredFile(self.shard.entry.name + self.file, *self.shard.header.files[self.file])
-        data = _buffer("stored", last.offset + last.length - first.offset)
-        try:
-            self.shard.folder.fetch(file, first.offset, data.data, lambda: self._decode(data, first.offset))
-        except Exception:
-            with checking(self.shard.folder, file.name):  # only now, as entering it costs time
-                raise
+        with checking(folder, file.name), folder.holding(file):
+            for wants in self.requests:
+                first, last = wants[0].chunk, wants[-1].chunk
+                data = _buffer("stored", last.offset + last.length - first.offset)
+                folder.fetch(file, first.offset, data.data, partial(self._decode, wants, data, first.offset))
 
-    def _decode(self, data: Array, offset: int) -> None:
+    def _decode(self, wants: list[Want], data: Array, offset: int) -> None:
         decode = self.shard.decode
-        for chunk, decoded, begin, out in self.wants:
+        for chunk, decoded, begin, out in wants:
             stored = data[chunk.offset - offset : chunk.offset - offset + chunk.length]
             if len(out) == decoded:
                 decode(stored, chunk, out)
             else:
                 whole = _buffer("decoded", decoded)
                 decode(stored, chunk, whole)
-                out[:] = whole[begin : begin + len(out)]
+                out.data[:] = whole.data[begin : begin + len(out)]
 
 
 class Shard:
@@ -160,16 +161,20 @@ class Shard:
         return wants
 
     def reads(self, wants: Iterable[tuple[str, Want]]) -> list[Read]:
-        """Merge adjacent chunks into requests."""
+        """Merge adjacent chunks into requests, and those into jobs. Each request to a server is a job of its own."""
         reads: list[Read] = []
-        end = size = 0
+        end = in_request = in_job = 0
         for file, want in sorted(wants, key=lambda item: (item[0], item[1].chunk.offset)):
-            adjacent = reads and reads[-1].file == file and want.chunk.offset == end
-            if not adjacent or size + max(want.decoded, want.chunk.length) > self.folder.request_bytes:
-                reads.append(Read(self, file, []))
-                size = 0
-            reads[-1].wants.append(want)
-            end, size = want.chunk.offset + want.chunk.length, size + max(want.decoded, want.chunk.length)
+            size = max(want.decoded, want.chunk.length)
+            same_file = bool(reads) and reads[-1].file == file
+            if not same_file or want.chunk.offset != end or in_request + size > self.folder.request_bytes:
+                if not same_file or self.folder.concurrency or in_job >= _JOB_BYTES:
+                    reads.append(Read(self, file, []))
+                    in_job = 0
+                reads[-1].requests.append([])
+                in_request = 0
+            reads[-1].requests[-1].append(want)
+            end, in_request, in_job = want.chunk.offset + want.chunk.length, in_request + size, in_job + size
         return reads
 
     def problems(self) -> Iterator[CorruptStoreError]:

@@ -11,6 +11,8 @@ from ..workspace import Workspace
 
 # Below this many bytes a segment, an index for every item is cheaper than a slice for every segment.
 _SLICE_WORTHY = 256
+# numpy lets go of the interpreter lock for each copy, and passing that between cores takes longer than a small one.
+_UNLOCK_WORTHY = 1 << 17
 
 
 def running_total(sizes: Array) -> Array:
@@ -36,8 +38,14 @@ def copy_runs(source: Array, starts: Array, counts: Array, out: Array) -> None:
     """Copy runs of a flat array into `out`, one after another."""
     if not len(out):
         return
-    if out.nbytes >= _SLICE_WORTHY * len(starts):
+    if out.nbytes >= _UNLOCK_WORTHY * len(starts):
         np.concatenate([source[a:b] for a, b in zip(starts.tolist(), (starts + counts).tolist())], out=out)
+        return
+    if out.nbytes >= _SLICE_WORTHY * len(starts):
+        origin, target, done = source.view(np.uint8).data, out.view(np.uint8).data, 0
+        for start, size in zip((starts * out.itemsize).tolist(), (counts * out.itemsize).tolist()):
+            target[done : done + size] = origin[start : start + size]
+            done += size
         return
     bounds, step = running_total(counts), 4096  # in steps, since an index is larger than what it picks
     for first in range(0, len(starts), step):
