@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .connection import Connection
+from .connection import Connection, give_up_at
 from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
 from .opening import open_file
@@ -16,8 +16,10 @@ __all__ = [
     "Connection",
     "Folder",
     "PathLike",
+    "RemoteFolder",
     "StoredFile",
     "folder_at",
+    "give_up_at",
     "identity",
     "is_remote",
     "is_web",

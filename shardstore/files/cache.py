@@ -12,10 +12,11 @@ import hashlib
 import os
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from .folder import Folder, StoredFile, writing
+from .folder import Folder, StoredFile
 from .local import LocalFolder
 from .urls import PathLike, is_remote, local_path
 
@@ -37,9 +38,13 @@ class Cache:
         self._limit = limit
         self._opened = time.time()
         self._no_room = (0, 0.0)  # for this size, until then
-        with writing(self.entries), contextlib.suppress(BlockingIOError), self._usage() as usage:
-            if limit is not None:  # it may have been larger, or had no limit, before
-                usage[0] = self._evict(limit, float("inf"))
+        try:
+            with contextlib.suppress(BlockingIOError), self._usage() as usage:
+                if limit is not None:  # it may have been larger, or had no limit, before
+                    usage[0] = self._evict(limit, float("inf"))
+        except OSError as error:
+            message = f"the cache {self.entries.url} cannot be written ({error.strerror}), so nothing is added to it"
+            warnings.warn(message, stacklevel=3)
 
     def _path(self, key: str) -> str:
         return f"{self.entries.path}/{key}"

@@ -5,8 +5,8 @@ import os
 import random
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from ..errors import MissingExtraError, ShardstoreError
@@ -21,6 +21,19 @@ FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.IGNORECASE)
 _jitter = random.SystemRandom()  # the global generator is the user's
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.unwanted = threading.Event()
+
+
+_thread = _Thread()
+
+
+def give_up_at(event: threading.Event) -> None:
+    """Make this thread stop retrying once an event is set."""
+    _thread.unwanted = event
 
 
 class RemoteError(ShardstoreError, OSError):
@@ -130,7 +143,8 @@ class Connection:
                 if refused or not _is_transient(error, status) or attempt == ATTEMPTS:
                     failure = self._failure(url, error, status, refused, attempt)
                     break
-            time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1))
+            if _thread.unwanted.wait(FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1)):
+                raise CancelledError
             attempt += 1
         raise failure  # outside the handler, as the original may hold credentials
 

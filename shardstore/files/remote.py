@@ -16,6 +16,7 @@ class RemoteFolder(Folder):
     """A URL's files. Only whole objects are written, so a failure never leaves a part of one."""
 
     concurrency = CONCURRENCY
+    request_bytes = 1 << 19
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self.url = shown(url).rstrip("/")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import mmap
 import threading
 import zlib
 from bisect import bisect_right
@@ -52,10 +53,10 @@ def checking(folder: Folder, name: str) -> Iterator[None]:
 
 
 def _buffer(purpose: str, size: int) -> Array:
-    """Return this thread's reusable memory."""
+    """Return this thread's reusable memory. It is mapped, so that it goes back to the system with the thread."""
     buffer = getattr(_scratch, purpose, None)
     if buffer is None or len(buffer) < size:
-        buffer = np.empty(size + size // 4, np.uint8)
+        buffer = np.frombuffer(mmap.mmap(-1, size + size // 4 + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
         setattr(_scratch, purpose, buffer)
     return buffer[:size]
 

@@ -11,7 +11,8 @@ from .kinds import HEAD, sniff
 from .stream import Reader
 from .tars import Member
 
-_SERIALIZED = {"npy", "npz", "pyd", "pkl", "pickle", "pth", "pt"}
+_PICKLES = {"pkl", "pckl", "pickle", "pth", "pt"}
+_SERIALIZED = {"npy", "npz", "pyd", *_PICKLES}
 _TEXT = {"txt", "text", "transcript"}
 _INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
 _JSON = {"json", "jsn"}
@@ -55,6 +56,10 @@ def group_samples(members: list[Member]) -> list[list[Member]] | None:
     endings = {field.rpartition(".")[2].lower() for field in fields}
     if any(field.partition(".")[0].isdigit() for field in fields) and len(samples) < len(fields) and len(endings) == 1:
         return None  # numbered files such as batch.0.pkl
+    regular = len(samples) > 1 and all(sample.keys() == fields for sample in samples)
+    numeric = any(field[0].isdigit() for field in fields)
+    if len(endings) == 1 and endings <= _PICKLES and (numeric or not regular):
+        return None  # pickles with a dot in their names, such as run_lr0.01.pkl
     paired = 2 * sum(len(sample) > 1 for sample in samples) >= len(samples)
     only_media = not any(member.is_data for member in members) and endings <= _MEDIA | _JSON | _TEXT | _INTEGERS
     return [list(sample.values()) for sample in samples] if paired or only_media or "pyd" in endings else None

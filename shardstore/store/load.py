@@ -17,6 +17,7 @@ from .catalog import Catalog
 # Returns the columns whose values to read, and those of which only the shapes are wanted.
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
+_CHUNKS_AT_ONCE = 4096  # listing one takes about a kilobyte, and a tar has one for each value
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
 
 
@@ -32,15 +33,23 @@ class _Piece:
 
 @dataclass(eq=False)
 class _Requests:
-    """The chunks that a load needs, by shard."""
+    """The ranges of arrays that a load needs, and where each is to go."""
 
-    wants: dict[Shard, list[tuple[str, Want]]] = field(default_factory=dict)
+    ranges: dict[_Piece, list[tuple[int, int, Array]]] = field(default_factory=dict)
 
-    def add(self, shard: Shard, array: int, start: int, out: Array) -> None:
-        self.wants.setdefault(shard, []).extend(shard.wants(array, start, out))
+    def add(self, piece: _Piece, array: int, start: int, out: Array) -> None:
+        self.ranges.setdefault(piece, []).append((array, start, out))
 
     def run(self, space: Workspace) -> None:
-        space.map(Read.run, [read for shard, wants in self.wants.items() for read in shard.reads(wants)])
+        wants: dict[Shard, list[tuple[str, Want]]] = {}
+        pieces, count = sorted(self.ranges, key=lambda piece: (piece.shard.entry.name, piece.start)), 0
+        for piece in pieces:
+            found = [want for wanted in self.ranges[piece] for want in piece.shard.wants(*wanted)]
+            wants.setdefault(piece.shard, []).extend(found)
+            count += len(found)
+            if count >= _CHUNKS_AT_ONCE or piece is pieces[-1]:
+                space.map(Read.run, [read for shard, mine in wants.items() for read in shard.reads(mine)])
+                wants, count = {}, 0
 
 
 def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
@@ -97,7 +106,7 @@ def _request_extents(pieces: list[_Piece], numbers: list[int], requests: _Reques
             (width,) = arrays[-1].shape or ()
             piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
             out = piece.extents.reshape(-1).view(np.uint8)
-            requests.add(piece.shard, len(arrays) - 1, piece.start * width * 8, out)
+            requests.add(piece, len(arrays) - 1, piece.start * width * 8, out)
 
 
 def _outline(pieces: list[_Piece], number: int) -> Column:
@@ -134,4 +143,4 @@ def _request_values(pieces: list[_Piece], number: int, column: Column, requests:
             start = int(_extents(piece, number)[0, 0]) * column.itemsize
         else:
             start = piece.start * ((end - begin) // (piece.stop - piece.start))
-        requests.add(piece.shard, number, start, column.data[begin:end])
+        requests.add(piece, number, start, column.data[begin:end])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from ..plan.state import position_from_json, position_to_json
 from ..values import Array
 
 _WORKERS = 512
-_TEXT_BYTES = 1 << 18
+# Room for thousands of legs. From 32 KiB on, torch would fill and copy it on OpenMP threads, which hang after a fork.
+_TEXT_BYTES = 24 << 10
 _POSTING, _LENGTH, _BEGUN, _SPENT = range(4)
 SAMPLES_REPEAT, EPOCH_REPEATS = 4, 5  # the warnings that all workers together give once
 _FINISHED = 6
@@ -54,7 +56,7 @@ class Board:
         return self._memory.numpy()
 
     def post(self, position: Position) -> None:
-        text, numbers = json.dumps(position_to_json(position)).encode(), self._numbers
+        text, numbers = zlib.compress(json.dumps(position_to_json(position)).encode()), self._numbers
         numbers[_TEXT:].view(np.uint8)[: len(text)] = np.frombuffer(text, np.uint8)
         numbers[_LENGTH] = len(text)
         numbers[_POSTING] += 1
@@ -64,7 +66,7 @@ class Board:
         """Return the posted position, and the number of the posting."""
         numbers = self._numbers
         text = numbers[_TEXT:].view(np.uint8)[: numbers[_LENGTH]].tobytes()
-        return position_from_json(json.loads(text)), int(numbers[_POSTING])
+        return position_from_json(json.loads(zlib.decompress(text))), int(numbers[_POSTING])
 
     @property
     def begun(self) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..files import Folder
+from ..files import RemoteFolder
 from ..plan.blocks import Blocks
 from ..sizes import KIB, MIB
 from ..store.view import GROUP_BYTES, View
@@ -18,6 +18,7 @@ _THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed be
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _PLACE_BYTES = 9  # of a sample in a window's permutation
 _OBJECT_BYTES = 400  # of one Python value with its tensor
+_TEXT_BYTES = 100  # of a string in a batch, besides its text
 _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
@@ -30,7 +31,7 @@ class Demand(NamedTuple):
     batch_samples: int
     batch_bytes: int | None  # where limits give a better bound than the count does
     single: bool  # samples are handed out one by one
-    objects: bool  # each sample of a batch may become Python objects
+    collated: bool  # by the user, from samples that are Python objects
     copies: int  # batches held besides the one being made: for workers and devices
     plan_bytes: int
 
@@ -62,6 +63,7 @@ class _Sizes:
         self.columns = min(len(tallies) + 2, 320)
         self.uniform = len({entry.layout for entry in entries}) <= 1 and all(entry.layout for entry in entries)
         self.ragged = any(None in tally.shape for tally in tallies)
+        self.texts = sum(tally.type.family == "text" for tally in tallies)
         self.nodes = max((entry.nodes for entry in entries), default=0)
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
@@ -113,10 +115,11 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load, samples: in
     if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
         picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
         total += load.nbytes + picked_from * (max(sizes.blocks) > 1)
-    cut = 0 if load.steps == 1 else 1 if demand.single else 2  # a batch that spans two loads is joined from parts
-    rearranged = not sizes.uniform or (sizes.ragged and not demand.single)
+    cut = 0 if load.steps == 1 else 1 if demand.single or load.steps else 2  # one that spans two windows is joined
+    rearranged = not sizes.uniform or (sizes.ragged and not demand.single and not demand.collated)
     total += batch * (cut + 2 * rearranged + demand.copies)
-    return total + _OBJECT_BYTES * sizes.nodes * samples * (demand.objects or not sizes.uniform)
+    built = demand.collated or not sizes.uniform
+    return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
 
 
 def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, memory: int | None) -> Budget:
@@ -126,8 +129,9 @@ def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, 
     batch = sizes.of(samples)
     if demand.batch_bytes is not None:
         batch = min(batch, demand.batch_bytes + 2 * sizes.overhead * samples)
-    request = _REQUEST_COPIES * (min(sizes.largest_block, Folder.request_bytes) if blocks else Folder.request_bytes)
-    request, requests = max(request, 256 * KIB), min(view.catalog.concurrency, 2)
+    largest_chunk = min(sizes.largest_block, 2 * MIB) * (max(sizes.blocks) > 1)
+    request = _REQUEST_COPIES * max(RemoteFolder.request_bytes, largest_chunk)
+    requests = min(view.catalog.concurrency, 2)
 
     def least_with(load: _Load) -> int:
         return (
@@ -140,6 +144,8 @@ def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, 
     least = least_with(load)
     if memory is not None and memory < least:
         advice = "lower batch_size" + (" or shuffle_window" if windowed else "")
+        if sizes.ragged and not demand.single and demand.batch_bytes is None:
+            advice += '. A batch is counted as if it held the largest samples: batch_limit={"bytes": ...} caps it'
         raise ValueError(
             f"memory={memory:,} bytes is too small for {view.catalog.name}: the least that works is "
             f'{least // MIB}MiB ({least} bytes). Pass memory="{least // MIB}MiB" or more, or {advice}.'

@@ -37,7 +37,7 @@ def feed(
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
     threads = 1 if crew else decode_threads()
     cutter = budget.batches_ahead > 0 and threads > 1
-    crew = crew or Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory)
+    crew = crew or Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory, remote=budget.requests > 0)
     try:
         if schedule.order.windowed:
             loads = _windows(view, schedule, steps, crew)

@@ -100,8 +100,8 @@ class Pipeline:
             fixed += count * (_PLANNING_BYTES + 16 * len(table))
         staged = options.device is not None and options.device.type == "cuda"
         copies = 3 * bool(options.workers) + (options.device is not None)
-        objects = options.collate is not None or self.view.catalog.schema.has_objects(self.view.assembler.fields)
-        return Demand(samples, size, options.single, objects, copies, fixed + PINNED_BYTES * staged)
+        collated = options.collate is not None
+        return Demand(samples, size, options.single, collated, copies, fixed + PINNED_BYTES * staged)
 
     def warn_of_oversized(self) -> None:
         if self.options.limits:

@@ -1,7 +1,7 @@
 """Batches to a device. For CUDA they go through reused pinned buffers and a side stream, one step ahead."""
 
 from collections.abc import Container, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,12 +15,18 @@ _SEGMENTS = 4
 PINNED_BYTES = _SEGMENTS * _SEGMENT_BYTES
 
 
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """One for all passes: the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)
+
+
 class CudaLink:
     """All that staging asks of CUDA. Every call names its device, so no context appears on another rank's."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _side_stream(device)
 
     def pinned(self, size: int) -> torch.Tensor:
         with torch.cuda.device(self.device):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from ..files import give_up_at
 from ..values import Array
 from ..workspace import Workspace
 from .buffers import BufferPool
@@ -20,11 +21,11 @@ _END = object()
 class Crew(Workspace):
     """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead."""
 
-    def __init__(self, helpers: int, memory: int) -> None:
+    def __init__(self, helpers: int, memory: int, remote: bool = False) -> None:
         self._helpers, self._buffers = helpers, BufferPool(memory)
-        self._executor = ThreadPoolExecutor(max(1, helpers), "shardstore-decode")
+        self._remote, self._closed = remote, threading.Event()
+        self._executor = ThreadPoolExecutor(max(1, helpers), "shardstore-decode", give_up_at, (self._closed,))
         self._stages: list[_Ahead] = []
-        self._closed = False
         self._process = os.getpid()
 
     def allocate(self, size: int) -> Array:
@@ -37,7 +38,7 @@ class Crew(Workspace):
         def drain() -> None:
             try:
                 for number in numbers:
-                    if self._closed:
+                    if self._closed.is_set():
                         raise CancelledError
                     results[number] = work(items[number])
             except BaseException:
@@ -57,18 +58,18 @@ class Crew(Workspace):
 
     def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
         """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
-        self._stages.append(_Ahead(items, depth, lent))
+        self._stages.append(_Ahead(items, depth, lent, self._closed))
         return self._stages[-1]
 
     def close(self) -> None:
         """Stop all threads and let all memory go."""
         if os.getpid() != self._process:  # a forked child has none of the threads, and perhaps their locks
             return
-        self._closed = True
+        self._closed.set()
         for stage in self._stages:
             stage.stop()
-        # The garbage collector may run this on one of those very threads.
-        wait = not threading.current_thread().name.startswith("shardstore-")
+        # The garbage collector may run this on one of those very threads, and a server may keep one waiting for long.
+        wait = not self._remote and not threading.current_thread().name.startswith("shardstore-")
         for stage in self._stages if wait else ():
             stage.join()
         self._executor.shutdown(wait, cancel_futures=True)
@@ -79,17 +80,18 @@ class Crew(Workspace):
 class _Ahead(threading.Thread):
     """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
 
-    def __init__(self, items: Iterator[Any], depth: int, lent: bool) -> None:
+    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: threading.Event) -> None:
         super().__init__(name="shardstore-prefetch", daemon=True)
-        self._items, self._lent = items, lent
+        self._items, self._lent, self._closed = items, lent, closed
         self._permits = threading.Semaphore(depth)
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._holding = self._stopping = False
+        self._holding = False
         self.start()
 
     def run(self) -> None:
+        give_up_at(self._closed)
         try:
-            while self._permits.acquire() and not self._stopping:
+            while self._permits.acquire() and not self._closed.is_set():
                 self._ready.put((next(self._items), None))
         except StopIteration:
             pass
@@ -99,7 +101,6 @@ class _Ahead(threading.Thread):
         del self._items
 
     def stop(self) -> None:
-        self._stopping = True
         self._permits.release()
 
     def __iter__(self) -> "_Ahead":

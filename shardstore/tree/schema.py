@@ -101,10 +101,6 @@ class Schema:
     def selected(self, fields: frozenset[str] | None) -> list[Tally]:
         return [tally for tally in self.tallies if fields is None or not tally.path or tally.path[0] in fields]
 
-    def has_objects(self, fields: frozenset[str] | None) -> bool:
-        """Whether a batch may hold a Python object for each sample."""
-        return not self.complete or any(tally.type.family == "text" for tally in self.selected(fields))
-
     def fields(self, fields: frozenset[str] | None = None) -> dict[str, Field]:
         """Return the fields by dotted path, those of one top-level field together."""
         order = {key: position for position, key in enumerate(self.keys or ())}

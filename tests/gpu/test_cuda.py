@@ -76,3 +76,12 @@ def test_nccl_with_empty_ranks_and_no_context_on_another_gpu(tmp_path):
         assert not foreign
         for result, path in zip(results, paths):
             torch.testing.assert_close(result, closure_and_gather(path, "cpu"), rtol=1e-12, atol=0)
+
+
+def test_many_passes_reserve_no_more_than_a_few(tmp_path):
+    data, reserved = shardstore.ShardDataset(numbered(tmp_path, 200_000, 64), batch_size=50_000, device="cuda"), []
+    for _ in range(40):
+        assert sum(len(batch["id"]) for batch in data) == 200_000
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= 1.5 * reserved[3]

@@ -134,5 +134,5 @@ def test_wrong_cache_arguments(web, tmp_path):
     with pytest.raises(ValueError, match="needs a cache_dir"):
         open_at(web, cache_size="1GB")
     (tmp_path / "file").touch()
-    with pytest.raises(shardstore.ShardstoreError, match="cannot be written"):
-        open_at(web, cache_dir=tmp_path / "file")
+    with pytest.warns(UserWarning, match="cannot be written"):
+        assert_epoch(open_at(web, cache_dir=tmp_path / "file"))

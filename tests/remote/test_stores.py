@@ -226,3 +226,14 @@ def test_urls_that_differ_after_a_question_mark_are_different_sources(s3, web, t
     for number in range(2):
         s3.fs.pipe_file(f"{s3.url}/what?{number}.pkl", pickle.dumps(number))
     assert list(shardstore.convert(s3.url, tmp_path / "b", storage_options=s3.options)) == [0, 1]
+
+
+def test_leaving_a_pass_does_not_wait_for_a_server_that_stalls(web):
+    fill(web, shard_size="10MB")
+    batches = iter(shardstore.ShardDataset(open_at(web), batch_size=10, shuffle=True, shuffle_window="100kB"))
+    next(batches)
+    web.front.fault = lambda request: "stall"
+    while not web.front.waiting:
+        next(batches)
+    batches.close()
+    assert web.front.waiting

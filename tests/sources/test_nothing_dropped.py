@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tarfile
 import zipfile
 from collections import defaultdict
 from functools import partial
@@ -100,3 +101,12 @@ def test_a_wide_table_shares_tar_members(tmp_path):
     with shardstore.Writer(tmp_path, format="webdataset") as writer:
         writer.add_rows({f"c{number}": np.zeros(1000) for number in range(200)})
     assert sum(path.stat().st_size for path in tmp_path.glob("shards/*.tar")) < 50e6  # a member for each value: 200 MB
+
+
+@pytest.mark.parametrize("names", ["a_T0.1 a_T0.5 b_T0.1 b_T0.5", "mnist.test mnist.train"])
+def test_a_tar_of_pickles_with_dots_in_their_names_is_a_plain_archive(tmp_path, names):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in names.split():
+            (tmp_path / "member").write_bytes(pickle.dumps(name))
+            archive.add(tmp_path / "member", f"{name}.pkl")
+    assert list(shardstore.convert(tmp_path / "a.tar", tmp_path / "s")) == names.split()

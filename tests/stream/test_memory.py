@@ -12,6 +12,7 @@ import torch
 import shardstore
 from tests import launch
 from tests.stores import ids_of, numbered
+from tools import servers
 
 MIB = 1 << 20
 
@@ -42,7 +43,7 @@ def rise(path, subset, options):
 
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
-    """Each is over 400 MB decoded and small on disk."""
+    """Large when decoded, or in their number of samples, and small on disk."""
     folder, rng = tmp_path_factory.mktemp("large"), np.random.default_rng(0)
     makers = {
         "rows": lambda writer: [
@@ -52,6 +53,8 @@ def stores(tmp_path_factory):
         "ragged": lambda writer: [writer.add({"x": np.ones(int(n))}) for n in rng.lognormal(7.5, 1.3, 13_000)],
         "large": lambda writer: [writer.add({"x": torch.ones(15 * 10**6)}) for _ in range(7)],
     }
+    with shardstore.Writer(folder / "tar", format="webdataset") as writer:
+        writer.add_rows({"x": np.ones((40_000, 270), "f4"), "y": np.arange(40_000), "z": np.arange(40_000)})
     for name, make in makers.items():
         with shardstore.Writer(folder / name) as writer:
             make(writer)
@@ -66,6 +69,7 @@ CASES = [
     ("bytes", False, {"batch_size": 10**6, "shuffle": True}),
     ("ragged", False, {"shuffle": True}),
     ("ragged", True, {"batch_limit": {"bytes": "20MB"}, "collate": len, "shuffle": True}),
+    ("tar", False, {"batch_size": 128, "shuffle": True}),
     ("large", False, {"batch_size": 2, "shuffle": True}),
 ]
 
@@ -79,6 +83,23 @@ def test_the_least_budget_holds(stores):
         assert risen <= least + 32 * MIB, case  # half of what the promise allows
         assert least <= 400 * 10**6, case  # or loading everything would pass
     assert results[-1][1] <= 1.05 * 120 * 10**6  # large samples need one batch and no more
+
+
+def rise_over_http(url, memory):
+    data = shardstore.ShardDataset(url, batch_size=4096, shuffle=True, memory=memory)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    assert all(sum(map(bool, data)) == len(data) for _ in range(3))
+    return status("VmHWM") - before
+
+
+def test_the_budget_holds_with_many_requests_under_way(tmp_path):
+    with shardstore.Writer(tmp_path / "s") as writer:
+        writer.add_rows({"x": np.random.default_rng(0).random((3_000_000, 8))})
+    with servers.Front(tmp_path, delay=0.01) as front:
+        script = f"import {__name__} as t; print(t.rise_over_http('{front.url}/s', {200 * MIB}))"
+        assert int(launch.python("-c", script).stdout) <= (200 + 64) * MIB
+        assert front.most_at_once > 8
 
 
 def test_the_least_that_an_error_names_is_the_least_and_changes_no_order(tmp_path):
