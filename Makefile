@@ -19,14 +19,14 @@ bench: .venv/dev
 	$(BIN)/python -m tools.bench
 
 # torch goes in first, so that no other package chooses its version.
-.venv/base: pyproject.toml
+.venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
 # DGL's own requirements name a torch that is years old.
 .venv/dev: .venv/base
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install -q --no-deps dgl==2.1.0
 	touch $@
