@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import pickle
+import signal
 import threading
 import traceback
 from itertools import count
@@ -228,12 +229,21 @@ def test_urls_that_differ_after_a_question_mark_are_different_sources(s3, web, t
     assert list(shardstore.convert(s3.url, tmp_path / "b", storage_options=s3.options)) == [0, 1]
 
 
-def test_leaving_a_pass_does_not_wait_for_a_server_that_stalls(web):
+def test_ctrl_c_does_not_wait_for_a_server_that_stalls(web):
     fill(web, shard_size="10MB")
-    batches = iter(shardstore.ShardDataset(open_at(web), batch_size=10, shuffle=True, shuffle_window="100kB"))
-    next(batches)
-    web.front.fault = lambda request: "stall"
-    while not web.front.waiting:
-        next(batches)
-    batches.close()
-    assert web.front.waiting
+    data = shardstore.ShardDataset(open_at(web), batch_size=10)
+
+    def stall_and_interrupt(request):
+        web.front.fault = lambda request: "stall"
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return "stall"
+
+    web.front.fault = stall_and_interrupt
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # SIGINT is ignored in background jobs
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(data))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    with web.front.lock:
+        assert (web.front.waiting, len(data_requests(web))) == (1, 1)
