@@ -22,7 +22,12 @@ def find_root(archive: Zip) -> str | None:
     """Return the folder inside a zip that torch.save wrote, or None for any other zip."""
     root = next(iter(archive.members), "").partition("/")[0]
     marked = any(f"{root}/{name}" in archive.members for name in ("version", ".data/version", "byteorder"))
-    return root if marked and f"{root}/data.pkl" in archive.members else None
+    inside = all(name.startswith(f"{root}/") for name in archive.members)
+    pickles = {name for name in archive.members if name.endswith(".pkl") and name.count("/") == 1}
+    alone = pickles - {f"{root}/constants.pkl", f"{root}/traced_inputs.pkl", f"{root}/bytecode.pkl"} == {
+        f"{root}/data.pkl"
+    }
+    return root if marked and inside and alone else None
 
 
 def load_zipped(archive: Zip, root: str, job: Job) -> Any:

@@ -75,6 +75,8 @@ def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | N
         for name in sorted(names, key=natural_key):
             if name != "zarr.json" and not name.startswith("."):
                 yield from _nodes(folder, (*path, name), job)
+            elif name not in ("zarr.json", ".zgroup", ".zattrs", ".zmetadata"):
+                job.skip(folder.locate(prefix + name), "hidden")
 
 
 def _nbytes(array: Any, shape: tuple[int, ...]) -> int:

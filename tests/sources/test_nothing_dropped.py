@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+import zarr
 from torch_geometric.data import Batch, Data
 
 import shardstore
@@ -110,3 +111,19 @@ def test_a_tar_of_pickles_with_dots_in_their_names_is_a_plain_archive(tmp_path, 
             (tmp_path / "member").write_bytes(pickle.dumps(name))
             archive.add(tmp_path / "member", f"{name}.pkl")
     assert list(shardstore.convert(tmp_path / "a.tar", tmp_path / "s")) == names.split()
+
+
+def test_a_zip_that_only_resembles_a_torch_file_gives_all_its_pickles(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("d/version", "3")
+        for name in ("data", "more"):
+            archive.writestr(f"d/{name}.pkl", pickle.dumps(name))
+    assert list(shardstore.convert(tmp_path / "a.zip", tmp_path / "s")) == ["data", "more"]
+
+
+def test_a_hidden_zarr_array_is_listed_as_skipped(tmp_path):
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w")
+    group["x"], group[".y"] = np.ones(2), np.ones(2)
+    assert [
+        source.rpartition("/")[2] for source, _ in shardstore.convert(tmp_path / "a.zarr", tmp_path / "s").skipped
+    ] == [".y"]
