@@ -16,9 +16,9 @@ from ..tree.flatten import Flat
 from ..tree.layout import leaf_numbers
 from ..tree.leaves import Leaf
 from ..tree.nodes import find_paths, path_text
-from ..tree.rows import Slab
+from ..tree.rows import Slab, count_of
 from .choose import without_own_stores
-from .extract import Extraction, Notes, count_of
+from .extract import Extraction, Notes
 from .fingerprint import Known
 
 

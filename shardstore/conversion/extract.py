@@ -113,8 +113,3 @@ def _suggestion(value: Any) -> dict[str, int]:
 
 def _boxed(value: Any) -> list[Any]:
     return [value]
-
-
-def count_of(item: Flat | Slab) -> int:
-    """Return how many samples an item is."""
-    return item.count if isinstance(item, Slab) else 1

@@ -21,10 +21,10 @@ from ..store.manifest import MAX_BYTES, SHARDS, is_sealed, seal
 from ..store.records import Skipped, Taken
 from ..store.sink import ShardOptions, ShardSink, Written
 from ..tree.flatten import Flat
-from ..tree.rows import Slab
+from ..tree.rows import Slab, count_of
 from ..tree.schema import Schema
 from ..workspace import PLAIN
-from .extract import Extraction, Notes, count_of
+from .extract import Extraction, Notes
 from .fingerprint import content_crc
 
 _MAX_SOURCES = 32_768

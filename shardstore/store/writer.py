@@ -6,7 +6,7 @@ from typing import Any, Self
 from ..errors import ShardstoreError, SourceError
 from ..files import PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
-from ..tree.rows import Slab, split_rows
+from ..tree.rows import Slab, count_of, split_rows
 from .commit import Destination
 from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
 
@@ -91,7 +91,7 @@ class Writer:
             for item in items:
                 self._broken = True  # until this call has ended
                 sink.add(item)
-                self._count += item.count if isinstance(item, Slab) else 1
+                self._count += count_of(item)
         except SourceError as error:
             raise SourceError(f"{sink.folder.url}: sample {self._count}: {error}") from error.__cause__
         self._broken = broken

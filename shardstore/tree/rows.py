@@ -45,6 +45,11 @@ class _Slot(NamedTuple):
     number: int
 
 
+def count_of(item: Flat | Slab) -> int:
+    """Return how many samples an item is."""
+    return item.count if isinstance(item, Slab) else 1
+
+
 def count_rows(tree: Any) -> int:
     """Return how many rows a tree has. A SourceError says why it has none."""
     return _Columns(tree).count
@@ -65,12 +70,13 @@ def split_rows(tree: Any) -> Iterator[Slab | Flat]:
                 yield flatten(found.fill([_cut(column, row) for column in found.columns]))
 
 
-def _length(column: Any) -> int:
-    return len(column.array if isinstance(column, TensorData) else column)
+def _unwrapped(value: Any) -> Any:
+    """Return a tensor's array, and any other value as it is."""
+    return value.array if isinstance(value, TensorData) else value
 
 
 def _row_bytes(column: Any) -> int:
-    array = column.array if isinstance(column, TensorData) else column
+    array = _unwrapped(column)
     return array[:1].nbytes if isinstance(array, np.ndarray) else 64
 
 
@@ -112,7 +118,7 @@ class _Columns:
         self.parts = 0
         self.indexes: list[tuple[Path, Foreign]] = []  # frames and series whose index is not the default
         self.template = self._find(tree, ())
-        lengths = [_length(column) for column in self.columns]
+        lengths = [len(_unwrapped(column)) for column in self.columns]
         if not lengths:
             raise SourceError('split="rows" found no array, list or DataFrame to take rows from. Try another split.')
         if len(set(lengths)) > 1:
@@ -145,7 +151,7 @@ class _Columns:
             value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
         if isinstance(value, Record) and isinstance(value.__origin__.items, list) and not vars(value):
             value = value.__origin__.items
-        array = value.array if isinstance(value, TensorData) else value
+        array = _unwrapped(value)
         if type(value) is list or (isinstance(array, np.ndarray) and array.ndim):
             self.columns.append(value)
             self.paths.append(path)
@@ -227,7 +233,7 @@ def _refuse_list_of_columns(column: Any) -> None:
     """[X, y] reads as two rows, though it almost surely means two columns. Ask rather than guess."""
     if type(column) is not list or not 2 <= len(column) <= 8:
         return
-    arrays = [item.array if isinstance(item, TensorData) else item for item in map(lighten, column)]
+    arrays = [_unwrapped(lighten(item)) for item in column]
     if not all(isinstance(array, np.ndarray) and array.ndim for array in arrays):
         return
     lengths = {len(array) for array in arrays}

@@ -6,13 +6,14 @@ from pathlib import Path
 from tests import launch
 from tests.stores import ids_of, numbered
 from tests.stream.jobs import flat, ranks
+from tools.servers import free_port
 
 STEPS_DONE = {"step=2": 2, "step=4": 4, "step=6": 6, "epoch=0": 4, "epoch=1": 8}  # an epoch has 4
 
 
 def test_fit_validate_and_resume(tmp_path):
     store = numbered(tmp_path / "store", 101)
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launch.free_port())}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     launch.python(Path(__file__).with_name("lightning_job.py"), tmp_path, cwd=tmp_path, env=address, timeout=280)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for result, data in zip(results, ranks(store, 2, batch_size=16, shuffle=True)):
