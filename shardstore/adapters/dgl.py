@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import MissingExtraError, SourceError
 from ..values import Array, FindClass, Foreign, TensorData
+from . import Path
 from .torch import take_apart as tensor_form
 
 GRAPH, BLOCK = "dgl.heterograph.DGLGraph", "dgl.heterograph.DGLBlock"
@@ -21,8 +22,6 @@ _INTERNALS = {
     *("_canonical_etypes", "_etype2canonical", "_etypes_invmap", "_srctypes_invmap", "_dsttypes_invmap"),
     "_is_unibipartite",
 }
-
-Path = tuple[str, ...]
 
 
 class Topology(NamedTuple):

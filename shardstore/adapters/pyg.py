@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import SourceError
 from ..extras import require
 from ..values import Array, FindClass, Foreign, TensorData
+from . import Path
 
 DATA = "torch_geometric.data.data.Data"
 HETERO_DATA = "torch_geometric.data.hetero_data.HeteroData"
@@ -48,7 +49,6 @@ _COUNTED = {
 _COUNT_HINTS = {*_COUNTED["nodes"], *_COUNTED["edges"], "adj", "adj_t"}
 
 State = Mapping[str, Any]  # the instance attributes of a graph or of one of its storages
-Path = tuple[str, ...]
 
 
 def _is_dense(value: Any) -> bool:
@@ -117,9 +117,8 @@ def take_apart(value: Any) -> Any:
     if not isinstance(value, library.BaseData):
         return None
     batch = isinstance(value, library.Batch)
-    if batch and issubclass(
-        cls.__bases__[-1], library.BaseData
-    ):  # a class made at run time, from Batch and the graphs'
+    # A Batch's class is made at run time, from Batch and the class of its graphs.
+    if batch and issubclass(cls.__bases__[-1], library.BaseData):
         cls = cls.__bases__[-1]
     return graph_form(f"{cls.__module__}.{cls.__qualname__}", state, batch)
 

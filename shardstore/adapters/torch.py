@@ -21,6 +21,11 @@ _CLASSES = {
 _CONSTANTS = {"strided", *SPARSE_PARTS, *QUANTIZED, *TORCH_CARRIERS}
 
 
+def unwrapped(light: Any) -> Any:
+    """Return a light tensor's array, and any other value as it is."""
+    return light.array if type(light) is TensorData else light
+
+
 def constant_form(what: str, name: str) -> Foreign:
     """Return the light form of a "dtype", a "layout" or a "device"."""
     return Foreign(f"torch.{what}", {}, {"name": name.removeprefix("torch.")})

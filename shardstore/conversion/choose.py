@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, folder_at, is_remote, local_path, shown
+from ..files import PathLike, folder_at, is_remote
 from ..sources.find import Source, find_sources
+from ..sources.listing import key_of
 from ..store.commit import Destination
 from ..store.manifest import read_manifest
 from ..store.records import Skipped
@@ -19,9 +20,9 @@ def choose_sources(
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
     paths: Any = [*given] if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    named = {_identity(path) for path in paths if isinstance(path, str | os.PathLike)}
+    named = {key_of(path) for path in paths if isinstance(path, str | os.PathLike)}
     dest = destination.folder.url
-    if _identity(dest) in named:
+    if key_of(dest) in named:
         raise ValueError(f"{dest} is both a source and the destination. Choose another folder for the store.")
     try:
         sources, clutter = find_sources(paths, storage_options, exclude=dest)
@@ -49,8 +50,3 @@ def without_own_stores(
                     continue
         kept.append(source)
     return kept, skipped
-
-
-def _identity(path: PathLike) -> str:
-    text = os.fspath(path)
-    return shown(text).rstrip("/") if is_remote(text) else text and os.path.realpath(local_path(text))

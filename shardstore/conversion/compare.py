@@ -32,7 +32,8 @@ class Comparison:
         trust: bool,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._view, self._arguments = view_of(store), (transform, trust, storage_options)
+        self._view = view_of(store)
+        self._transform, self._trust, self._storage_options = transform, trust, storage_options
         self._places: dict[Taken, tuple[Conversion, int]] = {}
         for conversion in self._view.catalog.conversions():
             first = conversion.first
@@ -46,8 +47,8 @@ class Comparison:
     def problems(self, sources: PathLike | Iterable[PathLike]) -> Iterator[str]:
         """Yield a line for each source that the store does not hold exactly."""
         known = Known(list(self._places))
-        found, clutter = find_sources(sources, self._arguments[2], exclude=self._view.catalog.name)
-        found, self.left_out = without_own_stores(found, clutter, set(), self._arguments[2])
+        found, clutter = find_sources(sources, self._storage_options, exclude=self._view.catalog.name)
+        found, self.left_out = without_own_stores(found, clutter, set(), self._storage_options)
         for source in found:
             taken = known.find_original(source)
             if taken is None:
@@ -62,7 +63,7 @@ class Comparison:
     def _compare(self, source: Source, taken: Taken) -> str | None:
         conversion, first = self._places[taken]
         options = conversion.options
-        if (options["transform"] is None) != (self._arguments[0] is None):
+        if (options["transform"] is None) != (self._transform is None):
             advice = "Pass the same one with --transform" if options["transform"] else "Leave --transform out"
             made = "with" if options["transform"] else "without"
             return f"{source.name}: it was converted {made} a transform. {advice}."
@@ -70,8 +71,10 @@ class Comparison:
             self.caveats[f"That is of the fields {options['fields']}: the conversion left any others out."] = None
         if options["transform"]:
             self.caveats["That is after the transform: what it leaves out is not in the store."] = None
-        notes = Notes(self.left_out, fits={})
-        expected = Extraction(options["split"], options["fields"], *self._arguments).samples(source, notes)
+        extraction = Extraction(
+            options["split"], options["fields"], self._transform, self._trust, self._storage_options
+        )
+        expected = extraction.samples(source, Notes(self.left_out, fits={}))
         try:
             difference = _first_difference(expected, self._view.subset(range(first, first + taken.samples)), first)
         except SourceError as error:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import CorruptStoreError, NoStoreError, SourceError
+from ..sources.fields import select
 from ..sources.find import Source
 from ..sources.job import Skipped
 from ..sources.read import read_objects
-from ..sources.split import fitting_splits, items, select
+from ..sources.split import fitting_splits, items
 from ..store.reader import open, view_of
 from ..store.records import SPLITS
 from ..tree.assemble import unpack_samples
@@ -25,9 +26,8 @@ class Notes:
     """What reading found besides samples."""
 
     skipped: list[Skipped] = field(default_factory=list)
-    fits: dict[str, int] | None = (
-        None  # the split to suggest, if any, and the samples that it makes of the first object
-    )
+    # The split to suggest, if any, and the samples that it makes of the first object. None until that is seen.
+    fits: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ import cloudpickle
 from ..errors import ShardstoreError, portable_error
 from ..machine import free_memory, usable_cores
 from ..sizes import MIB
+from ..sources.compression import DECOMPRESSORS
 from ..sources.find import Source
+from ..sources.kinds import HEAD, sniff
 from .tasks import Outcome, Report, Runner, Task
 
 _START = (
@@ -28,7 +30,6 @@ _START = (
 )
 _WORTH_A_PROCESS = 16 * MIB
 _INTERPRETER, _WITH_TORCH = 80 * MIB, 400 * MIB
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\x78", b"\x5d")
 _EXPANSION = 8  # assumed of a compressed source
 
 
@@ -50,9 +51,10 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
 
 def _expanded_size(source: Source) -> int:
     with contextlib.suppress(OSError), open(source.location, "rb") as file:
-        head = file.read(10)
-        deflated_zip = head.startswith(b"PK") and head[8:] != b"\0\0"
-        return source.size * (_EXPANSION if deflated_zip or head.startswith(_COMPRESSED) else 1)
+        head = file.read(HEAD)
+        kind = sniff(head)
+        deflated_zip = kind == "zip" and head[8:10] != b"\0\0"  # the method of its first member
+        return source.size * (_EXPANSION if deflated_zip or kind in DECOMPRESSORS else 1)
     return source.size
 
 

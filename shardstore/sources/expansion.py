@@ -1,7 +1,6 @@
 """How large a light tree becomes in a store, which keeps containers once but arrays and text at every mention."""
 
 import re
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Container
 from datetime import datetime, time, timezone
 from decimal import Decimal
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..record import Placeholder, Record
+from ..tree.objects import MAPPINGS, SEQUENCES, SETS
 from ..values import Array, Foreign, TensorData
 from .failures import damaged
 from .limits import MAX_DTYPE_FIELDS
@@ -19,8 +19,7 @@ from .limits import MAX_DTYPE_FIELDS
 MENTION = 16  # the bytes counted for any value
 
 _FIXED = {float, bool, type(None), complex}
-_MAPPINGS = {dict, OrderedDict, defaultdict, Counter}
-_COLLECTIONS = {list, tuple, set, frozenset, deque}
+_COLLECTIONS = {*SEQUENCES, *SETS}
 
 
 class Weight(NamedTuple):
@@ -62,7 +61,7 @@ def _parts(value: Any) -> list[Any] | None:
     if cls is Record:
         origin = value.__origin__
         return [vars(value), origin.name, *origin.args, origin.kwargs or None, origin.items, origin.state]
-    if cls in _MAPPINGS:
+    if cls in MAPPINGS:
         return [*value, *value.values(), getattr(value, "default_factory", None), getattr(value, "__dict__", None)]
     if cls is np.ndarray:
         return [*value.flat]

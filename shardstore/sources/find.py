@@ -1,35 +1,21 @@
 """From what the user names to a list of sources."""
 
-import glob
 import hashlib
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import ShardstoreError, SourceError
-from ..files import Connection, PathLike, identity, is_remote, is_web, local_path, shown, stamp_of
+from ..files import PathLike, is_remote, is_web, shown
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .failures import unreadable
 from .job import Skipped
 from .limits import MAX_METADATA
-
-__all__ = ["Found", "Skipped", "Source", "find_sources"]
+from .listing import Disk, Entry, Remote, key_of
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "md5Hash",
-    "mtime",
-    "LastModified",
-    "Last-Modified",
-    "last_modified",
-    "created",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,96 +38,12 @@ class Found(NamedTuple):
     skipped: list[Skipped]
 
 
-class _Entry(NamedTuple):
-    path: str
-    key: str
-    kind: str  # "file", "folder" or "special"; then also "zarr" or "store"
-    size: int
-    stamp: str
-
-    @property
-    def base(self) -> str:
-        return self.path.rpartition("/")[2]
-
-
-class _Disk:
-    """Listing local files."""
-
-    def __init__(self, path: str) -> None:
-        self.root = local_path(path).rstrip("/") or "/"
-
-    def entry(self, path: str, key: str | None = None) -> _Entry:
-        status = os.stat(path)
-        kind = "file" if stat.S_ISREG(status.st_mode) else "folder" if stat.S_ISDIR(status.st_mode) else "special"
-        return _Entry(path, key or os.path.realpath(path), kind, status.st_size, stamp_of(status))
-
-    def _listed(self, path: str, key: str | None = None) -> _Entry:
-        try:
-            return self.entry(path, key)
-        except OSError:  # a broken link may stand for data; reading it will say what is wrong
-            return _Entry(path, os.path.realpath(path), "file", 0, "")
-
-    def children(self, folder: _Entry) -> list[_Entry]:
-        with os.scandir(folder.path) as listing:
-            return [self._listed(e.path, None if e.is_symlink() else os.path.join(folder.key, e.name)) for e in listing]
-
-    def matches(self) -> list[_Entry]:
-        return [self._listed(path.rstrip("/")) for path in glob.glob(self.root, recursive=True)]
-
-    def head(self, path: str, count: int) -> bytes:
-        with open(path, "rb") as file:
-            return file.read(count)
-
-    def locate(self, path: str) -> tuple[str, str]:
-        return path, os.path.abspath(path)
-
-
-class _Remote:
-    """Listing what fsspec serves."""
-
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._url = url
-        self._connection = Connection(url, storage_options)
-        self._fs, root = self._connection.filesystem()
-        self.root: str = root.rstrip("/") or root
-
-    def _call(self, request: Callable[[Any], Any]) -> Any:
-        return self._connection.call(shown(self._url), request)
-
-    def _describe(self, path: str, info: Mapping[str, Any]) -> _Entry:
-        path, size = path.rstrip("/") or path, int(info.get("size") or 0)
-        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-        kind = "folder" if info["type"] == "directory" else "file"
-        return _Entry(path, self.locate(path)[0], kind, size, f"{size}-{version}")
-
-    def entry(self, path: str) -> _Entry:
-        return self._describe(path, self._call(lambda fs: fs.info(path)))
-
-    def children(self, folder: _Entry) -> list[_Entry]:
-        entries = [
-            self._describe(info["name"], info) for info in self._call(lambda fs: fs.ls(folder.path, detail=True))
-        ]
-        return [entry for entry in entries if entry.path != folder.path]
-
-    def matches(self) -> list[_Entry]:
-        return [self._describe(*match) for match in self._call(lambda fs: fs.glob(self.root, detail=True)).items()]
-
-    def head(self, path: str, count: int) -> bytes:
-        return self._connection.read(self.locate(path)[0], path, 0, count)
-
-    def locate(self, path: str) -> tuple[str, str]:
-        # The host and the credentials are in the given URL only, so the path is put in there.
-        before, found, after = self._url.rpartition(self.root.lstrip("/") or "\0")
-        url = before + path.lstrip("/") + after.lstrip("/") if found else self._fs.unstrip_protocol(path)
-        return identity(url), url
-
-
 class _Search:
     """The search under one path, glob or URL."""
 
-    def __init__(self, place: _Disk | _Remote, exclude: str | None) -> None:
+    def __init__(self, place: Disk | Remote, exclude: str | None) -> None:
         self.place, self.exclude = place, exclude
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self.skipped: dict[str, str] = {}
         self.visited: set[str] = set()
         self.inside: set[str] = set()  # the files of Zarr folders and stores, which "**" matches too
@@ -171,7 +73,7 @@ class _Search:
         except OSError:
             return True  # it may be data; reading it will say what is wrong
 
-    def visit(self, entry: _Entry) -> None:
+    def visit(self, entry: Entry) -> None:
         if self.exclude and f"{entry.key}/".startswith(self.exclude):
             return
         if entry.kind == "special":
@@ -183,7 +85,7 @@ class _Search:
             self.visited.add(entry.key)
             self.descend(entry)
 
-    def descend(self, folder: _Entry) -> None:
+    def descend(self, folder: Entry) -> None:
         children = self.place.children(folder)
         kind = self.kind_of(children)
         if kind == "unfinished":
@@ -200,7 +102,7 @@ class _Search:
             else:
                 self.visit(child)
 
-    def kind_of(self, children: list[_Entry]) -> str:
+    def kind_of(self, children: list[Entry]) -> str:
         files = {child.base: child for child in children if child.kind == "file"}
         manifest = files.get("manifest.json")
         if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, MAX_METADATA)):
@@ -214,7 +116,7 @@ class _Search:
                     return "unfinished"
         return "folder" if _ZARR_MARKS.isdisjoint(files) else "zarr"
 
-    def files_under(self, entries: list[_Entry]) -> Iterator[_Entry]:
+    def files_under(self, entries: list[Entry]) -> Iterator[Entry]:
         for entry in entries:
             if entry.kind == "file":
                 self.inside.add(entry.path)
@@ -245,7 +147,7 @@ def find_sources(
     Nothing under `exclude` is taken. A source that is reached twice is taken once.
     """
     if exclude is not None:
-        exclude = (shown(exclude) if is_remote(exclude) else os.path.realpath(local_path(exclude))).rstrip("/") + "/"
+        exclude = key_of(exclude).rstrip("/") + "/"
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
     for text in _texts(sources):
@@ -263,7 +165,7 @@ def find_sources(
 
 def _search(text: str, storage_options: Mapping[str, Any] | None, exclude: str | None) -> _Search:
     try:
-        search = _Search(_Remote(text, storage_options) if is_remote(text) else _Disk(text), exclude)
+        search = _Search(Remote(text, storage_options) if is_remote(text) else Disk(text), exclude)
         search.run()
     except SourceError as error:
         raise SourceError(f"{shown(text)}: {error}") from None

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..adapters import dgl
 from ..adapters.pyg import DATA, HETERO_DATA, graph_form, join_axis
+from ..adapters.torch import unwrapped
 from ..errors import SourceError
 from ..tree.objects import MAPPINGS, is_code, lighten, name_of
 from ..values import Array, Foreign, TensorData
@@ -30,8 +31,8 @@ def _misfit(name: Any) -> SourceError:
 
 
 def _array(value: Any) -> Array | None:
-    value = lighten(value)
-    return value.array if type(value) is TensorData else value if type(value) is np.ndarray else None
+    array = unwrapped(lighten(value))
+    return array if type(array) is np.ndarray else None
 
 
 def _cutter(name: Any, value: Any, slices: Any, offsets: Any, axis_of: Callable[[Any], int]) -> Joined:

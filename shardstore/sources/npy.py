@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,10 @@ from .failures import counts, damaged, exactly, located
 from .job import Job
 from .kinds import NPY_MAGIC
 from .limits import MAX_HEADER, SLAB_BYTES
+from .loading import load_pickle
 from .pickles.numpy import from_bytes
 from .stream import Reader
 from .zips import Zip
-
-LoadPickle = Callable[[Reader, Job], Any]
 
 
 def slab_bounds(rows: int, row_bytes: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
@@ -64,7 +63,7 @@ class Npy:
         """Whether it can be read a few rows at a time."""
         return bool(self.shape) and not self.dtype.hasobject and (not self.fortran or self.reader.size is not None)
 
-    def whole(self, load_pickle: LoadPickle) -> Any:
+    def whole(self) -> Any:
         if self.dtype.hasobject:
             value = load_pickle(self.reader, self.job)
             # np.save wraps a dict or any other object in an array without axes.
@@ -88,7 +87,7 @@ class Npy:
         return from_bytes(data, self.dtype, shape, fortran=True)
 
 
-def read_npy(reader: Reader, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:
+def read_npy(reader: Reader, job: Job) -> Iterator[Any]:
     """Yield one array, whole or in slabs."""
     array = Npy(reader, job)
     if job.piecewise and array.has_rows and array.nbytes > SLAB_BYTES:
@@ -97,7 +96,7 @@ def read_npy(reader: Reader, job: Job, load_pickle: LoadPickle) -> Iterator[Any]
         for bounds in slab_bounds(array.shape[0], array.nbytes // array.shape[0]):
             yield array.rows(*bounds)
     else:
-        yield array.whole(load_pickle)
+        yield array.whole()
 
 
 def is_npz(archive: Zip, name: str) -> bool:
@@ -108,7 +107,7 @@ def is_npz(archive: Zip, name: str) -> bool:
     return bool(members) and all(member.endswith(".npy") for member in members) and (by_numpy or not foldered)
 
 
-def read_npz(archive: Zip, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:
+def read_npz(archive: Zip, job: Job) -> Iterator[Any]:
     """Yield a dict of the arrays, whole or in slabs."""
     job.note("npz")
     if job.piecewise and sum(info.file_size for info in archive.members.values()) > SLAB_BYTES:
@@ -118,13 +117,13 @@ def read_npz(archive: Zip, job: Job, load_pickle: LoadPickle) -> Iterator[Any]:
         if len(lengths) == 1 and (rows := lengths.pop()):
             total = sum(array.nbytes for array in long.values())
             job.budget.unpacked.expect(total, in_pieces=True)
-            lone = {name: array.whole(load_pickle) for name, array in arrays.items() if name not in long}
+            lone = {name: array.whole() for name, array in arrays.items() if name not in long}
             for bounds in slab_bounds(rows, total // rows):
                 yield {name[:-4]: lone[name] if name in lone else long[name].rows(*bounds) for name in arrays}
             for array in long.values():
                 _check_end(array)
             return
-    yield from_saved_arrays({name[:-4]: _whole(archive, name, job, load_pickle) for name in archive.members})
+    yield from_saved_arrays({name[:-4]: _whole(archive, name, job) for name in archive.members})
 
 
 def _header(archive: Zip, name: str, job: Job) -> Npy:
@@ -132,10 +131,10 @@ def _header(archive: Zip, name: str, job: Job) -> Npy:
         return Npy(archive.open(name), job)
 
 
-def _whole(archive: Zip, name: str, job: Job, load_pickle: LoadPickle) -> Any:
+def _whole(archive: Zip, name: str, job: Job) -> Any:
     array = _header(archive, name, job)
     with located(name):
-        value = array.whole(load_pickle)
+        value = array.whole()
         _check_end(array)
         return value
 

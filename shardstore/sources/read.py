@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import SourceError
 from ..files import open_file
 from ..tree.rebuild import materialize
-from . import dglfile, npy, tars, torchfile, trusted, webdataset
+from . import dglfile, npy, tars, torchfile, webdataset
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .compression import DECOMPRESSORS, decompress
 from .failures import RESTORE, NeedsCode, damaged, located
@@ -18,8 +18,7 @@ from .find import Source
 from .job import Job, Skipped
 from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
 from .limits import MAX_WRAPPERS, Budget
-from .pickles.machine import Unpickler
-from .pickles.storages import MAGIC_NUMBER
+from .loading import load_pickle, load_torch_zip
 from .stream import Reader
 from .zarrs import read_zarr
 from .zips import Zip
@@ -107,7 +106,7 @@ def _read(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
 def _read_unlikely(reader: Reader, job: Job) -> Iterator[Any]:
     """Protocols 0 and 1 have no signature, so a file of no known kind is still tried as a pickle."""
     try:
-        yield _load_pickle(reader, job)
+        yield load_pickle(reader, job)
     except (NeedsCode, MemoryError, OSError):
         raise
     except Exception:
@@ -121,72 +120,16 @@ def _read_sequence(reader: Reader, job: Job) -> Iterator[Any]:
     """Yield what one dump or save after another has written."""
     while (head := reader.ahead(len(NPY_MAGIC))) not in (b"", b"\n", b"\r\n"):
         if head == NPY_MAGIC:
-            yield from npy.read_npy(reader, job, _load_pickle)
+            yield from npy.read_npy(reader, job)
         else:
-            yield _load_pickle(reader, job)
-
-
-def _load_safely(reader: Reader, job: Job, found: list[str]) -> Any:
-    value = Unpickler(reader, job).load()
-    if type(value) is int and value == MAGIC_NUMBER:
-        found.append("torch")
-        return torchfile.load_legacy(reader, job)
-    job.note("pickle")
-    return value
-
-
-def _load_pickle(reader: Reader, job: Job) -> Any:
-    found: list[str] = []
-    if not job.trust:
-        return _load_safely(reader, job, found)
-    with reader.holding() as start:
-
-        def safely() -> Any:
-            reader.seek(start)
-            return _load_safely(reader, job, found)
-
-        def with_its_code() -> Any:
-            reader.seek(start)
-            return trusted.load_torch(reader) if found else trusted.load_pickle(reader)
-
-        return _load_trusted(job, safely, with_its_code)
-
-
-def _load_trusted(job: Job, safely: Callable[[], Any], with_its_code: Callable[[], Any]) -> Any:
-    """Run the file's code if nothing else can load it, or if real objects are wanted and that code is here."""
-    needed = False
-    try:
-        value = safely()
-        if not (job.trust and job.real):
-            return value
-        del value
-    except NeedsCode:
-        if not job.trust:
-            raise
-        needed = True
-    try:
-        value = with_its_code()
-    except SourceError:
-        if needed:
-            raise
-        return safely()
-    job.ran_code = True
-    return value
-
-
-def _load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
-    def with_its_code() -> Any:
-        archive.reader.seek(0)
-        return trusted.load_torch(archive.reader)
-
-    return _load_trusted(job, lambda: torchfile.load_zipped(archive, root, job), with_its_code)
+            yield load_pickle(reader, job)
 
 
 def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]:
     if (root := torchfile.find_root(archive)) is not None:
-        yield _load_torch_zip(archive, root, job)
+        yield load_torch_zip(archive, root, job)
     elif npy.is_npz(archive, names[-1]):
-        yield from npy.read_npz(archive, job, _load_pickle)
+        yield from npy.read_npz(archive, job)
     else:
         job.note("zip")
 

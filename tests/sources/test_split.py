@@ -10,7 +10,8 @@ from torch_geometric.data import Batch, Data, InMemoryDataset
 from shardstore.adapters.dgl import import_dgl
 from shardstore.errors import SourceError
 from shardstore.record import Origin, absorb_state, new_record
-from shardstore.sources.split import fitting_splits, items, select
+from shardstore.sources.fields import select
+from shardstore.sources.split import fitting_splits, items
 from shardstore.tree.rebuild import materialize
 
 from .helpers import assert_same, light, pickled, written

@@ -3,7 +3,7 @@
 import _compat_pickle
 import sys
 from abc import ABC, abstractmethod
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import SourceError
 from ...record import Origin, Placeholder, Record, absorb_state, new_record, placeholder
+from ...tree.objects import MAPPINGS
 from ..expansion import MENTION, plain_size, weigh
 from ..failures import NeedsCode, damaged, exactly, needs_code
 from ..job import Job
@@ -20,7 +21,6 @@ from . import allowed
 from .by_value import is_code
 from .standins import Internal, Load
 
-_MAPPINGS: tuple[type, ...] = (dict, OrderedDict, defaultdict, Counter)
 _TEXT: set[type] = {str, bytes}
 
 
@@ -177,7 +177,7 @@ class Builder(ABC):
         mapping = target
         if type(target) is Record:
             mapping = self._items(target, dict)
-        elif type(target) not in _MAPPINGS:
+        elif type(target) not in MAPPINGS:
             if is_code(target):
                 return target
             raise damaged(f"it sets items of {_name_of(target)}")
@@ -225,7 +225,7 @@ class Builder(ABC):
             places: Iterable[tuple[Any, Any]] = np.ndenumerate(container)
         elif type(container) in (list, deque):
             places = enumerate(container)
-        elif type(container) in _MAPPINGS:
+        elif type(container) in MAPPINGS:
             places = container.items()
         else:
             return 0

@@ -52,7 +52,7 @@ def _graph(load: Load, record: Record, state: Any) -> Foreign:
 def _integers(load: Load, values: Any) -> TensorData:
     """A list of ints or of tensors as one tensor. A list of offsets starts with a plain 0 in either case."""
     load.spend_on(exactly(values, list))
-    arrays = [value.array if type(value) is TensorData else exactly(value, int) for value in values]
+    arrays = [value if type(value) is int else exactly(value, TensorData).array for value in values]
     if any(type(array) is np.ndarray for array in arrays):
         load.spend(8 * len(arrays) * np.size(arrays[-1]))
         arrays = [np.broadcast_to(array, np.shape(arrays[-1])) for array in arrays]

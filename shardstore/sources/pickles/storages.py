@@ -67,7 +67,7 @@ def load_from_bytes(load: Load, data: Any) -> Internal:
     if match := _NESTED_FILE(data):
         dtype = _STORAGE_CLASSES.get(match[1].replace(b"\n", b".").decode())
         if dtype and int.from_bytes(match[2], "little") * CARRIERS[dtype].itemsize == len(data) - match.end():
-            return Internal(STORAGE, (memoryview(data)[match.end() :], dtype, False))
+            return storage(memoryview(data)[match.end() :], dtype)
     load.spend(len(data))
     nested = load.another(Reader.over(data, load.budget))
     if exactly(nested.load(), int) != MAGIC_NUMBER:

@@ -120,7 +120,7 @@ def _from_type(load: Load, function: Any, cls: Any, args: Any, state: Any) -> An
 
 def _from_device(load: Load, data: Any, dtype: Any, device: Any, requires_grad: Any) -> TensorData:
     """Tensors of devices without storages, such as XLA's, are saved by way of the CPU."""
-    array, name = data.array if type(data) is TensorData else exactly(data, np.ndarray), _dtype_name(dtype)
+    array, name = exactly(forms.unwrapped(data), np.ndarray), _dtype_name(dtype)
     if array.dtype != TORCH_CARRIERS[name]:
         raise needs_code("torch._utils._rebuild_device_tensor_from_numpy")
     return TensorData(array, name, _wants_grad(requires_grad, name))

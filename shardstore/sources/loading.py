@@ -1,0 +1,72 @@
+"""Loading one pickled object: with our own constructors, or with the file's code where that is trusted and needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import SourceError
+from . import torchfile, trusted
+from .failures import NeedsCode
+from .job import Job
+from .pickles.machine import Unpickler
+from .pickles.storages import MAGIC_NUMBER
+from .stream import Reader
+from .zips import Zip
+
+
+def _load_safely(reader: Reader, job: Job, found: list[str]) -> Any:
+    value = Unpickler(reader, job).load()
+    if type(value) is int and value == MAGIC_NUMBER:
+        found.append("torch")
+        return torchfile.load_legacy(reader, job)
+    job.note("pickle")
+    return value
+
+
+def load_pickle(reader: Reader, job: Job) -> Any:
+    """Return the next pickle's value, or that of the legacy torch file that it starts."""
+    found: list[str] = []
+    if not job.trust:
+        return _load_safely(reader, job, found)
+    with reader.holding() as start:
+
+        def safely() -> Any:
+            reader.seek(start)
+            return _load_safely(reader, job, found)
+
+        def with_its_code() -> Any:
+            reader.seek(start)
+            return trusted.load_torch(reader) if found else trusted.load_pickle(reader)
+
+        return _load_either_way(job, safely, with_its_code)
+
+
+def _load_either_way(job: Job, safely: Callable[[], Any], with_its_code: Callable[[], Any]) -> Any:
+    """Run the file's code if nothing else can load it, or if real objects are wanted and that code is here."""
+    needed = False
+    try:
+        value = safely()
+        if not (job.trust and job.real):
+            return value
+        del value
+    except NeedsCode:
+        if not job.trust:
+            raise
+        needed = True
+    try:
+        value = with_its_code()
+    except SourceError:
+        if needed:
+            raise
+        return safely()
+    job.ran_code = True
+    return value
+
+
+def load_torch_zip(archive: Zip, root: str, job: Job) -> Any:
+    """Return the value of a zip that torch.save wrote."""
+
+    def with_its_code() -> Any:
+        archive.reader.seek(0)
+        return trusted.load_torch(archive.reader)
+
+    return _load_either_way(job, lambda: torchfile.load_zipped(archive, root, job), with_its_code)
