@@ -1,0 +1,151 @@
+"""Which parts of a tree `split="rows"` divides, and which go with every row."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import adapters
+from ..errors import SourceError
+from ..record import Record, new_record
+from ..values import Foreign, TensorData
+from .flatten import flatten
+from .nodes import Path, key_label, path_text
+from .objects import MAPPINGS, lighten
+
+_MAX_PARTS = 100_000
+_MAX_DEPTH = 64
+_MAX_RANGE = 10**8
+
+
+class _Slot(NamedTuple):
+    """Marks a column's place in the tree."""
+
+    number: int
+
+
+def unwrapped(value: Any) -> Any:
+    """Return a tensor's array, and any other value as it is."""
+    return value.array if isinstance(value, TensorData) else value
+
+
+class RowTemplate:
+    """The columns of a tree, and the tree with a slot in place of each."""
+
+    def __init__(self, tree: Any) -> None:
+        self.columns: list[Any] = []
+        self._paths: list[Path] = []
+        self._parts = 0
+        self._indexes: list[tuple[Path, Foreign]] = []  # frames and series whose index is not the default
+        self._tree = self._find(tree, ())
+        lengths = [len(unwrapped(column)) for column in self.columns]
+        if not lengths:
+            raise SourceError('split="rows" found no array, list or DataFrame to take rows from. Try another split.')
+        if len(set(lengths)) > 1:
+            listed = [f"{path_text(path)} has {length:,} rows" for path, length in zip(self._paths, lengths)]
+            odd = next(i for i, length in enumerate(lengths) if length != lengths[0])
+            listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
+            raise SourceError(f'split="rows" needs one length, but {", ".join(listed)}. Use fields= to leave some out.')
+        self.count = lengths[0]
+        _refuse_lost_index(self._indexes)
+        if self._paths == [()]:
+            _refuse_list_of_columns(self.columns[0])
+
+    def _find(self, value: Any, path: Path) -> Any:
+        self._parts += 1
+        if len(path) > _MAX_DEPTH or self._parts > _MAX_PARTS:
+            raise SourceError(
+                f'split="rows" cannot divide {path_text(path[:4])}: it is a cycle, or has too many parts.'
+            )
+        value = lighten(value)
+        if isinstance(value, Foreign):
+            columns = adapters.columns(value)
+            if columns is None:
+                raise SourceError(
+                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}. Use split="items" or fields=.'
+                )
+            if "__index__" in value.parts:
+                self._indexes.append((path, value))
+            return self._find(columns, path)
+        if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
+            value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
+        if isinstance(value, Record) and isinstance(value.__origin__.items, list) and not vars(value):
+            value = value.__origin__.items
+        array = unwrapped(value)
+        if type(value) is list or (isinstance(array, np.ndarray) and array.ndim):
+            self.columns.append(value)
+            self._paths.append(path)
+            return _Slot(len(self.columns) - 1)
+        return _map_children(value, lambda label, child: self._find(child, (*path, label)))
+
+    def fill(self, values: list[Any]) -> Any:
+        """Return the tree with these values in its slots."""
+
+        def visit(_: str, value: Any) -> Any:
+            return values[value.number] if type(value) is _Slot else _map_children(value, visit)
+
+        return visit("", self._tree)
+
+
+def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
+    """Copy a dict, tuple or Record with its children changed. Anything else goes with every row as it is."""
+    if type(value) in MAPPINGS:
+        changed = copy.copy(value)
+        for key, child in value.items():
+            changed[key] = change(key_label(key), child)
+        return changed
+    if type(value) is tuple:
+        return tuple(change(str(position), child) for position, child in enumerate(value))
+    if isinstance(value, Record):
+        origin = copy.copy(value.__origin__)
+        origin.args = _map_children(origin.args, change)
+        origin.items = change("items", origin.items) if isinstance(origin.items, dict) else origin.items
+        record = new_record(origin)
+        origin.state = record if origin.state is value else change("state", origin.state)  # after self.__dict__ = self
+        vars(record).update(_map_children(vars(value), change))
+        return record
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | bytes | int | float | complex | np.generic | PurePath)
+
+
+def _listed(values: Any) -> list[Any]:
+    if type(values) is range and values[_MAX_RANGE:]:
+        raise SourceError(f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields=.")
+    return list(values)
+
+
+def _refuse_lost_index(indexed: list[tuple[Path, Foreign]]) -> None:
+    """A Series gives only its values, so its index must be that of a frame, which keeps it as a column."""
+
+    def content(foreign: Foreign) -> Any:
+        flat = flatten(foreign.parts["__index__"])
+        return flat.nodes, [bytes(leaf.raw()) for leaf in flat.leaves]
+
+    for path, series in indexed:
+        frames = (content(frame) for _, frame in indexed if frame.kind == "pandas.frame")
+        if series.kind != "pandas.frame" and content(series) not in frames:
+            raise SourceError(
+                f'split="rows" would lose the index of the Series {path_text(path)}. In a transform, keep it with '
+                "reset_index(), or drop it with to_numpy()."
+            )
+
+
+def _refuse_list_of_columns(column: Any) -> None:
+    """[X, y] reads as two rows, though it almost surely means two columns. Ask rather than guess."""
+    if type(column) is not list or not 2 <= len(column) <= 8:
+        return
+    arrays = [unwrapped(lighten(item)) for item in column]
+    if not all(isinstance(array, np.ndarray) and array.ndim for array in arrays):
+        return
+    lengths = {len(array) for array in arrays}
+    if len(lengths) == 1 and len(arrays[0]) > len(arrays) and len({(a.shape, a.dtype) for a in arrays}) > 1:
+        raise SourceError(
+            f"this list holds {len(arrays)} arrays of {len(arrays[0]):,} rows each. To take rows across them, make it "
+            'a tuple (transform=tuple, or --transform builtins:tuple). For a sample per array, use split="items".'
+        )
