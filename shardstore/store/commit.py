@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import re
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Self
 
 from google_crc32c import value as crc32c
@@ -14,18 +13,9 @@ from ..files import Folder, writing
 from ..formats import index
 from ..formats.entry import ShardEntry
 from ..tree.schema import Schema
-from .manifest import NAME, RECORDS, SHARDS, SIGNATURE, UNFINISHED, FileRef, Manifest, read_manifest
+from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
+from .ownership import is_vacant, mark, own_files, remove_own, stems_of, sweep, was_a_store
 
-# Only files with these names are ever removed. Each starts with the generation that it was written for.
-_PREFIX = r"(\d{4,})(?:-[0-9a-f]{12})?"
-_OWN_FILES = {
-    SHARDS: re.compile(_PREFIX + r"(?:-\d{5,})?-\d{4,}\.(?:zarr|tar|side|index)"),
-    RECORDS: re.compile(_PREFIX + r"\.json"),
-    UNFINISHED: re.compile(_PREFIX + r"(?:-\d{5,}\.json|\.commit)"),
-}
-_DRAFT = re.compile(r"(?:manifest\.json|[0-9a-f-]+\.(?:json|commit))\.[0-9a-f]{32}\.tmp")
-_MARKER = f"{UNFINISHED}/README"
-_MARKER_TEXT = b"A conversion is under way or was cut off. The same command goes on with it.\n"
 _ORDER = "The sources come first and the destination last."
 
 
@@ -78,35 +68,19 @@ class Destination:
         try:
             return read_manifest(folder)
         except CorruptStoreError as error:
-            self._damaged = self._head(NAME).startswith(SIGNATURE) or any(
-                name.endswith(index.SUFFIX) for name in self._own_files(SHARDS)
-            )
+            self._damaged = was_a_store(folder)
             if self._damaged and self.overwrite:
                 return None
             if self._damaged:
                 raise DestinationError(f"{error} To replace the store, pass overwrite=True (--overwrite).") from None
         except NoStoreError:
             with contextlib.suppress(NotADirectoryError):
-                if self._head(_MARKER) == _MARKER_TEXT or self._is_blank():
+                if is_vacant(folder):
                     return None
         raise DestinationError(
             f"{folder.url} holds files that are not a store, and they are never overwritten. Choose a new or empty "
             f"folder. {_ORDER}"
         )
-
-    def _is_blank(self) -> bool:
-        """Whether there is nothing, or only a marker that was cut off as it was written."""
-        return (
-            set(self.folder.names()) <= {UNFINISHED}
-            and all(f"{UNFINISHED}/{name}" == _MARKER for name in self.folder.names(UNFINISHED))
-            and _MARKER_TEXT.startswith(self._head(_MARKER))
-        )
-
-    def _head(self, name: str) -> bytes:
-        try:
-            return self.folder.read_latest(name, 256)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return b""
 
     def taken(self, detail: str = "") -> DestinationError:
         """Return the error for a store that is in the way."""
@@ -131,12 +105,11 @@ class Destination:
         self.prefix, self.shared_prefix = (
             f"{self._next:04d}" + ("" if self._locked else f"-{name[:12]}") for name in (own, token or own)
         )
-        if self._head(_MARKER) != _MARKER_TEXT:
-            self.folder.write(_MARKER, [_MARKER_TEXT])
+        mark(self.folder)
         if self._locked:
             self.folder.remove(self._claim)
         if self._damaged:  # nothing can say any more what its files hold
-            self._remove(lambda name, generation: True)
+            remove_own(self.folder, lambda name, generation: True, set())
             self.folder.remove(NAME)
 
     def commit(self, format: str, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None) -> None:
@@ -148,7 +121,7 @@ class Destination:
             folder.write(records[-1].name, [record])
             folder.flush([records[-1].name])
         data = Manifest(format, self._next, (*base.shards, *shards), base.schema + schema, records).encode()
-        missing = {shard.name + index.SUFFIX for shard in shards} - self._own_files(SHARDS).keys()
+        missing = {shard.name + index.SUFFIX for shard in shards} - own_files(folder, SHARDS).keys()
         try:
             folder.publish(self._claim, self.prefix.encode(), exclusive=True)
         except FileExistsError:
@@ -174,46 +147,21 @@ class Destination:
         """Remove the files that no commit can refer to any more. A failure here harms nothing."""
         with contextlib.suppress(OSError):
             if (manifest := self._current()) is not None:
-                self._sweep(manifest, lambda name, generation: generation <= manifest.generation)
+                sweep(self.folder, manifest, lambda _, number: number <= manifest.generation, locked=self._locked)
 
     def abandon(self) -> None:
         """Remove all that this writer has written, unless it was committed."""
         if self.prefix:
             with contextlib.suppress(OSError):
-                self._sweep(self._current(), self._is_leftover)
+                sweep(self.folder, self._current(), self._is_leftover, locked=self._locked)
 
     def discard_leftovers(self, finished: Collection[str]) -> None:
         """Remove the shards that an earlier try left, but for these."""
-        kept = _names(self.found) | set(finished)
-        self._remove(lambda name, generation: self._is_leftover(name, generation) and _stem(name) not in kept, SHARDS)
+        remove_own(self.folder, self._is_leftover, stems_of(self.found) | set(finished), SHARDS)
 
     def _is_leftover(self, name: str, generation: int) -> bool:
         # Without a lock, a file under another prefix may be a live writer's.
         return generation == self._next and name.partition("/")[2].startswith((self.prefix, self.shared_prefix))
-
-    def _sweep(self, manifest: Manifest | None, unwanted: Callable[[str, int], bool]) -> None:
-        folder, kept = self.folder, _names(manifest)
-        self._remove(lambda name, generation: _stem(name) not in kept and unwanted(name, generation))
-        for under in ("", UNFINISHED) if self._locked else ():
-            for name in filter(_DRAFT.fullmatch, folder.names(under)):
-                folder.remove(f"{under}/{name}".lstrip("/"))
-        # The marker is what lets a later writer into a folder that has files and no manifest.
-        needed = _OWN_FILES if manifest is None else [UNFINISHED]
-        if not any(map(self._own_files, needed)):
-            folder.remove(_MARKER)
-        for under in _OWN_FILES:
-            folder.remove_if_empty(under)
-
-    def _own_files(self, under: str) -> dict[str, int]:
-        """Return the files in a subfolder that some writer made, each with its generation."""
-        matches = map(_OWN_FILES[under].fullmatch, self.folder.names(under))
-        return {f"{under}/{match[0]}": int(match[1]) for match in matches if match}
-
-    def _remove(self, unwanted: Callable[[str, int], bool], *folders: str) -> None:
-        for under in folders or _OWN_FILES:
-            for name, generation in self._own_files(under).items():
-                if unwanted(name, generation):
-                    self.folder.remove(name)
 
     def _current(self) -> Manifest | None:
         try:
@@ -224,13 +172,3 @@ class Destination:
 
 def _generation(manifest: Manifest | None) -> int:
     return 0 if manifest is None else manifest.generation
-
-
-def _stem(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def _names(manifest: Manifest | None) -> set[str]:
-    if manifest is None:
-        return set()
-    return {shard.name for shard in manifest.shards} | {_stem(record.name) for record in manifest.records}

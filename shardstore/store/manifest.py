@@ -8,7 +8,7 @@ from google_crc32c import value as crc32c
 from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
 from ..formats.entry import ShardEntry
-from ..formats.index import check_name, natural, parse_json
+from ..formats.index import SUFFIX, check_name, natural, parse_json
 from ..formats.read import checking, damaged
 from ..formats.registry import FORMATS
 from ..sizes import MIB
@@ -133,7 +133,7 @@ def _no_manifest(folder: Folder) -> ShardstoreError:
         names = ["a file"]
     if UNFINISHED in names:
         return NoStoreError(f"{folder.url} is unfinished. If its conversion has stopped, run the same command again.")
-    if SHARDS in names and any(name.endswith(".index") for name in folder.names(SHARDS)):
+    if SHARDS in names and any(name.endswith(SUFFIX) for name in folder.names(SHARDS)):
         return damaged(folder, NAME, "it is missing")
     if names:
         return NoStoreError(f"{folder.url} is not a store. Convert it first: shardstore convert {folder.url} DEST")

@@ -99,6 +99,7 @@ def test_a_failure_leaves_nothing(tmp_path, format, locks):
     with contextlib.suppress(KeyError), Writer(tmp_path / "store", format=format, shard_size=100) as writer:
         writer.add(batch(0))
         raise KeyError
+    assert not (tmp_path / "store").exists()
     dump(batches(tmp_path / "in", range(2)) / "batch_2.pkl", "no rows")
     with pytest.raises(shardstore.SourceError):
         convert(tmp_path / "in", tmp_path / "store", format=format, **SMALL)
@@ -135,6 +136,7 @@ def test_the_same_command_twice_at_once_cannot_harm_the_store(tmp_path, format, 
 
     monkeypatch.setattr(Disk, "publish", meddle)
     run()
+    assert Disk.publish is publish, "the second never started"
     shardstore.open(tmp_path / "s").verify()
     assert ids(shardstore.open(tmp_path / "s")) == rows_of(range(3))
 
