@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import pickle
+import sys
 import sysconfig
 import uuid
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -54,11 +55,9 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
             return name
         seen[id(value)] = value
         if isinstance(value, type):
-            return name, _describe(
-                [member for member in vars(value).values() if isinstance(member, FunctionType)], seen
-            )
+            return name, _describe(_members(value), seen)
         if value.__code__.co_filename.startswith(_INSTALLED):  # a library's globals lead everywhere
-            return name, _describe(_enclosed(value), seen)
+            return name, _describe([value.__code__, _enclosed(value)], seen)
         used = {key: value.__globals__[key] for key in _names(value.__code__) if key in value.__globals__}
         return _describe([value.__code__, value.__defaults__, value.__kwdefaults__, _enclosed(value), used], seen)
     if isinstance(value, MethodType):
@@ -73,6 +72,30 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
         seen[id(value)] = value
         return _describe([type(value), vars(value)], seen)
     return _describe(type(value), seen), hashlib.sha256(pickle.dumps(value)).hexdigest()
+
+
+def _members(cls: type) -> list[Any]:
+    """Return what a class's behaviour depends on. Of a library's class, that is taken to be its own methods."""
+    found: list[Any] = [member for member in vars(cls).values() if isinstance(member, FunctionType)]
+    if _is_installed(cls):
+        return found
+    for name, member in vars(cls).items():
+        if isinstance(member, staticmethod | classmethod):
+            found.append(member.__func__)
+        elif isinstance(member, property):
+            found.append(member.fget)
+        elif isinstance(member, functools.cached_property):
+            found.append(member.func)
+        elif hasattr(member, "__wrapped__"):
+            found.append(member)
+        elif not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__")):  # not Python's bookkeeping
+            found.append((name, member))
+    return found + [base for base in cls.__bases__ if not _is_installed(base)]
+
+
+def _is_installed(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return cls.__module__ in sys.builtin_module_names or file.startswith(_INSTALLED)
 
 
 def _enclosed(function: Any) -> list[Any]:

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import sysconfig
 
 import pytest
 
 from shardstore import ShardstoreError, SourceError, Writer, convert
+from shardstore.conversion.fingerprint import function_digest
 
 from .legacy import SMALL, batch, batches, dump, files_of, ids, logged, rows_of, watched
 
@@ -49,6 +51,38 @@ def test_a_transform_is_known_by_its_code_and_its_values(sources, dest):
     for other in (scaled(3), lambda value: value["x"] + 2):
         with pytest.raises(ShardstoreError, match="transform"):
             convert(sources, dest, transform=other)
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        lambda factor: factor,
+        lambda factor: property(lambda self: factor),
+        lambda factor: staticmethod(lambda: factor),
+        lambda factor: classmethod(lambda cls: factor),
+    ],
+    ids=["value", "property", "static method", "class method"],
+)
+def test_a_transform_is_known_by_all_that_its_class_has_or_inherits(member):
+    def digest(factor):
+        class Settings:
+            scale = member(factor)
+
+        class Transform(Settings):
+            def __init__(self):
+                self.name = "scaling"
+
+        return function_digest(Transform())
+
+    assert digest(2) == digest(2) != digest(3)
+
+
+def test_an_installed_transform_is_known_by_its_code():
+    def digest(body):
+        file = os.path.join(sysconfig.get_path("purelib"), "transforms.py")
+        return function_digest(eval(compile(f"lambda x: {body}", file, "eval")))
+
+    assert digest("x + 1") == digest("x + 1") != digest("x + 2")
 
 
 def test_append_takes_only_new_sources_in_the_format_of_the_store(sources, dest, format):
