@@ -60,7 +60,10 @@ class Extraction:
                 except SourceError as error:
                     raise SourceError(f"{source.name}: {error}") from error.__cause__
                 except (RecursionError, MemoryError) as error:
-                    raise SourceError(f"{source.name}: it is too large or too deep to split ({error!r}).") from None
+                    raise SourceError(
+                        f"{source.name}: it is too large or too deep to split ({error!r}). "
+                        "Use fewer workers, or save it in smaller, flatter objects."
+                    ) from None
         except (CorruptStoreError, NoStoreError) as error:
             raise SourceError(str(error)) from None
 

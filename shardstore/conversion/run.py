@@ -196,7 +196,9 @@ class ConversionJob:
         summary.failed = [Skipped(one.key, one.error) for one in taken if one.error]
         summary.clutter += [one for outcome in outcomes for one in outcome.notes.skipped]
         if not shards and base is None:
-            cause = f"every source was skipped. {summary.failed[0]}" if summary.failed else f"{taken[0].key} is empty."
+            cause = f"{taken[0].key} is empty. Look at it with `shardstore peek`, or try another split."
+            if summary.failed:
+                cause = f"every source was skipped. {summary.failed[0]}"
             raise SourceError(f"there are no samples to store: {cause}")
         first = 0 if base is None else base.samples
         record = Conversion(self._recipe, first, taken, summary.clutter).encode()

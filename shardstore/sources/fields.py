@@ -136,11 +136,13 @@ def _select(obj: Any, fields: Sequence[str], what: str = "it") -> Any:
 
 
 def _select_in_graph_sample(sample: Any, fields: Sequence[str], what: str) -> Any:
-    """The samples of a saved DGL list are (graph, labels), and a field may be in either."""
+    """The samples of a saved DGL list are (graph, labels), and a field may be in either or in both."""
     if type(sample) is not tuple:
         return _select(sample, fields, what)
     graph, labels = sample
-    return _select(graph, [field for field in fields if field not in labels], what), _keep(labels, frozenset(fields))
+    only_labels = set(_labels(labels)) - set(_field_names(lighten(graph)))
+    features = [field for field in fields if field not in only_labels]
+    return _select(graph, features, what), _keep(labels, frozenset(fields))
 
 
 def select(obj: Any, fields: Sequence[str] | None, split: str | None) -> Any:

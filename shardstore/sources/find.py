@@ -88,13 +88,13 @@ class _Search:
     def descend(self, folder: Entry) -> None:
         children = self.place.children(folder)
         kind = self.kind_of(children)
-        if kind == "unfinished":
-            self.skipped[folder.path] = "an unfinished store"
-            return
         if kind != "folder":
             files = sorted(self.files_under(children))
-            digest = hashlib.sha256(ascii([(e.path[len(folder.path) :], e.stamp) for e in files]).encode()).hexdigest()
-            self.entries[folder.path] = folder._replace(kind=kind, size=sum(e.size for e in files), stamp=digest[:32])
+            self.inside.update(file.path for file in files)
+            if kind == "unfinished":
+                self.skipped[folder.path] = "an unfinished store"
+            else:
+                self.entries[folder.path] = _as_one(folder, kind, files)
             return
         for child in sorted(children, key=lambda entry: natural_key(entry.base)):
             if is_hidden(child.base):
@@ -119,11 +119,17 @@ class _Search:
     def files_under(self, entries: list[Entry]) -> Iterator[Entry]:
         for entry in entries:
             if entry.kind == "file":
-                self.inside.add(entry.path)
                 yield entry
             elif entry.kind == "folder" and entry.key not in self.visited:
                 self.visited.add(entry.key)
                 yield from self.files_under(self.place.children(entry))
+
+
+def _as_one(folder: Entry, kind: str, files: list[Entry]) -> Entry:
+    """Return a folder that is one source, with a size and a stamp that cover all its files."""
+    stamps = [(file.path.removeprefix(folder.path), file.stamp) for file in files]
+    stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+    return folder._replace(kind=kind, size=sum(file.size for file in files), stamp=stamp)
 
 
 def _texts(sources: PathLike | Iterable[PathLike]) -> list[str]:

@@ -227,9 +227,11 @@ def _dgl_saved(graphs: Any, labels: Any) -> Joined | None:
             raise SourceError(
                 f"its label {name!r} does not have a row for each of its {len(graphs):,} graphs. Leave out split=."
             )
-    return Joined(
-        len(graphs), lambda i: (graphs[i], {k: TensorData(t.array[i, ...], t.dtype) for k, t in tensors.items()})
-    )
+
+    def get(i: int) -> tuple[Any, dict[Any, TensorData]]:
+        return graphs[i], {name: TensorData(t.array[i, ...], t.dtype, t.requires_grad) for name, t in tensors.items()}
+
+    return Joined(len(graphs), get)
 
 
 def joined_graphs(value: Any) -> Joined | None:

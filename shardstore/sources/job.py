@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..tree.rebuild import materialize
 from .limits import Budget
 
 
@@ -36,7 +37,13 @@ class Job:
     on_skip: Callable[[Skipped], None] | None = None
     survey: Survey | None = None
     real: bool = False
-    ran_code: bool = False  # for the current object
+    is_real: bool = False  # whether the value that was just loaded has nothing light in it
+
+    def finish(self, value: Any) -> Any:
+        """Return the value that was just loaded, as it is wanted: light or real."""
+        is_real, self.is_real = self.is_real, False
+        # Rebuilding what the file's own code loaded would turn its objects into Records.
+        return materialize(value) if self.real and not is_real else value
 
     def note(self, kind: str) -> None:
         if self.survey:

@@ -58,7 +58,7 @@ def _load_either_way(job: Job, safely: Callable[[], Any], with_its_code: Callabl
         if needed:
             raise
         return safely()
-    job.ran_code = True
+    job.is_real = True
     return value
 
 

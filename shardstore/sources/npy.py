@@ -123,7 +123,14 @@ def read_npz(archive: Zip, job: Job) -> Iterator[Any]:
             for array in long.values():
                 _check_end(array)
             return
-    yield from_saved_arrays({name[:-4]: _whole(archive, name, job) for name in archive.members})
+    yield _load_npz(archive, job)
+
+
+def _load_npz(archive: Zip, job: Job) -> Any:
+    arrays = {name[:-4]: _whole(archive, name, job) for name in archive.members}
+    value = from_saved_arrays(arrays)
+    job.is_real = job.real and value is arrays  # each member is finished, but a matrix made of them is light
+    return value
 
 
 def _header(archive: Zip, name: str, job: Job) -> Npy:
@@ -136,7 +143,7 @@ def _whole(archive: Zip, name: str, job: Job) -> Any:
     with located(name):
         value = array.whole()
         _check_end(array)
-        return value
+        return job.finish(value)
 
 
 def _check_end(array: Npy) -> None:

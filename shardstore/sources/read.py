@@ -9,7 +9,6 @@ from typing import Any
 
 from ..errors import SourceError
 from ..files import open_file
-from ..tree.rebuild import materialize
 from . import dglfile, npy, tars, torchfile, webdataset
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .compression import DECOMPRESSORS, decompress
@@ -57,10 +56,7 @@ def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None)
         # An object passes through a list, so that no variable keeps it alive while the next is read.
         while passing := list(islice(objects, 1)):
             job.budget.next_object()
-            if job.real and not job.ran_code:
-                passing.append(materialize(passing.pop()))
-            job.ran_code = False
-            yield passing.pop()
+            yield job.finish(passing.pop())
 
 
 @contextmanager
@@ -146,7 +142,7 @@ def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]
 def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
     members, others = tars.list_members(reader)
     for name in others:
-        job.skip(": ".join((*names, name)), "a link or a device, not a file")
+        job.skip(": ".join((*names, name)), "not a regular file")
     visible = set(_visible([member.name for member in members], job, names))
     members = [member for member in members if member.name in visible]
     if visible >= {"sys_info", "pickle", "tensors", "storages"}:
@@ -158,7 +154,7 @@ def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[An
                 job.skip(": ".join((*names, member.name)), "not a part of any WebDataset sample")
         opened = tars.open_members(reader, [member for sample in samples for member in sample])
         for sample in samples:
-            yield _load_sample(islice(opened, len(sample)), replace(job, piecewise=False), names, depth)
+            yield _load_sample(islice(opened, len(sample)), job, names, depth)
         return
     job.note("tar")
     is_data = {member.name: member.is_data for member in members}
@@ -170,17 +166,22 @@ def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[An
 
 
 def _load_sample(members: Iterator[tuple[tars.Member, Reader]], job: Job, names: Names, depth: int) -> dict[str, Any]:
+    whole = replace(job, piecewise=False)
+
     def load(content: Reader) -> Any:
-        objects = list(islice(_read(content, job, (*names, ""), depth), 2))
+        objects = list(islice(_read(content, whole, (*names, ""), depth), 2))
         if len(objects) != 1:
             raise damaged("a member of a sample must hold one object")
-        return objects[0]
+        return whole.finish(objects[0])
 
     sample: dict[str, Any] = {}
     for member, content in members:
         sample["__key__"], field = webdataset.split_name(member.name)
         with located(member.name):
+            if field == "__key__":
+                raise SourceError("its field is named __key__, which is where the sample's key goes. Rename it.")
             sample[field] = webdataset.decode_field(member, content, load)
+    job.is_real = job.real  # each member is finished
     return sample
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from ..values import Foreign, TensorData
 from .expansion import weigh
 from .graphs import Joined, joined_graphs
 from .limits import OBJECT_BYTES, allowance
+
+_DROPPING = "transform=list (--transform builtins:list), or dict for a mapping"
 
 
 def described(light: Any) -> str:
@@ -57,15 +60,17 @@ def as_items(value: Any) -> Joined | None:
 
 
 def _check_no_attributes(light: Any) -> None:
-    """A container of the user's class may have attributes, which no item would keep."""
+    """A container of the user's class may have attributes or a state, which no item would keep."""
     contents = contents_of(light)
     if type(light) is Record and contents is not light:
         mirrored = contents if type(contents) in MAPPINGS else ()  # as an attribute dict has them
         if lost := [name for name, value in vars(light).items() if value is not contents and name not in mirrored]:
             raise SourceError(
                 f'split="items" would lose its attributes {lost[:5]}. Put them into the items with transform=, or '
-                "drop them: transform=list (--transform builtins:list), or dict for a mapping."
+                f"drop them: {_DROPPING}."
             )
+        if not isinstance(light.__origin__.state, NoneType | dict | Record):  # an attribute dict is its own state
+            raise SourceError(f'split="items" would lose its state. Leave out split=, or drop the state: {_DROPPING}.')
 
 
 def _check_sharing(light: Any, joined: Joined) -> None:

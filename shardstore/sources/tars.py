@@ -12,6 +12,7 @@ from .limits import MAX_HEADER, MAX_NAME
 from .stream import Reader, scratch_file
 
 _BLOCK = 512
+_NO_CONTENT = (b"5", b"D", b"V")  # folders, and a volume's label
 
 
 class Member(NamedTuple):
@@ -47,7 +48,7 @@ def _extended(content: bytes) -> dict[bytes, bytes]:
 
 
 def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
-    """Go through a whole tar. Return its files in stored order, and the names of its links and devices."""
+    """Go through a whole tar. Return its files in stored order, and the names of other members, such as links."""
     members: list[Member] = []
     named: dict[str, Member] = {}
     others = []
@@ -82,7 +83,7 @@ def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
                 members.append(named[name])
             elif kind == b"1" and target:  # a hard link: how tar stores a file's second name
                 members.append(target._replace(name=name))
-            elif kind in (b"1", b"2", b"3", b"4", b"6"):
+            elif kind not in _NO_CONTENT and not name.endswith("/"):
                 others.append(name)
             size, extended = 0 if kind in b"123456" else size, {}
         end = start + size + -size % _BLOCK

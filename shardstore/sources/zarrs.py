@@ -24,6 +24,7 @@ _CODECS = {
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle", "transpose"),
     *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
 }
+_ATTRIBUTES = "__attrs__"
 
 Path = tuple[str, ...]
 
@@ -105,8 +106,10 @@ def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice |
             values[path[:-1]][path[-1]] = values[path]
     if not attributes:
         return values[()]
+    if (_ATTRIBUTES,) in arrays:
+        raise SourceError(f"it has an array or group named {_ATTRIBUTES}, which is where its attributes go. Rename it.")
     # As one text, since that goes with every row under split="rows", where a list among them would not.
-    return {**(values[()] if arrays[()] is None else {"data": values[()]}), "__attrs__": json.dumps(attributes)}
+    return {**(values[()] if arrays[()] is None else {"data": values[()]}), _ATTRIBUTES: json.dumps(attributes)}
 
 
 def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:

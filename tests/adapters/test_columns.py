@@ -7,8 +7,8 @@ import torch
 from shardstore import adapters
 from shardstore.tree.objects import lighten
 from shardstore.tree.rebuild import materialize
-from tests.sources.helpers import assert_same
 from tests.sources.specimens import specimen
+from tests.stores import assert_same
 
 
 def columns(value):

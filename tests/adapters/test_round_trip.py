@@ -10,8 +10,8 @@ from shardstore.errors import ShardstoreError, SourceError
 from shardstore.tree.objects import Classes, lighten
 from shardstore.tree.rebuild import materialize
 from shardstore.values import Foreign
-from tests.sources.helpers import assert_same
 from tests.sources.specimens import KINDS, pyg_graph, pyg_hetero, specimen
+from tests.stores import assert_same
 
 
 class Pair(Data):

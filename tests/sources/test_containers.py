@@ -20,8 +20,9 @@ import zstandard
 from shardstore.adapters.dgl import import_dgl
 from shardstore.errors import SourceError
 from shardstore.sources import npy, zarrs
+from tests.stores import assert_same
 
-from .helpers import assert_same, light, read, written
+from .helpers import light, read, written
 from .specimens import dgl_graph, dgl_hetero
 
 COMPRESSORS = {

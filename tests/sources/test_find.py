@@ -130,10 +130,11 @@ def test_credentials_stay_out_of_names_and_errors(tmp_path):
             server.shutdown()
 
 
-def test_an_unfinished_store_among_the_sources_is_not_data(tmp_path):
+@pytest.mark.parametrize("pattern", ["", "**"])
+def test_an_unfinished_store_among_the_sources_is_not_data(tmp_path, format, pattern):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(1))
-    with shardstore.Writer(tmp_path / "cut.store", shard_size=1) as writer:
+    with shardstore.Writer(tmp_path / "cut.store", format=format, shard_size=1) as writer:
         writer.add(1)
-        found = find_sources(tmp_path)
+        found = find_sources(tmp_path / pattern)
     assert [source.name for source in found.sources] == [str(tmp_path / "a.pkl")]
     assert [reason for _, reason in found.skipped] == ["an unfinished store"]

@@ -1,5 +1,6 @@
 """Files of which an obvious reading would keep only a part."""
 
+import array
 import copy
 import pickle
 import tarfile
@@ -15,6 +16,10 @@ import zarr
 from torch_geometric.data import Batch, Data
 
 import shardstore
+
+from .helpers import pickled, read, written
+from .specimens import dgl_graph
+from .test_containers import tar_of
 
 
 class Annotated(list):
@@ -37,6 +42,16 @@ def test_the_attributes_of_a_split_list_are_dropped_only_on_request(tmp_path):
     with pytest.raises(shardstore.SourceError, match="would lose its attributes"):
         shardstore.convert(tmp_path / "a.pkl", tmp_path / "s", split="items")
     assert list(shardstore.convert(tmp_path / "a.pkl", tmp_path / "s", split="items", transform=list)) == [1, 2]
+
+
+class Versioned(list):
+    def __getstate__(self):
+        return 2, "eV"
+
+
+def test_the_state_of_a_split_list_is_not_dropped(tmp_path):
+    with pytest.raises(shardstore.SourceError, match="would lose its state"):
+        shardstore.convert(pickled(tmp_path, Versioned([1, 2])), tmp_path / "s", split="items")
 
 
 def test_a_defaultdict_with_a_partial_factory_can_be_used(tmp_path):
@@ -127,3 +142,35 @@ def test_a_hidden_zarr_array_is_listed_as_skipped(tmp_path):
     assert [
         source.rpartition("/")[2] for source, _ in shardstore.convert(tmp_path / "a.zarr", tmp_path / "s").skipped
     ] == [".y"]
+
+
+def test_a_zarr_array_is_not_replaced_by_the_attributes(tmp_path):
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w")
+    group["__attrs__"] = np.arange(2)
+    assert read(tmp_path / "a.zarr")[0]["__attrs__"].tolist() == [0, 1]
+    group.attrs["unit"] = "m"
+    with pytest.raises(shardstore.SourceError, match=r"a\.zarr: .*__attrs__.*Rename"):
+        read(tmp_path / "a.zarr")
+
+
+def test_a_webdataset_member_is_not_replaced_by_the_key(tmp_path):
+    with pytest.raises(shardstore.SourceError, match=r"a\.__key__: .*Rename"):
+        read(written(tmp_path, tar_of([("a.__key__", b"mine"), ("a.cls", b"1")])))
+
+
+def test_a_tar_member_of_an_unknown_type_is_listed_as_skipped(tmp_path):
+    continued = tarfile.TarInfo("a.pkl")
+    continued.type = b"M"  # the rest of a file that began in another volume
+    source = written(tmp_path, continued.tobuf() + tar_of([("b.pkl", pickle.dumps(1))]))
+    assert [one.source for one in shardstore.convert(source, tmp_path / "s").skipped] == [f"{source}: a.pkl"]
+
+
+def test_a_dgl_label_keeps_its_gradient_and_leaves_a_feature_of_its_name(tmp_path):
+    source = pickled(tmp_path, ([dgl_graph(2)], {"h": torch.ones(1, requires_grad=True)}))
+    ((graph, labels),) = shardstore.convert(source, tmp_path / "s", split="items", fields=["h"])
+    assert (list(graph.ndata), list(graph.edata), labels["h"].requires_grad) == (["h"], [], True)
+
+
+def test_an_array_of_windows_longs_keeps_its_numbers(tmp_path):
+    content = pickle.dumps(array.array("i", [1, -2]), 4).replace(b"\x8c\x01i", b"\x8c\x01l")
+    assert read(written(tmp_path, content), [array.array]) == [pickle.loads(content)] == [array.array("i", [1, -2])]

@@ -25,8 +25,9 @@ from shardstore.record import Record
 from shardstore.sources.find import find_sources
 from shardstore.sources.pickles import storages
 from shardstore.sources.read import read_objects
+from tests.stores import assert_same
 
-from .helpers import assert_same, light, pickled, read, written
+from .helpers import light, pickled, read, written
 from .specimens import KINDS, pyg_graph, specimen
 
 Point = namedtuple("Point", "x y")

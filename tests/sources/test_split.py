@@ -13,8 +13,9 @@ from shardstore.record import Origin, absorb_state, new_record
 from shardstore.sources.fields import select
 from shardstore.sources.split import fitting_splits, items
 from shardstore.tree.rebuild import materialize
+from tests.stores import assert_same
 
-from .helpers import assert_same, light, pickled, written
+from .helpers import light, pickled, written
 from .specimens import dgl_graph, dgl_hetero, pyg_graph, pyg_hetero
 
 Point = namedtuple("Point", "x y")

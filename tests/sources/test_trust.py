@@ -14,8 +14,9 @@ import torch
 from shardstore.errors import SourceError
 from shardstore.record import Record
 from shardstore.sources.peek import peek
+from tests.stores import assert_same
 
-from .helpers import assert_same, light, pickled, read, written
+from .helpers import light, pickled, read, written
 from .specimens import KINDS, specimen
 from .test_containers import tar_of, zip_of
 
@@ -82,6 +83,27 @@ def test_trust_runs_code_only_for_the_objects_that_need_it(tmp_path, canary):
     content = pickle.dumps(NeedsItsCode()) + b"ccanary\nThing\n)\x81." + pickle.dumps(NeedsItsCode())
     first, second, third = light(written(tmp_path, gzip.compress(content)), trust=True)
     assert (first, type(second), third) == ([7], Record, [7])
+
+
+class Reading:
+    pass
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda members: tar_of([(f"k.{name}", content) for name, content in members]), zip_of], ids=["tar", "npz"]
+)
+def test_with_trust_every_member_of_an_object_is_real(tmp_path, pack):
+    """Whether its own code loaded it, or could not, or was not needed."""
+    members = {
+        "own": npy_of([Reading()]),
+        "lost": npy_of([Reading(), torch.ones(1)]).replace(b"Reading", b"Missing"),
+        "plain": saved(lambda value, file: np.save(file, value), np.ones(2)),
+    }
+    path = written(tmp_path, pack([(f"{name}.npy", content) for name, content in members.items()]), "a.npz")
+    (value,) = light(path, trust=True, real=True)
+    own, lost, plain = list(value.values())[-3:]
+    assert [type(one) for one in (*own, *lost)] == [Reading, Record, torch.Tensor]
+    assert plain.flags.writeable
 
 
 def test_a_failure_of_trusted_code_names_the_file(tmp_path):

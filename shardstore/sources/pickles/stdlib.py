@@ -21,6 +21,8 @@ from .by_value import is_code
 from .standins import Finisher, Load, Maker, as_bytes, class_name, under
 
 _BASES = {f"builtins.{cls.__name__}": cls for cls in (tuple, int, float, complex, str, bytes, frozenset, list, dict)}
+# A C long of 4 bytes, as on Windows, by an array's type code and machine format. Read here, two would become one.
+_SHORT_LONGS = {("l", 8): "i", ("L", 6): "I"}
 
 
 def _members(load: Load, items: Any) -> Any:
@@ -169,7 +171,8 @@ def cython_object(load: Load, cls: Any, checksum: Any, state: Any) -> Any:
 def _array(load: Load, cls: Any, typecode: Any, machine_format: Any, content: Any) -> Record:
     if exactly(machine_format, int) > 1 and machine_format % 2:  # big-endian
         raise needs_code("array._array_reconstructor")
-    return load.record(class_name(cls), "call", (exactly(typecode, str), exactly(content, bytes)))
+    typecode = _SHORT_LONGS.get((exactly(typecode, str), machine_format), typecode)
+    return load.record(class_name(cls), "call", (typecode, exactly(content, bytes)))
 
 
 def _uuid(load: Load, record: Record, state: Any) -> uuid.UUID:
