@@ -43,7 +43,7 @@ def count_rows(tree: Any) -> int:
 def split_rows(tree: Any) -> Iterator[Slab | Flat]:
     """Yield a tree's rows: many at once where every column has one type, and otherwise one by one."""
     template = RowTemplate(tree)
-    row_bytes = sum(_row_bytes(column) for column in template.columns)
+    row_bytes = sum(map(_row_bytes, template.columns)) + _lone_bytes(template)
     step = max(1, _SLAB_BYTES // max(1, row_bytes))
     for start in range(0, template.count, step):
         stop = min(start + step, template.count)
@@ -58,6 +58,11 @@ def split_rows(tree: Any) -> Iterator[Slab | Flat]:
 def _row_bytes(column: Any) -> int:
     array = unwrapped(column)
     return array[:1].nbytes if isinstance(array, np.ndarray) else 64
+
+
+def _lone_bytes(template: RowTemplate) -> int:
+    """Return the size of the values that go with every row: a slab holds a copy for each."""
+    return flatten(template.fill([None] * len(template.columns))).nbytes if template.count else 0
 
 
 def _cut(column: Any, index: int | slice) -> Any:

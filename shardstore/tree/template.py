@@ -72,8 +72,8 @@ class RowTemplate:
             return self._find(columns, path)
         if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
             value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
-        if isinstance(value, Record) and isinstance(value.__origin__.items, list) and not vars(value):
-            value = value.__origin__.items
+        if isinstance(value, Record):
+            value = _without_list_class(value, path)
         array = unwrapped(value)
         if type(value) is list or (isinstance(array, np.ndarray) and array.ndim):
             self.columns.append(value)
@@ -101,7 +101,7 @@ def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
         return tuple(change(str(position), child) for position, child in enumerate(value))
     if isinstance(value, Record):
         origin = copy.copy(value.__origin__)
-        origin.args = _map_children(origin.args, change)
+        origin.args, origin.kwargs = _map_children(origin.args, change), _map_children(origin.kwargs, change)
         origin.items = change("items", origin.items) if isinstance(origin.items, dict) else origin.items
         record = new_record(origin)
         origin.state = record if origin.state is value else change("state", origin.state)  # after self.__dict__ = self
@@ -118,6 +118,21 @@ def _listed(values: Any) -> list[Any]:
     if type(values) is range and values[_MAX_RANGE:]:
         raise SourceError(f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields=.")
     return list(values)
+
+
+def _without_list_class(record: Record, path: Path) -> Any:
+    """Return the items of a list subclass, which are a column, and any other Record as it is."""
+    origin = record.__origin__
+    if not isinstance(origin.items, list):
+        return record
+    if not vars(record) and origin.state is None:
+        return origin.items
+    if origin.items:
+        raise SourceError(
+            f'split="rows" cannot divide {path_text(path)}, a {origin.name}: it is a list with attributes, which no '
+            "row could keep. Make it a plain list with transform=, or leave it out with fields=."
+        )
+    return record
 
 
 def _refuse_lost_index(indexed: list[tuple[Path, Foreign]]) -> None:

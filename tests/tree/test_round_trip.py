@@ -129,7 +129,7 @@ def test_objects_are_records_until_their_classes_are_given(tmp_path):
     assert (real[2].tag, real[4]) == ("t", Colour.RED)
 
 
-@pytest.mark.parametrize("value", [lambda: 0, threading.Lock(), iter([1]), np.zeros(2, [])], ids=str.split("a b c d"))
+@pytest.mark.parametrize("value", [lambda: 0, threading.Lock(), iter([1]), np.zeros(2, [])], ids=list("abcd"))
 def test_what_cannot_be_kept_is_an_error_that_names_the_field(tmp_path, value):
     with pytest.raises(shardstore.SourceError, match=r"sample 1: field outer\.inner"):
         write(tmp_path / "s", [0, {"outer": {"inner": value}}])

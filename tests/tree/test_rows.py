@@ -1,4 +1,5 @@
 import tempfile
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,3 +81,34 @@ def test_the_index_of_a_series_is_not_lost(tmp_path):
     assert [int(row["y"]) for row in rows_of(tmp_path / "s", {"x": frame[["a"]], "y": frame["y"]})] == [3, 4]
     with pytest.raises(shardstore.SourceError, match="would lose the index of the Series y"):
         rows_of(tmp_path / "alone", {"y": frame["y"]})
+
+
+@pytest.mark.parametrize("lone", ["n" * 50_000, np.array(b"n" * 50_000)], ids=["text", "array"])
+def test_a_lone_value_is_not_repeated_for_all_rows_at_once(tmp_path, lone):
+    with shardstore.Writer(tmp_path, shard_size="4MB") as writer:
+        tracemalloc.start()
+        try:
+            writer.add_rows({"id": np.arange(2000), "notes": lone})  # 100 MB as rows
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 50e6
+    assert_same(shardstore.open(tmp_path)[1999], {"id": np.int64(1999), "notes": lone})
+
+
+class Labels(list):
+    pass
+
+
+class Keywords:
+    def __getnewargs_ex__(self):
+        return (), {"y": np.arange(3)}
+
+
+def test_no_column_inside_an_object_goes_whole_with_every_row(tmp_path):
+    labels = Labels("abc")
+    got = rows_of(tmp_path / "s", {"label": labels, "made": Keywords()})
+    assert [(row["label"], row["made"].__origin__.kwargs["y"].tolist()) for row in got] == [*zip("abc", range(3))]
+    labels.source = "survey"
+    with pytest.raises(shardstore.SourceError, match=r"cannot divide label, a .*Labels.*plain list"):
+        rows_of(tmp_path / "tagged", {"x": np.zeros(3), "label": labels})
