@@ -82,7 +82,7 @@ class FullBatch:
 
     def evaluate(self) -> dict[str, float]:
         """Return the global terms at the current parameters, without touching `.grad`. Autograd stays on."""
-        self._run(None)
+        self._run(differentiate=False)
         return dict(self.metrics)
 
     def minimize(self, max_iter: int = 1000, until: Callable[[dict[str, float]], Any] | None = None) -> Any:
@@ -92,10 +92,14 @@ class FullBatch:
         """
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
+        self._team.check_same("frozen parameters", self._trained(), "Set requires_grad alike on each.")
         point = Vector(self._parameters())
         return minimize(
             self._team, point, self._gradient, lambda: self.metrics, whole_number(max_iter, "max_iter", 1), until
         )
+
+    def _trained(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._model.parameters()]
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
@@ -104,28 +108,30 @@ class FullBatch:
         return parameters
 
     def _gradient(self) -> Vector:
-        gradient = Vector(self._parameters())
-        self._run(gradient)
+        gradient = self._run(differentiate=True)
+        assert gradient is not None
         return gradient
 
-    def _run(self, gradient: Vector | None) -> None:
-        totals = Totals(gradient)
+    def _run(self, *, differentiate: bool) -> Vector | None:
+        totals = Totals()
 
         def add_batch(batch: Any, samples: int) -> None:
             if weight := self._weight(batch, samples):
                 totals.add_batch(self._loss_fn(batch), weight)
 
         def work() -> Part:
+            if differentiate:  # in here, so that a rank that cannot make it does not leave the others waiting
+                totals.gradient = Vector(self._parameters())
             with torch.enable_grad():
                 self._shares.visit(add_batch)
                 if self._penalty is not None:
                     penalty = self._penalty()  # on every rank, in case it communicates or draws random numbers
                     if self._team.place.rank == 0:
                         totals.add_penalty(penalty)
-            return totals.part()
+            return totals.part(self._trained() if differentiate else None)
 
         self.metrics, divisor = global_terms(self._team.together(work), self._mean)
-        if gradient is not None:
+        if (gradient := totals.gradient) is not None:
             gradient.flat /= divisor
             gradient.add(totals.penalty_gradient)
             self._team.add_up(gradient.flat)
@@ -134,6 +140,7 @@ class FullBatch:
             warnings.warn(
                 f"the full-batch loss is {self.metrics['loss']}: LBFGS may ruin the parameters.", stacklevel=4
             )
+        return gradient
 
     def _weight(self, batch: Any, samples: int) -> float:
         if not self._mean:

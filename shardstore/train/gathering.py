@@ -63,5 +63,6 @@ def _join(results: list[Any]) -> Any:
     if isinstance(first, dict):
         return {key: _join([result[key] for result in results]) for key in first}
     if isinstance(first, torch.Tensor):
-        return torch.cat(results)
+        # An empty result must not decide the dtype: torch.zeros(0, 3) would round int64 ids to float32.
+        return torch.cat([result for result in results if len(result)] or results)
     return _rebuild(first, [_join(list(column)) for column in zip(*results)])

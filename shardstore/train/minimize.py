@@ -24,7 +24,8 @@ def minimize(
     until: Callable[[Metrics], Any] | None,
 ) -> Any:
     """`gradient()` evaluates at the parameters of `point`, and `metrics()` then has the terms."""
-    optimize = require("scipy.optimize", "scipy", "FullBatch.minimize")
+    # One host may lack SciPy, and the others must not wait for it.
+    optimize = team.together(partial(require, "scipy.optimize", "scipy", "FullBatch.minimize"))[0]
     point.add(point.parameters)
 
     def evaluate() -> Vector:

@@ -14,15 +14,15 @@ class Part(NamedTuple):
     sums: dict[str, float]
     weights: dict[str, float]
     penalty: float
-    size: int | None  # of the gradient, if one was asked for
-    reached: bool  # whether any term depended on a parameter
+    trained: list[bool] | None  # which parameters the gradient is for, if one was asked for
+    reached: bool  # whether any batch's loss depended on a parameter
 
 
 class Totals:
     """One rank's running sums, in float64. The batches' gradients go into `gradient`, if there is one."""
 
-    def __init__(self, gradient: Vector | None) -> None:
-        self._gradient = gradient
+    def __init__(self) -> None:
+        self.gradient: Vector | None = None
         self._sums: dict[str, Any] = {}
         self._weights: dict[str, float] = {}
         self._penalty, self._reached = 0.0, False
@@ -37,30 +37,29 @@ class Totals:
             value = _scalar(term, f"loss_fn's {name!r}")
             self._sums[name] = self._sums.get(name, 0.0) + value * weight
             self._weights[name] = self._weights.get(name, 0.0) + weight
-        if self._gradient is not None:
-            self._gradient.add(self._differentiate(terms["loss"], "loss_fn"), weight)
+        if self.gradient is not None:
+            slopes = self._differentiate(terms["loss"], "loss_fn")
+            self._reached = self._reached or any(slope is not None for slope in slopes)
+            self.gradient.add(slopes, weight)
 
     def add_penalty(self, penalty: Any) -> None:
         """Take what `penalty()` returned. Its gradient is kept apart, as a mean does not divide it."""
         self._penalty = float(_scalar(penalty, "penalty()"))
         self.penalty_gradient = self._differentiate(penalty, "penalty")
 
-    def part(self) -> Part:
+    def part(self, trained: list[bool] | None) -> Part:
         sums = {name: float(value) for name, value in self._sums.items()}
-        size = None if self._gradient is None else len(self._gradient.flat)
-        return Part(sums, self._weights, self._penalty, size, self._reached)
+        return Part(sums, self._weights, self._penalty, trained, self._reached)
 
     def _differentiate(self, value: Any, source: str) -> Sequence[torch.Tensor | None]:
         """Into the parameters only: a batch's own tensors may require a gradient too, and nobody needs that one."""
-        if self._gradient is None:
+        if self.gradient is None:
             return ()
         if not isinstance(value, torch.Tensor):
             if value:  # sum() of no tensors gives a plain 0
                 raise TypeError(f"{source} must return a tensor: a plain number has no gradient. Leave out .item().")
             return ()
-        slopes = torch.autograd.grad(value, self._gradient.parameters, allow_unused=True) if value.requires_grad else ()
-        self._reached = self._reached or any(slope is not None for slope in slopes)
-        return slopes
+        return torch.autograd.grad(value, self.gradient.parameters, allow_unused=True) if value.requires_grad else ()
 
 
 def _scalar(value: Any, what: str) -> Any:
@@ -81,12 +80,12 @@ def global_terms(parts: list[Part], mean: bool) -> tuple[dict[str, float], float
     A line search branches on the loss, so every rank adds the same numbers in the same order. Ranks that differed
     by one bit could call the closure a different number of times, and hang.
     """
-    if len({part.size for part in parts}) > 1:
+    if any(part.trained != parts[0].trained for part in parts):
         raise ValueError("the ranks differ in which parameters require a gradient, or in which method they called")
     names = dict.fromkeys(name for part in parts for name in part.sums)
     if "loss" not in names:
         raise ValueError("count(batch) was 0 for every batch, so there is no mean")
-    if parts[0].size is not None and not any(part.reached for part in parts):
+    if parts[0].trained is not None and not any(part.reached for part in parts):
         raise ValueError(
             "the loss depends on none of the model's parameters. Check that loss_fn uses the model that FullBatch "
             "was given, and that it does not detach the loss."

@@ -203,6 +203,12 @@ def test_an_unusable_loss_is_refused(store, spoil, error, message):
         summed(model, lambda batch: spoil(model(batch["x"])), store)()
 
 
+def test_a_penalty_does_not_hide_a_loss_that_misses_the_model(store):
+    model, other = network(), network()
+    with pytest.raises(ValueError, match="depends on none of the model's parameters"):
+        summed(model, lambda batch: mean_error(other, batch), store, penalty=lambda: decay(model))()
+
+
 def test_an_unusable_count_or_penalty_is_refused(store):
     model = network()
     with pytest.raises(TypeError, match="penalty must return a tensor"):

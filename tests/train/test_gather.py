@@ -49,6 +49,12 @@ def test_an_empty_result_fits_any_shape(data):
     assert_same(gather(lambda b: _wide(b["id"][:1]) if 0 in b["id"] else torch.tensor([]), data), _wide(torch.zeros(1)))
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 1)])
+def test_an_empty_result_does_not_change_the_dtype(data, shape):
+    large = torch.tensor([2**24 + 1]).reshape(1, *shape[1:])  # float32 would round it
+    assert_same(gather(lambda batch: large if 7 in batch["id"] else torch.zeros(shape), data), large)
+
+
 def test_a_stray_stop_iteration_does_not_cut_the_result_short(data):
     with pytest.raises(StopIteration):
         gather(lambda batch: next(iter(())) if 12 in batch["id"] else batch["id"], data)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import sys
 from collections import namedtuple
 from pathlib import Path
 from unittest import mock
@@ -77,7 +78,16 @@ def _failures(folder, rank):
     def faulty(*batch):
         return mean_error(model, *batch)["loss"] * (1 / (rank - 1)) if batch else 1 / (rank - 1) > 5
 
+    def freezing(*layers):
+        twins = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)).double()
+        for layer in layers:
+            twins[layer].requires_grad_(False)
+        return mean_closure(twins, folder / "rows")
+
     calls = {
+        "frozen": freezing(rank % 2),
+        "all frozen": freezing(0, 1) if rank == 1 else freezing(),
+        "frozen minimize": freezing(*range(rank)).minimize,
         "closure": FullBatch(model, faulty, data, reduction="sum"),
         "minimize": FullBatch(model, faulty, data, reduction="sum").minimize,
         "until": lambda: closure.minimize(until=lambda _: faulty()),
@@ -90,6 +100,10 @@ def _failures(folder, rank):
         "ddp": lambda: mean_closure(torch.nn.parallel.DistributedDataParallel(model), folder / "rows"),
     }
     failures = {name: _failure(call) for name, call in calls.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            patch.setitem(sys.modules, "scipy.optimize", None)
+        failures["no scipy"] = _failure(closure.minimize)
     with mock.patch("scipy.optimize.minimize", side_effect=MemoryError("no room")):
         return failures | {"scipy": _failure(closure.minimize)}
 
@@ -139,6 +153,10 @@ def _check_failures(failures, rank):
     assert "different datasets" in failures["batch sizes"]
     assert "different models" in failures["models"]
     assert "which method they called" in failures["methods"]
+    assert "which parameters require a gradient" in failures["frozen"]
+    assert "no parameter that requires a gradient" in failures["all frozen"]
+    assert "different frozen parameters" in failures["frozen minimize"]
+    assert failures["no scipy"].startswith("MissingExtraError")
     assert failures["ddp"].startswith("TypeError")
     assert "model.module" in failures["ddp"]
 
