@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _ENTRY = re.compile(r"[0-9a-f]{40}")
 _USAGE, _USAGE_BYTES = "usage", 20
-_FULL_SECONDS = 30  # how long a process believes that there is no room
+_REST_SECONDS = 30  # how long a process adds no entries after it found no room, or could not get the lock
 _LOCK_SECONDS = 5
 
 
@@ -85,7 +85,7 @@ class Cache:
                 # least recently used would always evict the one that is needed next.
                 usage[0] = self._evict(self._limit - size, self._opened) if size < self._limit else usage[0]
                 if usage[0] + size > self._limit:
-                    self._no_room = (size, time.monotonic() + _FULL_SECONDS)
+                    self._no_room = (size, time.monotonic() + _REST_SECONDS)
                     return False
             usage[0] += size
             with open(self._path(key), "wb") as file:
@@ -112,15 +112,23 @@ class Cache:
         os.makedirs(self.entries.path, exist_ok=True)
         descriptor = os.open(self._path(_USAGE), os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _lock(descriptor)
+            self._lock_or_rest(descriptor)
             text = os.pread(descriptor, _USAGE_BYTES, 0)
             usage = [int(text) if text.isdigit() else self._evict(float("inf"), 0)]
             os.pwrite(descriptor, b" " * _USAGE_BYTES, 0)
             yield usage
             os.pwrite(descriptor, b"%020d" % usage[0], 0)
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+            with contextlib.suppress(OSError):  # some network disks have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
             os.close(descriptor)
+
+    def _lock_or_rest(self, descriptor: int) -> None:
+        try:
+            _lock(descriptor)
+        except BlockingIOError:  # or every read would wait as long again
+            self._no_room = (0, time.monotonic() + _REST_SECONDS)
+            raise
 
 
 def _lock(descriptor: int) -> None:

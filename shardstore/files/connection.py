@@ -10,7 +10,8 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from ..errors import MissingExtraError, ShardstoreError
-from .urls import shown
+from ..extras import install_advice
+from .urls import is_web, protocol_of, shown
 
 T = TypeVar("T")
 
@@ -48,14 +49,20 @@ class ShortReply(Exception):
     """Fewer bytes came than the file has."""
 
 
+def _is_s3(url: str) -> bool:
+    return protocol_of(url) in ("s3", "s3a")
+
+
 def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    options = {"use_listings_cache": False, **options}
-    if url.startswith(("s3://", "s3a://")):
+    options, protocol = {"use_listings_cache": False, **options}, protocol_of(url)
+    if protocol and not url.startswith(f"{protocol}://"):  # in a chain, the server's options stand under its protocol
+        options[protocol] = _with_defaults(url[url.rindex(f"{protocol}://") :], options.get(protocol, {}))
+    elif _is_s3(url):
         # Retries are ours: those of botocore would multiply them.
         config = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
         config |= {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}
         options["config_kwargs"] = config | options.get("config_kwargs", {})
-    elif url.startswith(("http://", "https://")):
+    elif is_web(url):
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
@@ -70,13 +77,10 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     try:
         fs, path = fsspec.url_to_fs(url, **_with_defaults(url, storage_options or {}))
     except ImportError as error:
-        extra = next((name for name in ("s3", "http") if url.startswith(name)), None)
-        advice = (
-            f"Install the extra shardstore[{extra}]: in a checkout, pip install '.[{extra}]'" if extra else "Install it"
-        )
-        raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}.") from error
-    if url.startswith("s3"):
-        fs.retries = 1
+        advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
+        raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}") from error
+    if _is_s3(url):
+        getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
     return fs, path
 
 
@@ -100,9 +104,8 @@ def _is_transient(error: Exception, status: int | None) -> bool:
     if status is not None and status >= 400:
         timed_out = status == 400 and "RequestTimeout" in str(error.__cause__)
         return status in (408, 409, 429) or (status >= 500 and status != 501) or timed_out
-    if isinstance(
-        error, FileNotFoundError
-    ):  # fsspec's HTTP says so of any failure, and keeps the real one as its cause
+    if isinstance(error, FileNotFoundError):
+        # fsspec's HTTP says so of any failure, and keeps the real one as its cause.
         return error.__cause__ is not None and not isinstance(error.__cause__, FileNotFoundError | KeyError)
     final = (FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
     return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__

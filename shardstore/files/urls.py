@@ -11,6 +11,7 @@ _SIGNATURE = re.compile(
     r"|sig|s[etvpr]|spr|sk(oid|tid|[tesv]))=",  # Azure's
     re.IGNORECASE,
 )
+_PROTOCOL = re.compile(r"(?:^|::)([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
 
 
@@ -36,9 +37,18 @@ def shown(url: str) -> str:
     return url.partition("?")[0] if is_web(url) else url
 
 
+def protocol_of(url: str) -> str:
+    """Return the protocol of the server that a URL reaches: in an fsspec chain, the last one.
+
+    >>> protocol_of("simplecache::s3://bucket/key"), protocol_of("https://host/get?from=s3://bucket")
+    ('s3', 'https')
+    """
+    return ["", *_PROTOCOL.findall(url)][-1]
+
+
 def is_web(url: str) -> bool:
     """Whether a URL is a web server's. Elsewhere a "?" is part of a name."""
-    return bool(re.search(r"(^|::)https?://", url))
+    return protocol_of(url) in ("http", "https")
 
 
 def identity(url: str) -> str:

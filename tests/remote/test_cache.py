@@ -1,3 +1,6 @@
+import contextlib
+import errno
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -5,6 +8,7 @@ import signal
 import pytest
 
 import shardstore
+from shardstore.files import cache as node_cache
 from tests.remote.rows import assert_epoch, data_requests, fill, open_at
 
 
@@ -136,3 +140,35 @@ def test_wrong_cache_arguments(web, tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="cannot be written"):
         assert_epoch(open_at(web, cache_dir=tmp_path / "file"))
+
+
+def test_a_disk_without_locks_costs_no_descriptors(web, cache, monkeypatch):
+    fill(web)
+    refused = set()
+
+    def flock(descriptor, operation):
+        refused.add(descriptor)
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.warns(UserWarning, match="No locks available"):
+        assert_epoch(open_at(web, cache_dir=cache))
+    usage = (cache / "shardstore-cache" / "usage").stat()
+    for descriptor in refused:
+        with contextlib.suppress(OSError):
+            assert not os.path.samestat(os.fstat(descriptor), usage)
+
+
+def test_a_lock_that_is_never_released_is_not_waited_for_at_every_read(web, cache, monkeypatch):
+    fill(web, shard_size="100kB")
+    store, waits = open_at(web, cache_dir=cache), []
+
+    def time_out(descriptor):
+        waits.append(descriptor)
+        raise BlockingIOError
+
+    monkeypatch.setattr(node_cache, "_lock", time_out)
+    assert [int(store[row]["id"]) for row in (0, 3000)] == [0, 3000]
+    first = len(waits)
+    assert_epoch(store)
+    assert 0 < first == len(waits)

@@ -2,8 +2,10 @@ import json
 import multiprocessing
 import pickle
 import signal
+import sys
 import threading
 import traceback
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import count
 
 import aiohttp
@@ -11,7 +13,8 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.files.connection import ATTEMPTS
+from shardstore.files import give_up_at
+from shardstore.files.connection import ATTEMPTS, connect
 from tests import launch
 from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
 from tools import servers
@@ -247,3 +250,31 @@ def test_ctrl_c_does_not_wait_for_a_server_that_stalls(web):
         signal.signal(signal.SIGUSR1, previous)
     with web.front.lock:
         assert (web.front.waiting, len(data_requests(web))) == (1, 1)
+
+
+def test_a_read_that_nobody_wants_any_more_is_not_retried(web):
+    fill(web)
+    store, unwanted = open_at(web), threading.Event()
+    web.front.fault = lambda request: unwanted.set() or 503
+    with ThreadPoolExecutor(1, initializer=give_up_at, initargs=(unwanted,)) as thread, pytest.raises(CancelledError):
+        thread.submit(store.__getitem__, 0).result()
+    assert len(data_requests(web)) == 1
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_the_timeouts_reach_the_end_of_a_chain_of_filesystems(s3, web, chain):
+    def last_link(url, options):
+        fs, _ = connect(chain + url, {url.partition(":")[0]: options} if chain else options)
+        return fs.fs if chain else fs
+
+    http = last_link(web.url, {"client_kwargs": {"trust_env": False}})
+    assert (http.client_kwargs["timeout"].sock_read, http.client_kwargs["trust_env"]) == (30, False)
+    bucket = last_link(s3.url, s3.options)
+    assert (bucket.config_kwargs["read_timeout"], bucket.retries, bucket.key) == (30, 1, servers.KEY)
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_a_missing_package_names_its_extra(web, monkeypatch, chain):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with pytest.raises(ImportError, match=r"shardstore\[http\]"):
+        shardstore.open(chain + web.url)
