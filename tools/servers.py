@@ -44,6 +44,8 @@ def listening(command: list[str], port: int, host: str = "127.0.0.1") -> Iterato
                 if process.poll() is not None:
                     raise RuntimeError(f"{command} ended with status {process.returncode}")
                 time.sleep(0.1)
+            else:
+                raise TimeoutError(f"{command} does not listen on port {port}")
             yield f"http://{host}:{port}"
         finally:
             process.kill()
