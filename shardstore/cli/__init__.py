@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..errors import ShardstoreError, printable
+from ..errors import printable
+from .explain import explain
 from .parser import make_parser
 
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        message, status = _explain(error)
+        message, status = explain(error, options)
         print(f"shardstore {options.command}: {printable(message)}", file=sys.stderr)
         return status
     except KeyboardInterrupt:
@@ -33,13 +34,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
     return 0
-
-
-def _explain(error: Exception) -> tuple[str, int]:
-    if isinstance(error, ShardstoreError | OSError):
-        return str(error), 1
-    if isinstance(error, ValueError | TypeError):
-        return str(error), 2
-    if isinstance(error, MemoryError):
-        return "memory ran out. Free some; to convert, use fewer --workers or a smaller --shard-size.", 1
-    return f"{type(error).__name__}: {error}\nFor the traceback, run it as: python -X dev -m shardstore ...", 1

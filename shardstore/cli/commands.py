@@ -1,33 +1,13 @@
 """What each command does. Each imports only what it needs."""
 
 import json
-import os
-import runpy
-import sys
 from argparse import Namespace
-from collections.abc import Callable
-from importlib import import_module
-from operator import attrgetter
-from typing import Any
 
-from ..errors import ShardstoreError, printable
+from ..errors import NoStoreError, ShardstoreError, printable
 from ..files import folder_at
 from ..store.reader import open
 from .info import describe, render
-
-
-def _load_function(name: str | None) -> Callable[[Any], Any] | None:
-    if name is None:
-        return None
-    place, _, attribute = name.rpartition(":")
-    if not place:
-        raise ValueError(f"--transform must look like my_module:function or my_file.py:function, not {name!r}")
-    sys.path += [os.getcwd(), os.path.abspath(os.path.dirname(place))]
-    try:
-        module = Namespace(**runpy.run_path(place)) if place.endswith(".py") else import_module(place)
-        return attrgetter(attribute)(module)
-    except Exception as error:
-        raise ValueError(f"--transform {name} cannot be loaded: {type(error).__name__}: {error}") from None
+from .user_code import load_user_code
 
 
 def convert(options: Namespace) -> None:
@@ -37,8 +17,7 @@ def convert(options: Namespace) -> None:
     from ..store.commit import Destination
     from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE
 
-    if options.trust:
-        sys.path.append(os.getcwd())  # where the classes that the files name usually are
+    transform = load_user_code(options.transform, options.trust)
     fields = options.fields and [name for names in options.fields for name in names.split(",")]
     split = None if options.split == "none" else options.split
     job = ConversionJob(
@@ -46,7 +25,7 @@ def convert(options: Namespace) -> None:
         Destination(
             folder_at(options.dest, options.storage_options), append=options.append, overwrite=options.overwrite
         ),
-        Extraction(split, fields, _load_function(options.transform), options.trust, options.storage_options),
+        Extraction(split, fields, transform, options.trust, options.storage_options),
         (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
         options.on_error,
         options.workers,
@@ -71,13 +50,17 @@ def verify(options: Namespace) -> None:
     from ..conversion.compare import Comparison
     from ..conversion.summary import counted, listing
 
-    store = open(options.store, storage_options=options.storage_options)
+    transform = load_user_code(options.transform, options.trust) if options.against else None
+    try:
+        store = open(options.store, storage_options=options.storage_options)
+    except NoStoreError as error:
+        if not options.against:
+            raise
+        raise NoStoreError(f"{error}\nThe store comes first, and its sources go after --against.") from None
     store.verify()
     print(printable(f"{options.store}: every checksum is right ({counted(len(store), 'sample')})."))
     if options.against:
-        if options.trust:
-            sys.path.append(os.getcwd())
-        comparison = Comparison(store, _load_function(options.transform), options.trust, options.storage_options)
+        comparison = Comparison(store, transform, options.trust, options.storage_options)
         if problems := list(comparison.problems(options.against)):
             raise ShardstoreError(
                 "\n".join([f"keep the sources: the store differs from {len(problems)} of them.", *problems])

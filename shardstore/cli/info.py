@@ -5,6 +5,7 @@ from typing import Any
 
 from ..sizes import format_size
 from ..store.reader import Store, view_of
+from ..tree.schema import MAX_FIELDS
 
 _MAX_ROWS = 60
 
@@ -48,7 +49,7 @@ def render(facts: dict[str, Any]) -> str:
         *table,
     ]
     if len(shown) < len(rows) or not facts["schema_complete"]:
-        lines.append("... and more fields, which are all stored; --json lists the largest 500.")
+        lines.append(f"... and more fields, which are all stored; --json lists the largest {MAX_FIELDS}.")
     if any("*" in row[3] for row in shown):
         lines.append("* varies between samples")
     return "\n".join(lines)

@@ -8,6 +8,12 @@ from typing import Any, NoReturn
 
 from ..errors import printable
 
+_TOO_MANY_PATHS = {
+    "convert": "Put all the paths together, before the flags.",
+    "peek": "Give one file, or a folder, or a glob in quotes.",
+    "verify": "Sources go after --against.",
+}
+
 
 class _Parser(argparse.ArgumentParser):
     """Answers a mistake with the way out, rather than with every flag."""
@@ -18,16 +24,25 @@ class _Parser(argparse.ArgumentParser):
         self._given = sys.argv[1:] if args is None else args
         return super().parse_known_args(args, namespace)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, left = self.parse_known_args(args, namespace)
+        command = f"{self.prog} {options.command}"
+        if flags := [word.partition("=")[0] for word in left if word.startswith("-")]:  # a value may be a secret
+            self._refuse(command, f"unrecognized arguments: {' '.join(flags)}")
+        if left:
+            words = " ".join(left[:3]) + " ..." * (len(left) > 3)
+            self._refuse(command, f"unrecognized arguments: {words}", _TOO_MANY_PATHS.get(options.command))
+        return options
+
     def error(self, message: str) -> NoReturn:
         if not self._given:
             self.exit(2, self.format_help())
-        command = self.prog if " " in self.prog or "COMMAND" in message else f"{self.prog} {self._given[0]}"
-        advice = f"See `{command} --help`."
-        if "required" in message and {"--fields", "--against"} & set(self._given):
-            advice = "Put the paths first: --fields and --against take all the words that follow them."
-        elif "unrecognized" in message and command.endswith("verify") and " -" not in message:
-            advice = "Sources go after --against."
-        self.exit(2, printable(f"{command}: {message}. {advice}\n"))
+        if "required" in message and (greedy := {"--fields", "--against"} & set(self._given)):
+            self._refuse(self.prog, message, f"Put the paths first: {min(greedy)} takes all the words that follow it.")
+        self._refuse(self.prog, message)
+
+    def _refuse(self, command: str, message: str, advice: str | None = None) -> NoReturn:
+        self.exit(2, printable(f"{command}: {message}. {advice or f'See `{command} --help`.'}\n"))
 
 
 class _Version(argparse.Action):
@@ -62,9 +77,10 @@ def make_parser() -> argparse.ArgumentParser:
     convert = command(
         "convert",
         "convert legacy files to a store",
-        "No code in them is run. If it is cut off, the same command goes on from the finished shards.",
+        "No code in them is run without --trust. If it is cut off, the same command goes on from the finished shards.",
     )
     convert.usage = "%(prog)s SOURCE [SOURCE ...] DEST [options]"
+    convert.epilog = "To see which --split and --fields fit: shardstore peek SOURCE"
     flag = convert.add_argument
     flag("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or store")
     flag("dest", metavar="DEST", help="the new store's folder or URL")

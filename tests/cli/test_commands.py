@@ -41,6 +41,10 @@ def test_every_command_has_help(command):
         ("convert batches new --shard-size big", 2, "512MB"),
         ("convert batches new --transform clean", 2, "my_module:function"),
         ("convert batches new --transform absent:clean", 2, "cannot be loaded"),
+        ("convert batches new --transform json:", 2, "my_module:function"),
+        ("convert batches new --transform json:clean", 2, "json defines no 'clean'"),
+        ("convert batches --split rows batches new", 2, "paths together"),
+        ("--json info made.store", 2, "See `shardstore info --help`"),
         ("convert batches new --storage-options secret", 2, "JSON object"),
         ("convert batches new --append --overwrite", 2, "not allowed"),
         ("convert batches batches", 2, "Choose another folder"),
@@ -54,14 +58,43 @@ def test_every_command_has_help(command):
         ("info batches/batch_0.pkl", 1, "Convert it first"),
         ("info new", 1, "Check the path"),
         ("peek made.store", 1, "shardstore info"),
+        ("peek batches/batch_0.pkl batches/batch_1.pkl", 2, "a glob in quotes"),
+        ("verify made.store --against batches --transform clean", 2, "my_module:function"),
         ("verify made.store batches", 2, "--against"),
-        ("verify batches --against made.store", 1, "not a store"),
+        ("verify batches --against made.store", 1, "The store comes first"),
+        ("bench made.store --memory 1kB", 2, "Pass --memory 1MiB or more"),
     ],
 )
 def test_a_mistake_is_answered_with_the_way_out(line, status, advice):
     assert advice in run(*line.split(), status=status)
     assert sorted(os.listdir()) == ["batches", "made.store"]
     assert len(os.listdir("batches")) == 3
+
+
+def test_advice_names_flags_rather_than_keywords_and_leaves_paths_alone(tmp_path):
+    uneven = dump(tmp_path / "split=1" / "a.pkl", {"x": np.zeros(2), "y": np.zeros(3)}).relative_to(tmp_path)
+    message = run("convert", uneven, "new", "--split", "rows", status=1)
+    assert "split=1/a.pkl: --split rows needs one length" in message
+    assert "Use --fields to" in message
+    uneven.write_bytes(uneven.read_bytes()[:100])
+    assert "with --on-error skip." in run("convert", uneven, "new", status=1)
+    assert "with `convert --on-error skip`." in run("peek", uneven, status=1)
+
+
+@pytest.mark.parametrize("words", [["--storage-option", '{"key": "hidden"}'], ['--storage-option={"key": "hidden"}']])
+def test_the_value_of_a_misspelt_flag_is_not_repeated(words):
+    message = run("info", "made.store", *words, status=2)
+    assert "--storage-option." in message
+    assert "hidden" not in message
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [("def tidy(b): ...", "defines no 'clean'"), ("import absent", "'absent'"), ("raise SystemExit(0)", "be imported")],
+)
+def test_a_transform_that_cannot_be_loaded_is_bad_usage(code, advice, tmp_path):
+    (tmp_path / "script.py").write_text(code)
+    assert advice in run("convert", "batches", "new", "--transform", "script.py:clean", status=2)
 
 
 def test_convert_passes_its_flags_on_and_sums_up(tmp_path):
