@@ -1,12 +1,16 @@
-"""The Python blocks of each page run in order, in an empty folder, and its links lead somewhere."""
+"""Each page's code runs in order, in an empty folder; its links lead somewhere; and what it quotes exists."""
 
 import ast
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from tests import launch
+from tests.cli.run import run
+from tests.conversion.legacy import batches
+from tests.test_api import FLAGS
 
 PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: \S.* -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
@@ -20,6 +24,19 @@ def code_of(page):
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page))
     launch.python("page.py", cwd=tmp_path)
+
+
+def commands_of(page):
+    shell = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    return [shlex.split(line, comments=True) for line in re.findall(r"^shardstore (.*)", shell, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
+def test_the_commands_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    batches(tmp_path / "batches", range(3))
+    for arguments in commands_of(page):
+        run(*arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,6 +53,14 @@ def test_links_lead_somewhere(page):
 def test_the_messages_under_troubleshooting_exist():
     trees = [ast.parse(path.read_text()) for path in (launch.ROOT / "shardstore").rglob("*.py")]
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    quoted = re.findall(r"^\| `([^`]*)` \|", (launch.ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    table = (launch.ROOT / "docs/troubleshooting.md").read_text().split("## By symptom")[0]
+    quoted = re.findall(r"`([^`]*)`", "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
     assert len(quoted) > 20
     assert [message for message in quoted if message not in texts] == []
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_reference_lists_every_flag(command):
+    [row] = re.findall(rf"^\| `{command} .*", (launch.ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    listed = {*re.findall(r"--[a-z-]+", row.replace("[no-]", "")), "--storage-options"}
+    assert listed == {flag for flag in FLAGS[command].split() if re.match("--(?!no-)", flag)}
