@@ -21,6 +21,10 @@ from ..tree.rows import Slab, split_rows
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 
 
+class TransformError(SourceError):
+    """A transform raised, or made what cannot be stored."""
+
+
 @dataclass
 class Notes:
     """What reading found besides samples."""
@@ -58,7 +62,8 @@ class Extraction:
                 try:
                     yield from self._split(held, notes)
                 except SourceError as error:
-                    raise SourceError(f"{source.name}: {error}") from error.__cause__
+                    kind = SourceError if self.transform is None else TransformError
+                    raise kind(f"{source.name}: {error}") from error.__cause__
                 except (RecursionError, MemoryError) as error:
                     raise SourceError(
                         f"{source.name}: it is too large or too deep to split ({error!r}). "

@@ -21,7 +21,7 @@ from ..store.records import Conversion, Skipped
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
 from .choose import choose_sources
 from .company import Company, company
-from .extract import Extraction
+from .extract import Extraction, TransformError
 from .fingerprint import digest, function_digest
 from .history import History
 from .pool import count_workers, run_tasks
@@ -124,9 +124,9 @@ class ConversionJob:
                     if not ranks.rank:  # the writer that won may have gone on from this one's shards
                         self.destination.tidy()
                     raise
-                except (SourceError, ValueError):
-                    if not ranks.rank:  # a second run would fail alike, so nothing is kept for one
-                        self.destination.abandon()
+                except (SourceError, ValueError) as error:
+                    if not ranks.rank:
+                        self._after_failure(error, tasks)
                     raise
         self._summary.seconds = time.perf_counter() - started
         return None if ranks.rank else self._summary
@@ -152,7 +152,8 @@ class ConversionJob:
         groups = list(group_sources(sources, options.shard_size))
         prints = [digest(self._recipe, extraction.trust, [(one.key, one.stamp) for one in group]) for group in groups]
         with writing(self._folder):
-            destination.begin(digest(prints, self.on_error))
+            # A rerun must find the saved progress even after a later source was mended or removed.
+            destination.begin(digest(self._recipe, sources[0].key))
             own, shared = destination.prefix, destination.shared_prefix
             tasks = [
                 Task(f"{own}-{number:05d}", f"{UNFINISHED}/{shared}-{number:05d}.json", *task)
@@ -188,6 +189,16 @@ class ConversionJob:
         size = sum(source.size for task in mine for source in task.sources)
         with progress_bar(size, shown and not ranks.rank) as report:
             return run_tasks(runner, mine, workers, report, insist=self.workers is not None)
+
+    def _after_failure(self, error: Exception, tasks: Sequence[Task]) -> None:
+        """Keep the finished shards for a rerun, as an interruption does. If none is of use, leave nothing."""
+        with contextlib.suppress(OSError):  # the error that led here says more
+            finished = any(saved_outcome(self._folder, task).written.shards for task in tasks)
+            # A transform may be mended in a module that its digest does not cover, and old shards would pass for new.
+            if not finished or isinstance(error, TransformError):
+                self.destination.abandon()
+            elif isinstance(error, SourceError):
+                error.args = (f"{error}\nThe finished shards are kept, and the same command goes on from them.",)
 
     def _commit(self, options: ShardOptions, outcomes: list[Outcome]) -> None:
         summary, base = self._summary, self.destination.base

@@ -147,6 +147,7 @@ class Runner:
                     crc = _checksum(source)
             except SourceError as error:
                 if not self.skip_errors:
+                    self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
                 outcome.failed[source.key] = str(error).removeprefix(f"{source.name}: ")
                 if samples or stored:  # the shards so far may hold some of it

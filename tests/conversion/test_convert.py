@@ -72,12 +72,12 @@ def test_a_wrong_argument_leaves_nothing(sources, dest, options):
     assert not dest.exists()
 
 
-def test_a_truncated_source_is_named_and_leaves_nothing(sources, dest):
-    bad = sources / "batch_4.pkl"
+def test_a_failure_with_no_other_source_finished_leaves_nothing(tmp_path, dest):
+    bad = dump(tmp_path / "all.pkl", *map(batch, range(6)))
     bad.write_bytes(bad.read_bytes()[:-20])
     for workers in (1, 2):
-        with pytest.raises(SourceError, match=r"batch_4\.pkl"):
-            convert(sources, dest, workers=workers, **SMALL)
+        with pytest.raises(SourceError, match=r"all\.pkl: .*truncated"):
+            convert(bad, dest, workers=workers, **SMALL)
         assert not dest.exists()
 
 

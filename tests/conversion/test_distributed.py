@@ -36,7 +36,8 @@ def test_ranks_share_the_work_and_fail_together(sources, tmp_path, log):
     assert (sorted(numbers), len(set(processes))) == (list(range(6)), 2)
     shardstore.convert(sources, tmp_path / "alone", transform=watched, **SMALL)
     assert files_of(tmp_path / "shared") == files_of(tmp_path / "alone")
-    assert not (tmp_path / "failed").exists()
+    with pytest.raises(shardstore.ShardstoreError, match="unfinished"):
+        shardstore.open(tmp_path / "failed")
 
 
 def test_the_command_runs_under_torchrun(sources, dest, log):

@@ -1,15 +1,17 @@
 """After any interruption there is no half store, and the same command goes on from the finished shards."""
 
+import contextlib
 import os
 import signal
 
 import pytest
 
 import shardstore
-from shardstore import ShardstoreError, convert
+from shardstore import ShardstoreError, SourceError, convert
+from shardstore.files import folder_at
 from tests.launch import python
 
-from .legacy import ROWS, SMALL, SMALL_FLAGS, WATCHED, batch, dump, files_of, ids, logged, rows_of, watched
+from .legacy import ROWS, SMALL, SMALL_FLAGS, WATCHED, batch, batches, dump, files_of, ids, logged, rows_of, watched
 
 
 def run(sources, dest, *flags, **options):
@@ -98,3 +100,47 @@ def test_other_options_keep_nothing_of_the_run_that_was_cut_off(sources, dest, t
     for folder in (dest, tmp_path / "fresh"):
         convert(sources, folder, format="webdataset")
     assert files_of(dest) == files_of(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("locks", [True, False])
+@pytest.mark.parametrize("remedy", ["mend", "remove", "skip"])
+def test_a_bad_source_does_not_cost_the_finished_shards(sources, dest, log, monkeypatch, remedy, locks):
+    if not locks:  # as on S3
+        monkeypatch.setattr(type(folder_at(dest)), "lock", lambda self: contextlib.nullcontext(False))
+    bad = sources / "batch_4.pkl"
+    bad.write_bytes(bad.read_bytes()[:-20])
+    with pytest.raises(SourceError, match=r"batch_4\.pkl: .*\nThe finished shards are kept"):
+        convert(sources, dest, transform=watched, **SMALL)
+    with pytest.raises(ShardstoreError, match="unfinished"):
+        shardstore.open(dest)
+    logged(log)
+    if remedy == "mend":
+        batches(sources, [4])
+    elif remedy == "remove":
+        bad.unlink()
+    with pytest.warns(UserWarning, match="skipped") if remedy == "skip" else contextlib.nullcontext():
+        store = convert(sources, dest, transform=watched, on_error="skip" if remedy == "skip" else "raise", **SMALL)
+    rest = [4, 5] if remedy == "mend" else [5]
+    assert [number for number, _ in logged(log)] == rest
+    assert ids(store) == rows_of([0, 1, 2, 3, *rest])
+    assert len(list(dest.glob("shards/*.index"))) == 4 + len(rest)
+    assert not (dest / "unfinished").exists()
+
+
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+def test_the_shards_kept_after_a_failure_do_not_change_the_store_that_is_there(sources, dest, tmp_path, mode):
+    convert(dump(tmp_path / "old.pkl", batch(9)), dest, **SMALL)
+    (sources / "batch_4.pkl").write_bytes(b"")
+    with pytest.raises(SourceError, match="are kept"):
+        convert(sources, dest, **{mode: True}, **SMALL)
+    shardstore.open(dest).verify()
+    assert ids(shardstore.open(dest)) == rows_of([9])
+    store = convert(batches(sources, [4]), dest, **{mode: True}, **SMALL)
+    assert ids(store) == rows_of([9] * (mode == "append") + [*range(6)])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_nothing_is_kept_of_a_transform_that_failed(sources, dest, workers):
+    with pytest.raises(SourceError, match="the transform raised"):
+        convert(sources, dest, transform=lambda b: b if b["id"][0] < 4 * ROWS else b["z"], workers=workers, **SMALL)
+    assert not dest.exists()
