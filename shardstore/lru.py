@@ -19,11 +19,18 @@ class Lru:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lru, (self.limit,)
 
-    def get(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
-        """Return the cached value, or call `make` for the value and its weight."""
-        with contextlib.suppress(KeyError):
+    def peek(self, key: Hashable) -> Any:
+        """Return the cached value, or None."""
+        try:
             self._entries.move_to_end(key)
             return self._entries[key][0]
+        except KeyError:
+            return None
+
+    def get(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        """Return the cached value, or call `make` for the value and its weight."""
+        if (value := self.peek(key)) is not None:
+            return value
         entry = make()
         if self._entries.setdefault(key, entry) is entry:
             self._weight += entry[1]

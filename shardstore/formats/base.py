@@ -1,7 +1,7 @@
 """What the shard formats have in common: arrays that are cut into checked, compressed chunks."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,9 @@ from ..values import Array
 
 CHUNK_BYTES = 512 * KIB  # a chunk and its decoded bytes fit in a core's cache together
 MAX_CHUNK_BYTES = 16384 * KIB  # no writer comes near this; a reader refuses more
+MINOR_BYTES = 32 * KIB  # an array up to this size may be one chunk for all blocks, which a reader then keeps
+RUN_CHUNKS = 64  # the most that are decoded together
+SPARE_BYTES = 4 * KIB  # a decoder's to use, before the bytes that were read
 
 
 class Chunk(NamedTuple):
@@ -26,6 +29,9 @@ class Chunk(NamedTuple):
     start: int
     size: int
     skip: int = 0  # framing before the compressed bytes
+
+
+Decode = Callable[[Array, int, Sequence[Chunk], Array], None]
 
 
 @dataclass
@@ -75,10 +81,13 @@ class Format(Protocol):
     CODECS: dict[str, tuple[int, range]]  # each one's default level and its levels; the first is the default
 
     def write(self, output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
-        """Store each column and then, if any is ragged, the extents. No chunk spans two blocks of samples."""
+        """Store each column and then, if any is ragged, the extents. Only a minor array's chunk spans blocks."""
 
-    def decode(self, data: Array, chunk: Chunk, out: Array) -> None:
-        """Check a chunk, then decode it to fill `out` exactly. A ValueError says what is wrong."""
+    def decode(self, data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
+        """Check chunks of one size, then decode them to fill `out` exactly. A ValueError says what is wrong.
+
+        `data` starts with `SPARE_BYTES`, and has each chunk at its offset plus `shift`.
+        """
 
 
 def make_extents(ragged: Sequence[tuple[Column, Array]]) -> Column:

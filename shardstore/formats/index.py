@@ -64,6 +64,7 @@ class Header:
     arrays: list[ArrayIndex]
     files: dict[str, tuple[int, str]]
     extent_columns: dict[int, slice]  # for each ragged column, its part of a row of the extents
+    itemsizes: list[int]
 
 
 def encode_index(
@@ -142,21 +143,19 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
         for array in fields["arrays"]
     ]
     pairs = list(zip(layout.columns, arrays))
-    extent_columns, extents = {}, 0
+    itemsizes, extent_columns, extents = [spec.itemsize for spec in layout.columns], {}, 0
     for number, (spec, array) in enumerate(pairs):
         if array.shape is None:
             extent_columns[number] = slice(extents, extents := extents + 1 + natural(spec.type.ndim, 64))
     if (
         [array.shape for array in arrays[len(layout.columns) :]] != ([(extents,)] if extents else [])
         or len(pairs) < len(layout.columns)
-        or any(
-            spec.itemsize < 1 or (array.shape is not None and len(array.shape) != spec.type.ndim)
-            for spec, array in pairs
-        )
+        or 0 in itemsizes
+        or any(array.shape is not None and len(array.shape) != spec.type.ndim for spec, array in pairs)
         or any(array.pages and array.file not in files for array in arrays)
     ):
         raise ValueError("its arrays do not match its columns")
-    return Header(natural(fields["samples"]), layout, arrays, files, extent_columns), len(text)
+    return Header(natural(fields["samples"]), layout, arrays, files, extent_columns, itemsizes), len(text)
 
 
 @lru_cache(maxsize=1)  # most shards have the layout of the one before

@@ -1,14 +1,10 @@
-"""One shard's bytes: ranged read, checksum, then decoding straight into the destination."""
+"""An open shard: finding its chunks, and checking it whole."""
 
-import contextlib
 import hashlib
-import mmap
-import threading
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -19,91 +15,23 @@ from ..lru import Lru
 from ..sizes import MIB
 from ..values import Array
 from . import index
-from .base import Chunk
+from .base import MINOR_BYTES, RUN_CHUNKS, Chunk
+from .damage import checking, damaged
 from .entry import ShardEntry
+from .jobs import JOB_BYTES, Read, Want, make_jobs
 from .registry import find_format
 
 T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
-_JOB_BYTES = 2 * MIB
-_scratch = threading.local()
-
-# What malformed JSON or numbers raise on their way through a parser.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError, zlib.error)
-
-
-def damaged(folder: Folder, name: str, cause: object) -> CorruptStoreError:
-    """Return the error for a bad file of a store."""
-    return CorruptStoreError(
-        f"{folder.locate(name)} is damaged: {cause}. Restore it or convert again; `shardstore verify` lists every "
-        "bad file. If the store was overwritten while open, open it again."
-    )
-
-
-@contextlib.contextmanager
-def checking(folder: Folder, name: str) -> Iterator[None]:
-    """Report a missing or malformed file as damage."""
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        raise damaged(folder, name, "it is missing") from error
-    except MALFORMED as error:
-        raise damaged(folder, name, error if type(error) is ValueError else f"it is malformed ({error!r})") from error
-
-
-def _buffer(purpose: str, size: int) -> Array:
-    """Return this thread's reusable memory. It is mapped, so that it goes back to the system with the thread."""
-    buffer = getattr(_scratch, purpose, None)
-    if buffer is None or len(buffer) < size:
-        buffer = np.frombuffer(mmap.mmap(-1, size + size // 4 + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
-        setattr(_scratch, purpose, buffer)
-    return buffer[:size]
-
-
-class Want(NamedTuple):
-    """A part of a chunk, and where it is to go."""
-
-    chunk: Chunk
-    decoded: int  # the size of the whole chunk, with its padding
-    begin: int
-    out: Array
-
-
-class Read(NamedTuple):
-    """One thread's job: some requests to one file, each for adjacent chunks."""
-
-    shard: "Shard"
-    file: str
-    requests: list[list[Want]]
-
-    def run(self) -> None:
-        folder = self.shard.folder
-        file = StoredFile(self.shard.entry.name + self.file, *self.shard.header.files[self.file])
-        with checking(folder, file.name), folder.holding(file):
-            for wants in self.requests:
-                first, last = wants[0].chunk, wants[-1].chunk
-                data = _buffer("stored", last.offset + last.length - first.offset)
-                folder.fetch(file, first.offset, data.data, partial(self._decode, wants, data, first.offset))
-
-    def _decode(self, wants: list[Want], data: Array, offset: int) -> None:
-        decode = self.shard.decode
-        for chunk, decoded, begin, out in wants:
-            stored = data[chunk.offset - offset : chunk.offset - offset + chunk.length]
-            if len(out) == decoded:
-                decode(stored, chunk, out)
-            else:
-                whole = _buffer("decoded", decoded)
-                decode(stored, chunk, whole)
-                out.data[:] = whole.data[begin : begin + len(out)]
 
 
 class Shard:
-    """An open shard. `cache` keeps the pages of its index."""
+    """An open shard. `cache` keeps the pages of its index, and its minor arrays."""
 
     def __init__(self, folder: Folder, entry: ShardEntry, format: str, cache: Lru) -> None:
         self.folder, self.entry, self._cache = folder, entry, cache
-        self.decode = find_format(format).decode
+        self._decode = find_format(format).decode
         self.index_name = entry.name + index.SUFFIX
         size, header_size, crc = entry.index
         self._file = StoredFile(self.index_name, size, f"{header_size} {crc}")
@@ -119,6 +47,7 @@ class Shard:
 
         self._index, self.header, text_size = self._from_index(0, size if size <= _SMALL_INDEX else header_size, parse)
         self.weight = 2048 + 6 * text_size + len(self._index)
+        self._files = {name: StoredFile(entry.name + name, *facts) for name, facts in self.header.files.items()}
         self._page_starts = [[page.start for page in array.pages] for array in self.header.arrays]
 
     def _from_index(self, start: int, length: int, parse: Callable[[bytes], T]) -> T:
@@ -142,41 +71,65 @@ class Shard:
 
         return self._cache.get((self._file, page), load)
 
-    def wants(self, number: int, start: int, out: Array) -> list[tuple[str, Want]]:
-        """Return the chunks that fill `out` with an array's bytes from `start` on, each with its file."""
-        array, done, total, wants = self.header.arrays[number], 0, len(out), []
-        while done < total:
-            found, page = done, bisect_right(self._page_starts[number], start + done) - 1
+    def _chunks(self, number: int, start: int, stop: int) -> Iterator[Chunk]:
+        """Yield the chunks that hold a range of an array's bytes."""
+        array = self.header.arrays[number]
+        while start < stop:
+            found, page = start, bisect_right(self._page_starts[number], start) - 1
             if page >= 0:
                 starts, rows = self._page(array.pages[page])
-                first, last = bisect_right(starts, start + done), bisect_right(starts, start + total - 1)
+                first, last = bisect_right(starts, start), bisect_right(starts, stop - 1)
                 for chunk in map(Chunk._make, rows[max(first - 1, 0) : last].tolist()):
-                    begin, decoded = start + done - chunk.start, array.padded or chunk.size
-                    if not 0 <= begin < chunk.size <= decoded:
+                    if not 0 <= start - chunk.start < chunk.size <= (array.padded or chunk.size):
                         break
-                    size = min(chunk.size - begin, total - done)
-                    wants.append((array.file, Want(chunk, decoded, begin, out[done : done + size])))
-                    done += size
-            if done == found:
+                    yield chunk
+                    start = chunk.start + chunk.size
+            if start == found:
                 raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
+
+    def wants(self, number: int, start: int, out: Array) -> list[Want]:
+        """Return what to read to fill `out` with an array's bytes from `start` on: nothing, if they are at hand."""
+        array, stop = self.header.arrays[number], start + len(out)
+        kept = self._cache.peek((self._file, number)) if 0 < array.padded <= MINOR_BYTES else None
+        if kept is not None and stop <= len(kept):
+            out.data[:] = memoryview(kept)[start:stop]
+            return []
+        runs: list[list[Chunk]] = []
+        open_end = None  # in the file, of a run that the next chunk may join
+        for chunk in self._chunks(number, start, stop):
+            whole = chunk.size == array.padded and start <= chunk.start and chunk.start + chunk.size <= stop
+            if whole and chunk.offset == open_end and self._has_room(runs[-1], chunk):
+                runs[-1].append(chunk)
+            else:
+                runs.append([chunk])
+            open_end = chunk.offset + chunk.length if whole else None
+        wants = []
+        for run in runs:
+            first, decoded = run[0].start, len(run) * (array.padded or run[0].size)
+            part = out[max(first - start, 0) : run[-1].start + run[-1].size - start]
+            keep = partial(self._keep, number) if self._is_minor(array, run[0]) else None
+            wants.append(Want(self._files[array.file], run, decoded, max(start - first, 0), part, keep))
         return wants
 
-    def reads(self, wants: Iterable[tuple[str, Want]]) -> list[Read]:
-        """Merge adjacent chunks into requests, and those into jobs. Each request to a server is a job of its own."""
-        reads: list[Read] = []
-        end = in_request = in_job = 0
-        for file, want in sorted(wants, key=lambda item: (item[0], item[1].chunk.offset)):
-            size = max(want.decoded, want.chunk.length)
-            same_file = bool(reads) and reads[-1].file == file
-            if not same_file or want.chunk.offset != end or in_request + size > self.folder.request_bytes:
-                if not same_file or self.folder.concurrency or in_job >= _JOB_BYTES:
-                    reads.append(Read(self, file, []))
-                    in_job = 0
-                reads[-1].requests.append([])
-                in_request = 0
-            reads[-1].requests[-1].append(want)
-            end, in_request, in_job = want.chunk.offset + want.chunk.length, in_request + size, in_job + size
-        return reads
+    def _has_room(self, run: list[Chunk], chunk: Chunk) -> bool:
+        stored = chunk.offset + chunk.length - run[0].offset
+        return len(run) < RUN_CHUNKS and len(run) * chunk.size < JOB_BYTES and stored <= self.folder.request_bytes
+
+    def _is_minor(self, array: index.ArrayIndex, chunk: Chunk) -> bool:
+        """Whether this small chunk is a whole array that several blocks need, and so worth keeping."""
+        return (
+            chunk.start == 0
+            and chunk.size == array.padded <= MINOR_BYTES
+            and self.entry.block < self.entry.samples
+            and self._page(array.pages[0])[1].shape[0] == len(array.pages) == 1
+        )
+
+    def _keep(self, number: int, content: bytes) -> None:
+        self._cache.get((self._file, number), lambda: (content, len(content) + 256))
+
+    def reads(self, wants: Iterable[Want]) -> list[Read]:
+        """Return the jobs that fetch these chunks."""
+        return make_jobs(self.folder, self._decode, wants)
 
     def problems(self) -> Iterator[CorruptStoreError]:
         """Check every byte of every file, and yield an error for each bad one."""
@@ -188,8 +141,8 @@ class Shard:
                     raise ValueError("it has the wrong length")
         except CorruptStoreError as error:
             yield error
-        for file, (size, expected) in self.header.files.items():
-            name, digest = self.entry.name + file, hashlib.sha256()
+        for name, size, expected in self._files.values():
+            digest = hashlib.sha256()
             try:
                 with checking(self.folder, name):
                     if self.folder.size(name) != size:

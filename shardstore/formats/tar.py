@@ -11,7 +11,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -62,16 +62,19 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     return arrays
 
 
-def decode(data: Array, chunk: Chunk, out: Array) -> None:
-    if crc32c(data) != chunk.crc:
-        raise ValueError("a chunk fails its checksum")
-    try:
-        raw = zlib.decompressobj(-15).decompress(data.data[chunk.skip :], len(out))
-    except zlib.error as error:
-        raise ValueError("a chunk does not decompress") from error
-    if len(raw) != len(out):
-        raise ValueError("a chunk has the wrong size")
-    out.data[:] = raw
+def decode(data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
+    size = len(out) // len(chunks)
+    for number, chunk in enumerate(chunks):
+        stored = data[chunk.offset + shift : chunk.offset + shift + chunk.length]
+        if crc32c(stored) != chunk.crc:
+            raise ValueError("a chunk fails its checksum")
+        try:
+            raw = zlib.decompressobj(-15).decompress(stored.data[chunk.skip :], size)
+        except zlib.error as error:
+            raise ValueError("a chunk does not decompress") from error
+        if len(raw) != size:
+            raise ValueError("a chunk has the wrong size")
+        out.data[number * size : (number + 1) * size] = raw
 
 
 def _is_packed(table: Table) -> bool:

@@ -16,8 +16,8 @@ from ..tree.layout import ColumnSpec
 from ..tree.leaves import carrier
 from ..tree.table import Table
 from ..values import TORCH_CARRIERS, Array
-from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
-from .blosc import choose_settings, decode_frame
+from .base import CHUNK_BYTES, MINOR_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
+from .blosc import choose_settings, decode_frames
 
 CODECS = {name: (5, range(1, 10)) for name in ("lz4", "lz4hc", "blosclz", "zlib")}
 CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
@@ -25,6 +25,7 @@ CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
 _EXTENTS = "_extents"
 _SAFE_NAME = re.compile(r"(?!__|\.)[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?\"<>|#%]{1,60}(?<![. ])")
 _TRIAL_BYTES = 128 * KIB
+_MINOR_SHARE = 0.02  # what reading the minor arrays whole may add to reading one block
 
 
 class _Grid(NamedTuple):
@@ -35,33 +36,42 @@ class _Grid(NamedTuple):
     ranges: list[tuple[int, int]]
 
 
+decode = decode_frames
+
+
 def write(output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
-    specs = table.layout.columns
+    specs, columns = table.layout.columns, list(table.columns.values())
     names = unique_names(map(_name, specs), ("zarr.json", _EXTENTS))
-    arrays, ragged = [], []
-    for name, spec, column in zip(names, specs, table.columns.values()):
+    extents_bytes = sum(8 * c.count * (1 + c.all_shapes().shape[1]) for c in columns if c.shape is None)
+    left = extents_bytes + sum(len(column.data) for column in columns)
+
+    def span(size: int) -> int:
+        """Return the samples that may share a chunk: all, where the rest of the shard is nothing beside one block."""
+        stored = sum(size for size, _ in output.files.values())
+        return table.count if size <= MINOR_BYTES and left * table.count <= _MINOR_SHARE * stored * block else block
+
+    arrays, ragged = {}, {}
+    for number in sorted(range(len(columns)), key=lambda number: -len(columns[number].data)):
+        name, spec, column = names[number], specs[number], columns[number]
         dtype, tail = _zarr_dtype(carrier(spec.type))
         if column.shape is None:
-            grid, starts = _ragged_grid(column, block, dtype.itemsize)
-            ragged.append((column, starts))
+            grid, starts = _ragged_grid(column, span(len(column.data)), dtype.itemsize)
+            ragged[number] = (column, starts)
         else:
-            grid = _fixed_grid((column.count, *column.shape, *tail), block, dtype.itemsize)
+            grid = _fixed_grid((column.count, *column.shape, *tail), span(len(column.data)), dtype.itemsize)
         typesizes = (8, 4) if spec.role == "pool" else (column.itemsize if column.itemsize < 256 else 1,)
         attributes = {"role": spec.role, "path": spec.path, **spec.type._asdict(), "ragged": column.shape is None}
-        arrays.append(_write_array(output, name, column, grid, dtype, codec, typesizes, attributes))
+        arrays[number] = _write_array(output, name, column, grid, dtype, codec, typesizes, attributes)
+        left -= len(column.data)
     if ragged:
-        extents = make_extents(ragged)
-        grid = _fixed_grid((table.count, extents.width // 8), block, 8)
+        extents = make_extents([ragged[number] for number in sorted(ragged)])
+        grid = _fixed_grid((table.count, extents.width // 8), span(extents_bytes), 8)
         attributes = {"role": "extents"}
-        arrays.append(_write_array(output, _EXTENTS, extents, grid, np.dtype("<i8"), codec, (8,), attributes))
+        arrays[len(columns)] = _write_array(output, _EXTENTS, extents, grid, np.dtype("<i8"), codec, (8,), attributes)
     form = table.layout.form and json.loads(table.layout.form)
     attributes = {"samples": table.count, "columns": names, "form": form}
     _write_metadata(output, "", {"node_type": "group", "attributes": attributes})
-    return arrays
-
-
-def decode(data: Array, chunk: Chunk, out: Array) -> None:
-    decode_frame(data, chunk.crc, out)
+    return [arrays[number] for number in sorted(arrays)]
 
 
 def _name(spec: ColumnSpec) -> str | None:
@@ -103,7 +113,7 @@ def _ragged_grid(column: Column, block: int, itemsize: int) -> tuple[_Grid, Arra
     sizes = np.diff(bounds)
     typical = len(column.data) / max(1, int(np.count_nonzero(sizes)))
     # Half a chunk of padding for each block is decoded in vain, so large blocks get several chunks.
-    wanted = min(typical * 1.25, max(192 * KIB, typical / 4), CHUNK_BYTES)
+    wanted = min(typical * (1.25 if len(sizes) > 1 else 1), max(192 * KIB, typical / 4), CHUNK_BYTES)
     size = max(1, math.ceil(max(wanted, 256) / column.itemsize)) * column.itemsize
     ranges = [
         (start, min(start + size, stop))

@@ -3,10 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
-from ..formats.read import Read, Shard, Want, damaged
+from ..formats.damage import damaged
+from ..formats.jobs import Read, Want
+from ..formats.read import Shard
 from ..tree.column import Column, expand_runs, running_total
 from ..tree.layout import Layout
 from ..tree.table import Mixture, Samples, Table
@@ -19,6 +22,7 @@ Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
 _CHUNKS_AT_ONCE = 4096  # listing one takes about a kilobyte, and a tar has one for each value
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
+_UNREAD = np.empty(0, np.uint8)
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +33,14 @@ class _Piece:
     start: int
     stop: int
     extents: Array | None = None
+    first: list[int] = field(default_factory=list)  # row of the extents
+
+    def shape(self, number: int) -> tuple[int, ...] | None:
+        """Return the shape of all its values in a column, if that is plain without comparing them."""
+        shape = self.shard.header.arrays[number].shape
+        if shape is None and self.stop - self.start == 1:
+            return tuple(self.first[self.shard.header.extent_columns[number]][1:])
+        return shape
 
 
 @dataclass(eq=False)
@@ -41,7 +53,7 @@ class _Requests:
         self.ranges.setdefault(piece, []).append((array, start, out))
 
     def run(self, space: Workspace) -> None:
-        wants: dict[Shard, list[tuple[str, Want]]] = {}
+        wants: dict[Shard, list[Want]] = {}
         pieces, count = sorted(self.ranges, key=lambda piece: (piece.shard.entry.name, piece.start)), 0
         for piece in pieces:
             found = [want for wanted in self.ranges[piece] for want in piece.shard.wants(*wanted)]
@@ -64,19 +76,16 @@ def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, spa
     for piece in pieces:
         groups[group_of[piece.shard]].append(piece)
     choices = [choose(layout) for layout in layouts]
-
-    requests = _Requests()
-    for group, (values, shapes) in zip(groups, choices):
-        _request_extents(group, [*values, *shapes], requests)
-    requests.run(space)
+    _read_extents(groups, [(*values, *shapes) for values, shapes in choices], space)
 
     requests = _Requests()
     tables = []
     for layout, group, (values, shapes) in zip(layouts, groups, choices):
-        columns = {number: _outline(group, number) for number in (*values, *shapes)}
+        rows = [0, *accumulate(piece.stop - piece.start for piece in group)]
+        columns = {number: _outline(group, rows, number) for number in (*values, *shapes)}
         for number in values:
-            _request_values(group, number, columns[number], requests, space)
-        tables.append(Table(layout, sum(piece.stop - piece.start for piece in group), columns))
+            _request_values(group, rows, number, columns[number], requests, space)
+        tables.append(Table(layout, rows[-1], columns))
     requests.run(space)
     if len(tables) == 1:
         return tables[0]
@@ -99,48 +108,52 @@ def _split_at_blocks(catalog: Catalog, starts: Array, stops: Array) -> Iterator[
             start += last - first
 
 
-def _request_extents(pieces: list[_Piece], numbers: list[int], requests: _Requests) -> None:
-    for piece in pieces:
-        arrays = piece.shard.header.arrays
-        if any(arrays[number].shape is None for number in numbers):
-            (width,) = arrays[-1].shape or ()
-            piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
-            out = piece.extents.reshape(-1).view(np.uint8)
-            requests.add(piece, len(arrays) - 1, piece.start * width * 8, out)
+def _read_extents(groups: list[list[_Piece]], columns: list[Sequence[int]], space: Workspace) -> None:
+    """Give each piece its extents, if any of its group's columns is ragged in its shard."""
+    requests = _Requests()
+    for pieces, numbers in zip(groups, columns):
+        for piece in pieces:
+            header = piece.shard.header
+            if not header.extent_columns.keys().isdisjoint(numbers):
+                (width,) = header.arrays[-1].shape or ()
+                piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
+                out = piece.extents.reshape(-1).view(np.uint8)
+                requests.add(piece, len(header.arrays) - 1, piece.start * width * 8, out)
+    requests.run(space)
+    for piece in requests.ranges:
+        assert piece.extents is not None
+        if piece.extents.min() < 0:
+            raise damaged(piece.shard.folder, piece.shard.index_name, "a value has a negative length")
+        piece.first = piece.extents[0].tolist()
 
 
-def _outline(pieces: list[_Piece], number: int) -> Column:
-    """Return a column that has its shapes, and no values yet."""
-    spec = pieces[0].shard.header.layout.columns[number]
-    count = sum(piece.stop - piece.start for piece in pieces)
-    fixed = {piece.shard.header.arrays[number].shape for piece in pieces}
-    if len(fixed) == 1 and None not in fixed:
-        return Column(np.empty(0, np.uint8), spec.itemsize, count, fixed.pop())
-    shapes, row = np.empty((count, spec.type.ndim), np.int64), 0
-    for piece in pieces:
-        shape = piece.shard.header.arrays[number].shape
-        rows = slice(row, row := row + piece.stop - piece.start)
-        shapes[rows] = _extents(piece, number)[:, 1:] if shape is None else shape
-    if shapes.min(initial=0) < 0:
-        raise damaged(pieces[0].shard.folder, pieces[0].shard.index_name, "a value has a negative length")
-    return Column(np.empty(0, np.uint8), spec.itemsize, count, None, shapes)
+def _outline(pieces: list[_Piece], rows: list[int], number: int) -> Column:
+    """Return a column that has its shapes, and no values yet. Each piece starts at one of `rows`."""
+    header = pieces[0].shard.header
+    itemsize, known = header.itemsizes[number], [piece.shape(number) for piece in pieces]
+    if known[0] is not None and known.count(known[0]) == len(known):
+        return Column(_UNREAD, itemsize, rows[-1], known[0])
+    shapes = np.empty((rows[-1], header.layout.columns[number].type.ndim), np.int64)
+    for piece, shape, first, last in zip(pieces, known, rows, rows[1:]):
+        if shape is None:
+            assert piece.extents is not None
+            shapes[first:last] = piece.extents[:, piece.shard.header.extent_columns[number]][:, 1:]
+        else:
+            shapes[first:last] = shape
+    return Column(_UNREAD, itemsize, rows[-1], None, shapes)
 
 
-def _extents(piece: _Piece, number: int) -> Array:
-    assert piece.extents is not None
-    return piece.extents[:, piece.shard.header.extent_columns[number]]
-
-
-def _request_values(pieces: list[_Piece], number: int, column: Column, requests: _Requests, space: Workspace) -> None:
-    rows = running_total(np.array([piece.stop - piece.start for piece in pieces]))
-    bounds = [row * column.width for row in rows.tolist()] if column.shapes is None else column.bounds()[rows].tolist()
+def _request_values(
+    pieces: list[_Piece], rows: list[int], number: int, column: Column, requests: _Requests, space: Workspace
+) -> None:
+    bounds = [row * column.width for row in rows] if column.shapes is None else column.bounds()[rows].tolist()
     for piece, begin, end in zip(pieces, bounds, bounds[1:]):
         if not 0 <= end - begin <= min(piece.shard.entry.bytes, piece.shard.entry.stored * _MAX_RATIO):
             raise damaged(piece.shard.folder, piece.shard.index_name, "its values are larger than the shard")
     column.data = space.allocate(bounds[-1])
     for piece, begin, end in zip(pieces, bounds, bounds[1:]):
-        if piece.shard.header.arrays[number].shape is None:
-            start = int(_extents(piece, number)[0, 0]) * column.itemsize
+        if extent := piece.shard.header.extent_columns.get(number):
+            start = piece.first[extent.start] * column.itemsize
         else:
             start = piece.start * ((end - begin) // (piece.stop - piece.start))
         requests.add(piece, number, start, column.data[begin:end])

@@ -9,7 +9,7 @@ from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
 from ..formats.entry import ShardEntry
 from ..formats.index import SUFFIX, check_name, natural, parse_json
-from ..formats.read import checking, damaged
+from ..formats.damage import checking, damaged
 from ..formats.registry import FORMATS
 from ..sizes import MIB
 from ..tree.nodes import compact_json

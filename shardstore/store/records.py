@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..files import Folder
 from ..formats.index import natural, parse_json
-from ..formats.read import checking
+from ..formats.damage import checking
 from ..sources.job import Skipped as Skipped
 from ..tree.nodes import compact_json
 from .manifest import FileRef

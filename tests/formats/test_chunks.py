@@ -1,0 +1,93 @@
+"""Chunks that are decoded together, and minor arrays that are read once."""
+
+import struct
+
+import numpy as np
+import pytest
+import zarr
+from google_crc32c import value as crc32c
+from numcodecs import blosc
+
+import shardstore
+from shardstore import CorruptStoreError
+from shardstore.formats.base import SPARE_BYTES, Chunk
+from shardstore.formats.blosc import decode_frames
+from tests.stores import assert_same, write
+from tools.bench_plan import counting_reads
+
+
+def framed(parts, compressor="lz4", shuffle=1, block=0):
+    """Return the arguments that decode these parts, but for the destination."""
+    data, chunks = bytes(SPARE_BYTES), []
+    for part in parts:
+        frame = blosc.compress(part, compressor.encode(), 5, shuffle, block, 4)
+        chunks.append(Chunk(len(data) + 1000, len(frame) + 4, crc32c(frame), 0, part.nbytes))
+        data += frame + struct.pack("<I", crc32c(frame))
+    return np.frombuffer(bytearray(data), np.uint8), -1000, chunks
+
+
+@pytest.mark.parametrize("compressor", ["lz4", "lz4hc", "blosclz", "zlib", "zstd"])
+@pytest.mark.parametrize("shuffle", [0, 1, 2])
+@pytest.mark.parametrize(("items", "block"), [(3, 0), (1001, 0), (65_536, 0), (65_536, 256), (70_001, 4096)])
+@pytest.mark.parametrize("highs", [(9, 9, 9), (9, 2**32, 1), (2**32, 2**32)])
+def test_frames_decode_together_as_they_do_apart(compressor, shuffle, items, block, highs):
+    parts = [np.random.default_rng(n).integers(0, high, items, np.uint32) for n, high in enumerate(highs)]
+    data, shift, chunks = framed(parts, compressor, shuffle, block)
+    before, out = data[SPARE_BYTES:].tobytes(), np.empty(4 * items * len(parts), np.uint8)
+    decode_frames(data, shift, chunks, out)
+    assert out.tobytes() == np.concatenate(parts).tobytes()
+    assert data[SPARE_BYTES:].tobytes() == before, "a cache stores these bytes afterwards"
+
+
+def test_a_run_takes_one_call_and_each_chunk_of_it_is_checked(monkeypatch):
+    data, shift, chunks = framed([np.arange(n, n + 4096, dtype=np.uint32) for n in range(5)])
+    calls, out = [], np.empty(5 * 4 * 4096, np.uint8)
+    monkeypatch.setattr(blosc, "decompress", lambda *arguments: calls.append(arguments))
+    decode_frames(data, shift, chunks, out)
+    assert len(calls) == 1
+    for chunk in chunks:
+        damaged = data.copy()
+        damaged[chunk.offset + shift + chunk.length // 2] ^= 1
+        with pytest.raises(ValueError, match="checksum"):
+            decode_frames(damaged, shift, chunks, out)
+    assert len(calls) == 1
+
+
+def scans():
+    rng = np.random.default_rng(0)
+    return [
+        {"image": rng.integers(0, 9, 400_000 + 30_000 * n), "label": n, "name": "x" * n, "box": rng.random((n % 3, 4))}
+        for n in range(6)
+    ]
+
+
+def test_the_minor_arrays_of_large_samples_are_read_once(tmp_path):
+    store = write(tmp_path, scans())
+    with counting_reads() as reads:
+        for number in (3, 0, 5, 1, 4, 2, 3):
+            sample = store[number]
+            assert_same(sample, scans()[number])
+            sample["box"][:] = -1  # which must not reach what is kept
+    names = [name.split("/")[-2] for name, _ in reads if ".zarr" in name]
+    assert sorted(name for name in names if name != "image") == ["_extents", "box", "label", "name"]
+    assert zarr.open_group(next(tmp_path.glob("shards/*.zarr")), mode="r")["label"][:].tolist() == list(range(6))
+
+
+def test_an_array_that_matters_beside_a_block_is_not_read_whole(tmp_path):
+    samples = [{"zeros": np.zeros(100_000), "noise": np.random.default_rng(n).random(400)} for n in range(8)]
+    store = write(tmp_path, samples)
+    with counting_reads() as reads:
+        assert_same(store[2], samples[2])
+    assert 2400 < sum(length for name, length in reads if "noise" in name) < 3300
+
+
+def test_a_damaged_minor_array_is_not_kept(tmp_path):
+    store = write(tmp_path, scans())
+    (file,) = tmp_path.glob("shards/*.zarr/label/c.*")
+    good = file.read_bytes()
+    file.write_bytes(good[:20] + b"\xff" + good[21:])
+    for _ in range(2):
+        with pytest.raises(CorruptStoreError, match="label"):
+            store[1]
+    file.write_bytes(good)
+    assert store[1]["label"] == 1
