@@ -76,7 +76,7 @@ def fit(name, store, device, checkpoint):
     closure = make_closure(model, store, device)
 
     def done(metrics):
-        """All ranks have the same metrics, so they agree."""
+        """Save a checkpoint, and say whether the goal is met. All ranks have the same metrics, so they agree."""
         if dist.get_rank() == 0:  # written aside and renamed, so that a crash leaves the last one whole
             torch.save(model.state_dict(), checkpoint.with_suffix(".new"))
             checkpoint.with_suffix(".new").replace(checkpoint)
@@ -102,6 +102,8 @@ def train(rank, folder):
     gpus = torch.cuda.device_count()
     device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
     backend = "nccl" if gpus >= RANKS else "gloo"  # NCCL cannot share a GPU between ranks
+    if gpus:
+        torch.cuda.set_device(device)
     torch.set_num_threads(1)
     dist.init_process_group(backend, init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
     store = shardstore.open(folder / "train.store")

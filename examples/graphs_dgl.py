@@ -79,7 +79,7 @@ def train(name, data, device):
             optimizer.step()
             optimizer.zero_grad()
             waiting = 0
-    print(f"{name}: largest step {most_nodes:,} nodes and {most_bytes / 1e6:.1f} MB; ", end="")
+    print(f"{name}: largest step {most_nodes:,} nodes and {most_bytes / 1e6:.1f} MB of activations; ", end="")
     print(f"{len(data)} steps, mean loss {total / data.num_samples:.3f}")
 
 

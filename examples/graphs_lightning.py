@@ -5,6 +5,7 @@
 Needs lightning and torch_geometric. Prints each rank's peak memory, beside its peak once it loads the list.
 """
 
+import os
 import pickle
 import resource
 import sys
@@ -68,6 +69,7 @@ class CompareMemory(lightning.Callback):
 def main():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
+        os.environ["TMPDIR"] = tempfile.tempdir = name  # PyG and Lightning never remove their temporary files
         pickles = Path(name, "pickles")
         write_pickles(pickles)
         store = shardstore.convert(pickles, Path(name, "graphs.store"), split="items")

@@ -23,8 +23,7 @@ def run(tmp_path):
         scratch.mkdir()
         env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
         out = launch.python(launch.ROOT / "examples" / name, *arguments, env=env, cwd=scratch, timeout=280).stdout
-        left = [path.name for path in scratch.rglob("*") if path.is_file()]
-        assert [name for name in left if not name.startswith("torch_geometric.")] == []  # PyG keeps generated code
+        assert list(scratch.iterdir()) == []
 
         def figures(pattern):
             matches = re.finditer(pattern.replace("#", r"(\d[\d,.]*|nan)"), out)
@@ -70,7 +69,7 @@ def test_volumes_cnn(run):
 
 def test_graphs_dgl(run):
     figures = run("graphs_dgl.py")
-    fixed, limited = figures("largest step # nodes and # MB; .* mean loss #")
+    fixed, limited = figures("largest step # nodes and # MB of activations; .* mean loss #")
     assert limited[0] <= 2000 < fixed[0]
     assert limited[1] < 0.7 * fixed[1]
     assert max(fixed[2], limited[2]) < 0.5
