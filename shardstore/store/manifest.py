@@ -7,9 +7,9 @@ from google_crc32c import value as crc32c
 
 from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
+from ..formats.damage import checking, damaged
 from ..formats.entry import ShardEntry
 from ..formats.index import SUFFIX, check_name, natural, parse_json
-from ..formats.damage import checking, damaged
 from ..formats.registry import FORMATS
 from ..sizes import MIB
 from ..tree.nodes import compact_json

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..files import Folder
-from ..formats.index import natural, parse_json
 from ..formats.damage import checking
+from ..formats.index import natural, parse_json
 from ..sources.job import Skipped as Skipped
 from ..tree.nodes import compact_json
 from .manifest import FileRef
