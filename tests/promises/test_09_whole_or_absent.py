@@ -100,7 +100,7 @@ def test_a_failure_leaves_nothing(tmp_path, format, locks):
         writer.add(batch(0))
         raise KeyError
     assert not (tmp_path / "store").exists()
-    dump(batches(tmp_path / "in", range(2)) / "batch_2.pkl", "no rows")
+    dump(tmp_path / "in" / "all.pkl", *map(batch, range(3)), "no rows")
     with pytest.raises(shardstore.SourceError):
         convert(tmp_path / "in", tmp_path / "store", format=format, **SMALL)
     assert not (tmp_path / "store").exists()
