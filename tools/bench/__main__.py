@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     add, names, home = parser.add_argument, [*SECTIONS, *ROSTER], ROOT / "build" / "bench"
     add("--scale", type=float, default=1.0, help="of the workloads (default: 1)")
-    add("--rounds", type=int, default=3, help="the turns that each contender takes (default: 3)")
+    add("--rounds", type=int, default=5, help="the turns that each contender takes (default: 5)")
     add(
         "--only", nargs="+", choices=names, default=[], metavar="NAME", help=f"sections or workloads: {' '.join(names)}"
     )

@@ -40,7 +40,7 @@ def _panel(axes: Any, workload: str, results: Results) -> None:
             rounds = results[entry.name]["later"]
             axes.barh(row, time, 0.7, color=_colour(entry))
             axes.plot([min(rounds), max(rounds)], [row, row], color="#222222", linewidth=0.8)
-            note = "" if entry.kind != "peer" or not entry.shuffles.startswith(("whole", "shards")) else " *"
+            note = " *" if entry.shuffles.startswith(("whole", "shards")) else ""
             axes.text(max(rounds), row, f" {number(time)}{note}", va="center")
     axes.set_yticks(range(len(entries)), [entry.name for entry in entries])
     axes.set(xticks=[], xlim=(0, max(axes.get_xlim()[1], longest) * 1.18), ylim=(len(entries) - 0.4, -0.6))

@@ -42,6 +42,14 @@ class Streamed:
         return {"seconds": seconds, "loss": loss, "gradient": gradient, "peak": peak, "rise": peak - self._resident}
 
 
+class OneCore(Streamed):
+    """Has no spare core to decode on, as each of several ranks that fill a machine."""
+
+    def __init__(self, rank: int, world: int) -> None:
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        super().__init__(rank, world)
+
+
 class InRam(Streamed):
     def closure(self, folder: str, memory: str | None) -> Callable[[], float]:
         batches, parameters = list(map(unpickle, legacy_files(folder))), list(self.model.parameters())

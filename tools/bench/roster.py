@@ -30,6 +30,10 @@ _TENSORSTORE = Entry("TensorStore", "tensorstore:TensorStore", "peer", "tensorst
 _WEBDATASET = Entry("webdataset", "webdataset:Webdataset", "peer", "webdataset", "samples (one in each shard)")
 _LANCE = Entry("Lance", "lance:Lance", "peer", "lance", "samples")
 _OURS_LARGE = OURS._replace(shuffles="samples")
+OURS_WHOLE = Entry("shardstore, pre-made batches", "ours:WholeBatches", "shardstore", "store-batches", _BATCHES)
+PEER_ROWS = Entry(
+    "TensorStore + numpy", "tensorstore:ShuffledRows", "peer", "tensorstore", "chunks, then rows in a window"
+)
 _RUNS = "chunks, then runs of 256 neighbours"
 
 # The first of each list reads the legacy files: its content is what the others must deliver.
@@ -38,7 +42,9 @@ ROSTER = {
         INDEX_SELECT,
         PER_ROW,
         OURS,
+        OURS_WHOLE,
         FLOOR,
+        PEER_ROWS,
         *(entry._replace(shuffles=_BATCHES) for entry in (ZARR, _TENSORSTORE, LITDATA, MOSAIC, _WEBDATASET)),
         _LANCE._replace(shuffles="whole blocks of 4,000 rows"),
     ],

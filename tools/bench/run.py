@@ -71,7 +71,9 @@ class Run:
     def folder(self, entry: Entry, workload: str, factor: float = 1) -> Path:
         """Return the data that a contender reads, and write it first if it is absent."""
         legacy = self.legacy(workload, factor)
-        writer, root = (OURS, self.scratch) if entry.data == "store" else (entry, self.data)
+        if entry.data == "legacy":
+            return legacy
+        writer, root = OURS if entry.data == OURS.data else entry, self.data if entry.kind == "peer" else self.scratch
 
         def write(to: Path) -> None:
             with self.runner(writer, workload) as process:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from .figures import median, number
-from .roster import INDEX_SELECT, LITDATA, MOSAIC, OURS, PER_ROW, PICKLE, PYG, ROSTER, ZARR
+from .roster import INDEX_SELECT, LITDATA, MOSAIC, OURS, OURS_WHOLE, PEER_ROWS, PER_ROW, PICKLE, PYG, ROSTER, ZARR
 from .run import Results
-from .sections.closure import IN_RAM, ONE_RANK, TWO_RANKS
+from .sections.closure import IN_RAM, ONE_CORE, ONE_RANK, TWO_RANKS
 from .sections.scaling import FACTORS, label
 
 _SPEEDUPS = {
@@ -57,12 +57,17 @@ def _epochs(workload: str, results: Results) -> Iterator[Target]:
         best = min(finished, key=lambda entry: median(results[entry.name], "later"))
         work = f"speed against the fastest compressed peer ({best.name}, which shuffles {best.shuffles})"
         yield Target(work, speedup(best.name), 1)
+        if PEER_ROWS in finished:
+            yield Target(f"like with like: shuffling rows, against {PEER_ROWS.name}", speedup(PEER_ROWS.name), 1)
+            work = f"like with like: shuffling pre-made batches, against {best.name}"
+            yield Target(work, speedup(best.name, OURS_WHOLE.name), 1)
     yield from (Target(f"speed against {entry.name}", math.nan, 1) for entry in failed)
 
 
 def _closure(_: str, results: Results) -> Iterator[Target]:
     yield Target("closure's time against all batches in RAM", _ratio(results, "seconds", ONE_RANK, IN_RAM), most=1.15)
     yield Target("closure's speed on 2 ranks against 1", _ratio(results, "seconds", ONE_RANK, TWO_RANKS), 1.7)
+    yield Target("the same with one core for each rank", _ratio(results, "seconds", ONE_CORE, TWO_RANKS), 1.7)
 
 
 def _convert(_: str, results: Results) -> Iterator[Target]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import shardstore
 
-from ..samples import SPLITS
+from ..samples import BATCH_SIZES, SPLITS, flat_samples
 from .base import Contender
 
 
@@ -27,3 +27,17 @@ class Shardstore(Contender):
 
     def count(self) -> int:
         return self.loader.num_samples
+
+
+class WholeBatches(Shardstore):
+    """The table as the peers have it: each sample is a pre-made batch."""
+
+    def __init__(self, workload: str) -> None:
+        super().__init__(workload)
+        self.batch_size = None
+
+    def write(self, files: list[Path], folder: Path) -> None:
+        with shardstore.Writer(folder) as writer:
+            for path in files:
+                for batch in flat_samples(self.workload, BATCH_SIZES[self.workload], path):
+                    writer.add(batch)

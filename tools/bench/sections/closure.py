@@ -11,6 +11,7 @@ from ..run import Contest, Results, Run
 
 WORKLOADS = ("fingerprints",)
 IN_RAM, ONE_RANK, TWO_RANKS = "plain loop, all batches in RAM", "FullBatch, 1 rank", "FullBatch, 2 ranks"
+ONE_CORE = "FullBatch, 1 rank held to one core"
 
 
 @contextlib.contextmanager
@@ -41,6 +42,7 @@ def measure(run: Run, workload: str) -> Results:
     with Contest(run.rounds) as contest:
         contest.enter(IN_RAM, ranks(run, "InRam"))
         contest.enter(ONE_RANK, ranks(run, "Streamed"))
+        contest.enter(ONE_CORE, ranks(run, "OneCore"))
         contest.enter(TWO_RANKS, ranks(run, "Streamed", world=2))
         results = contest.take_turns(lambda _, processes: evaluate(processes))
         for name, result in results.items():

@@ -8,7 +8,7 @@ from ..system import disk_bytes
 from . import closure
 
 WORKLOADS = ("table", "fingerprints")
-FACTORS = (0.3, 3)
+FACTORS = (1, 10)
 MEMORY = "256MiB"
 
 
