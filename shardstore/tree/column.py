@@ -9,8 +9,8 @@ import numpy as np
 from ..values import Array
 from ..workspace import Workspace
 
-# Below this many bytes a segment, an index for every item is cheaper than a slice for every segment.
-_SLICE_WORTHY = 256
+# Below this many units a run, an index for every unit beats a slice for every run, which holds the interpreter lock.
+_SLICE_WORTHY = 100
 # numpy lets go of the interpreter lock for each copy, and passing that between cores takes longer than a small one.
 _UNLOCK_WORTHY = 1 << 17
 
@@ -34,24 +34,26 @@ def expand_runs(starts: Array, counts: Array) -> Array:
     return numbers
 
 
-def copy_runs(source: Array, starts: Array, counts: Array, out: Array) -> None:
-    """Copy runs of a flat array into `out`, one after another."""
+def copy_runs(source: Array, starts: Array, sizes: Array, out: Array) -> None:
+    """Copy runs of bytes into `out`, one after another."""
     if not len(out):
         return
-    if out.nbytes >= _UNLOCK_WORTHY * len(starts):
-        np.concatenate([source[a:b] for a, b in zip(starts.tolist(), (starts + counts).tolist())], out=out)
+    if len(out) >= _UNLOCK_WORTHY * len(starts):
+        np.concatenate([source[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist())], out=out)
         return
-    if out.nbytes >= _SLICE_WORTHY * len(starts):
-        origin, target, done = source.view(np.uint8).data, out.view(np.uint8).data, 0
-        for start, size in zip((starts * out.itemsize).tolist(), (counts * out.itemsize).tolist()):
+    unit = math.gcd(np.gcd.reduce(starts), np.gcd.reduce(sizes))  # a node's features, say
+    if len(out) >= _SLICE_WORTHY * unit * len(starts):
+        origin, target, done = source.data, out.data, 0
+        for start, size in zip(starts.tolist(), sizes.tolist()):
             target[done : done + size] = origin[start : start + size]
             done += size
         return
-    bounds, step = running_total(counts), 4096  # in steps, since an index is larger than what it picks
+    units, places = source[: len(source) - len(source) % unit].reshape(-1, unit), out.reshape(-1, unit)
+    done, step = 0, 1024  # in steps, since an index may be larger than what it picks
     for first in range(0, len(starts), step):
-        last = min(first + step, len(starts))
-        index = expand_runs(starts[first:last], counts[first:last])
-        np.take(source, index, out=out[bounds[first] : bounds[last]], mode="clip")
+        index = expand_runs(starts[first : first + step] // unit, sizes[first : first + step] // unit)
+        units.take(index, 0, places[done : done + len(index)], "clip")
+        done += len(index)
 
 
 @dataclass(eq=False, slots=True)
@@ -121,8 +123,7 @@ class Column:
         sizes = bounds[rows + 1] - starts
         taken = running_total(sizes)
         data = space.allocate(int(taken[-1]))
-        unit = math.gcd(self.itemsize, 8)
-        copy_runs(self.data.view(f"u{unit}"), starts // unit, sizes // unit, data.view(f"u{unit}"))
+        copy_runs(self.data, starts, sizes, data)
         return Column(data, self.itemsize, len(rows), None, self.shapes[rows], taken)
 
 

@@ -8,7 +8,6 @@ import zarr
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-import shardstore
 from shardstore import CorruptStoreError
 from shardstore.formats.base import SPARE_BYTES, Chunk
 from shardstore.formats.blosc import decode_frames

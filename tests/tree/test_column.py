@@ -1,0 +1,21 @@
+"""Each way of copying ragged values, against plain slices."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardstore.tree.column import copy_runs
+
+
+@given(
+    unit=st.sampled_from([1, 3, 8, 36]),
+    longest=st.sampled_from([1, 20, 1000, 400_000]),
+    runs=st.sampled_from([0, 1, 5, 2500]),
+    seed=st.integers(0, 9),
+)
+def test_runs_are_copied_in_order(unit, longest, runs, seed):
+    rng, longest = np.random.default_rng(seed), min(longest, 2_000_000 // unit // max(1, runs))
+    starts, sizes = unit * rng.integers(0, 500, runs), unit * rng.integers(0, longest + 1, runs)
+    source, out = rng.integers(0, 256, unit * (500 + longest) + 1, np.uint8), np.empty(sizes.sum(), np.uint8)
+    copy_runs(source, starts, sizes, out)
+    assert out.tobytes() == b"".join(source[start : start + size].tobytes() for start, size in zip(starts, sizes))
