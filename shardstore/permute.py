@@ -26,6 +26,14 @@ def mix(x: Array) -> Array:
     return x
 
 
+def hashes(start: int, stop: int, key: int) -> Array:
+    """Return 64 random bits for each number of a range."""
+    states = np.arange(start, stop, dtype=np.uint64)
+    states *= _GOLDEN
+    states += np.uint64(key)
+    return mix(states)
+
+
 def permutation(count: int, key: int, out: Array | None = None) -> Array:
     """Return the numbers below `count` in the order of their hashes. `out` is 8 * count bytes to use.
 
@@ -35,11 +43,9 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
     low = np.uint64((1 << (count - 1).bit_length()) - 1)
     for start in range(0, count, _SLICE):
-        numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
-        hashes = numbers * _GOLDEN
-        hashes += np.uint64(key)
+        stop = min(start + _SLICE, count)
         # With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed.
-        np.bitwise_or(mix(hashes) & ~low, numbers, out=keys[start : start + _SLICE])
+        np.bitwise_or(hashes(start, stop, key) & ~low, np.arange(start, stop, dtype=np.uint64), out=keys[start:stop])
     keys.sort()
     keys &= low
     return keys.view(np.int64)

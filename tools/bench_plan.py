@@ -67,7 +67,7 @@ def plan_epoch(path, rank):
     pipeline = pipeline_of(data)
     schedule = pipeline.planner.schedule(Position(0), pipeline.options.batching(RANKS), rank)
     spans = (span for interval in schedule.intervals(0, len(data)) for span in schedule.order.spans(*interval))
-    return sum(len(span.rows(None)) for span in spans)
+    return sum(len(span.rows(None, False)) for span in spans)
 
 
 def seconds(function, *arguments):

@@ -14,6 +14,7 @@ from ..permute import derive_key, permutation
 from ..tree.column import expand_runs, running_total
 from ..values import Array
 from .blocks import BlockSequence, Runs
+from .riffle import RIFFLED_FROM, Riffle
 
 Interval = tuple[int, int]  # of positions in an order
 
@@ -23,11 +24,16 @@ _PICKED_WINDOW = 1 << 21  # samples: picking permutes them outside the memory bu
 
 
 class Span(NamedTuple):
-    """Consecutive positions of an order: what to read for them, and how to take them from what was read."""
+    """Consecutive positions of an order: what to read for them, and how to take them from what was read.
+
+    `rows` takes 8 bytes of room for each sample read, and whether the piles of `riffle` have been shuffled. Without it,
+    the positions are all the samples, as read.
+    """
 
     runs: Runs
     length: int
-    rows: Callable[[Array | None], Array] | None = None  # takes 8 bytes of room a sample read; None: all, as read
+    rows: Callable[[Array | None, bool], Array] | None = None
+    riffle: Riffle | None = None
 
 
 class _Stretch(NamedTuple):
@@ -68,9 +74,9 @@ class Order:
         """Yield the samples at these positions, in slices."""
         step = max(1, stop - start) if self.windowed else _STEP
         for first in range(start, stop, step):
-            for runs, _, rows in self.spans(first, min(first + step, stop)):
+            for runs, _, rows, _ in self.spans(first, min(first + step, stop)):
                 samples = expand_runs(runs.starts, runs.stops - runs.starts)
-                yield samples if rows is None else samples[rows(None)]
+                yield samples if rows is None else samples[rows(None, False)]
 
     def _stretch_at(self, sequence: BlockSequence, position: int) -> _Stretch:
         stretch = self._stretch  # kept, since its two ends may lie in slices of the sequence that are no longer held
@@ -92,27 +98,31 @@ class Order:
         last = min(last, sequence.holding(_WEIGHT, base + ((number + 1) * total - 1) // windows) + 1)
         begin, end = sequence.before(_SAMPLES, first), sequence.before(_SAMPLES, last)
         opens, stop = max(begin, low), min(end, high, stop)
+        key = derive_key(sequence.key, "window", opens)
+        riffle = Riffle(end - begin, key) if end - begin >= RIFFLED_FROM else None
 
-        def rows(room: Array | None) -> Array:
-            order = permutation(end - begin, derive_key(sequence.key, "window", opens), room)
+        def rows(room: Array | None, shuffled_piles: bool) -> Array:
+            order = riffle.order(room, shuffled_piles) if riffle else permutation(end - begin, key, room)
             if begin < low or end > high:  # a block at its end is shared with a neighbour
                 mine = np.ones(end - begin, bool)
                 mine[sequence.inner_order(first)[: opens - begin]] = False
                 if end > high:
                     shared = sequence.before(_SAMPLES, last - 1)
                     mine[sequence.inner_order(last - 1)[high - shared :] + shared - begin] = False
+                if riffle and shuffled_piles:
+                    riffle.shuffle_piles(mine)
                 order = _compact(order, mine)
             return order[start - opens : stop - opens]
 
-        return Span(sequence.runs(first, last), stop - start, rows)
+        return Span(sequence.runs(first, last), stop - start, rows, riffle)
 
 
 def _picked(span: Span) -> Span:
     """Read only the samples themselves where far fewer are wanted than a window has blocks: a repeated one, say."""
-    (starts, stops), length, rows = span
+    (starts, stops), length, rows, _ = span
     if rows is None or 2 * length > len(starts) or (stops - starts).sum() > _PICKED_WINDOW:
         return span
-    bounds, wanted = running_total(stops - starts), rows(None)
+    bounds, wanted = running_total(stops - starts), rows(None, False)
     blocks = bounds.searchsorted(wanted, "right") - 1
     samples = starts[blocks] + wanted - bounds[blocks]
     return Span(Runs(samples, samples + 1), length)

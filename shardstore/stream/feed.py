@@ -8,11 +8,15 @@ import numpy as np
 from ..plan.order import Span
 from ..plan.planner import Schedule
 from ..ranks import decode_threads
+from ..sizes import MIB
 from ..store.view import View
-from ..tree.table import Samples, join_samples
+from ..tree.table import Samples, Table, join_samples
 from ..values import Array
 from .budget import Budget
 from .threads import Crew
+
+_NARROW_BYTES = 256
+_PILE_BYTES = 2 * MIB  # each thread holds a copy of one
 
 
 class Portion(NamedTuple):
@@ -53,7 +57,18 @@ def feed(
 
 def _load(view: View, span: Span, crew: Crew) -> _Load:
     samples = view.load(*span.runs, crew)
-    return _Load(span.length, samples, span.rows and span.rows(crew.allocate(8 * samples.count)))
+    narrow = _narrow_columns(samples, span.riffle.height) if span.riffle else []
+    if span.riffle:
+        crew.map(span.riffle.shuffle_piles, narrow)
+    return _Load(span.length, samples, span.rows and span.rows(crew.allocate(8 * samples.count), bool(narrow)))
+
+
+def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
+    """Return each column's rows, if moving them all twice within the cache is faster than once outside it."""
+    columns = list(samples.columns.values()) if isinstance(samples, Table) else []
+    if any(column.shape is None or column.width > min(_NARROW_BYTES, _PILE_BYTES // pile) for column in columns):
+        return []
+    return [column.data.reshape(-1, column.width) for column in columns if column.width]
 
 
 def _windows(view: View, schedule: Schedule, steps: range, crew: Crew) -> Iterator[_Load]:
