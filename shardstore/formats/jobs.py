@@ -50,13 +50,15 @@ class Read(NamedTuple):
                 folder.fetch(file, start, data.data[SPARE_BYTES:], partial(self._decode, wants, data, start))
 
     def _decode(self, wants: list[Want], data: Array, start: int) -> None:
+        at_hand = None
         for _, chunks, decoded, begin, out, keep in wants:
-            whole = out if len(out) == decoded else _buffer("decoded", decoded)
-            self.decode(data, SPARE_BYTES - start, chunks, whole)
+            if chunks != at_hand:
+                at_hand, whole = chunks, out if len(out) == decoded else _buffer("decoded", decoded)
+                self.decode(data, SPARE_BYTES - start, chunks, whole)
+                if keep is not None:
+                    keep(whole.tobytes())
             if whole is not out:
                 out.data[:] = whole.data[begin : begin + len(out)]
-            if keep is not None:
-                keep(whole.tobytes())
 
 
 def make_jobs(folder: Folder, decode: Decode, wants: Iterable[Want]) -> list[Read]:
@@ -65,7 +67,11 @@ def make_jobs(folder: Folder, decode: Decode, wants: Iterable[Want]) -> list[Rea
     start = end = in_job = 0
     for want in sorted(wants, key=lambda want: (want.file.name, want.chunks[0].offset)):
         offset, stop = want.chunks[0].offset, want.chunks[-1].offset + want.chunks[-1].length
-        same_job = bool(reads) and reads[-1].file == want.file and in_job < JOB_BYTES
+        same_file = bool(reads) and reads[-1].file == want.file
+        if same_file and stop == end and want.chunks == reads[-1].requests[-1][-1].chunks:
+            reads[-1].requests[-1].append(want)  # every block of a load wants a part of a minor array's one chunk
+            continue
+        same_job = same_file and in_job < JOB_BYTES
         if not same_job or offset != end or stop - start > folder.request_bytes:
             if not same_job or folder.concurrency:
                 reads.append(Read(folder, want.file, decode, []))

@@ -8,6 +8,7 @@ import zarr
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
+import shardstore
 from shardstore import CorruptStoreError
 from shardstore.formats.base import SPARE_BYTES, Chunk
 from shardstore.formats.blosc import decode_frames
@@ -70,6 +71,15 @@ def test_the_minor_arrays_of_large_samples_are_read_once(tmp_path):
     names = [name.split("/")[-2] for name, _ in reads if ".zarr" in name]
     assert sorted(name for name in names if name != "image") == ["_extents", "box", "label", "name"]
     assert zarr.open_group(next(tmp_path.glob("shards/*.zarr")), mode="r")["label"][:].tolist() == list(range(6))
+
+
+def test_the_samples_of_one_load_share_the_read_of_a_minor_array(tmp_path):
+    write(tmp_path, scans())
+    store = shardstore.open(tmp_path, fields=["label", "name", "box"])
+    with counting_reads() as reads:
+        samples = list(store)
+    assert_same(samples, [{key: scan[key] for key in ("label", "name", "box")} for scan in scans()])
+    assert sorted(name.split("/")[-2] for name, _ in reads if ".zarr" in name) == ["_extents", "box", "label", "name"]
 
 
 def test_an_array_that_matters_beside_a_block_is_not_read_whole(tmp_path):
