@@ -81,7 +81,10 @@ class Format(Protocol):
     CODECS: dict[str, tuple[int, range]]  # each one's default level and its levels; the first is the default
 
     def write(self, output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
-        """Store each column and then, if any is ragged, the extents. Only a minor array's chunk spans blocks."""
+        """Store each column and then, if any is ragged, the extents.
+
+        No chunk spans blocks, but for a minor array's and those that are small beside one item.
+        """
 
     def decode(self, data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
         """Check chunks of one size, then decode them to fill `out` exactly. A ValueError says what is wrong.

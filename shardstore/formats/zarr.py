@@ -25,6 +25,8 @@ CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
 _EXTENTS = "_extents"
 _SAFE_NAME = re.compile(r"(?!__|\.)[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?\"<>|#%]{1,60}(?<![. ])")
 _TRIAL_BYTES = 128 * KIB
+# Gaps need chunks of whole items. Larger items than this get no gaps, and chunks that are small beside them.
+_HUGE_ITEM = 4 * CHUNK_BYTES
 _MINOR_SHARE = 0.02  # what reading the minor arrays whole may add to reading one block
 
 
@@ -109,6 +111,8 @@ def _ragged_grid(column: Column, block: int, itemsize: int) -> tuple[_Grid, Arra
 
     Returns the grid, and the item at which each value starts.
     """
+    if column.itemsize > _HUGE_ITEM:
+        return _fixed_grid((len(column.data),), _HUGE_ITEM // 16, 1), column.bounds()[:-1] // column.itemsize
     bounds = block_bounds(column, block)
     sizes = np.diff(bounds)
     typical = len(column.data) / max(1, int(np.count_nonzero(sizes)))

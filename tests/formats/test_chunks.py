@@ -10,7 +10,7 @@ from numcodecs import blosc
 
 import shardstore
 from shardstore import CorruptStoreError
-from shardstore.formats.base import SPARE_BYTES, Chunk
+from shardstore.formats.base import MAX_CHUNK_BYTES, SPARE_BYTES, Chunk
 from shardstore.formats.blosc import decode_frames
 from tests.stores import assert_same, write
 from tools.bench_plan import counting_reads
@@ -100,3 +100,14 @@ def test_a_damaged_minor_array_is_not_kept(tmp_path):
             store[1]
     file.write_bytes(good)
     assert store[1]["label"] == 1
+
+
+def test_a_ragged_item_may_be_larger_than_any_chunk(tmp_path):
+    item = np.dtype([("volume", "u1", (MAX_CHUNK_BYTES + 1,))])
+    samples = [np.resize(np.arange(251 - n, dtype="u1"), n * item.itemsize).view(item) for n in (1, 0, 2)]
+    store = write(tmp_path, samples)
+    assert_same(list(store), samples)
+    assert_same(store[2], samples[2])
+    stock = zarr.open_group(next(tmp_path.glob("shards/*.zarr")), mode="r")
+    assert stock["_extents"][:].tolist() == [[0, 1], [1, 0], [1, 2]]
+    assert stock["data"][item.itemsize :].tobytes() == samples[2].tobytes()
