@@ -13,6 +13,8 @@ from ..workspace import Workspace
 _SLICE_WORTHY = 100
 # numpy lets go of the interpreter lock for each copy, and passing that between cores takes longer than a small one.
 _UNLOCK_WORTHY = 1 << 17
+# An index takes up to 16 times what it picks. Choosing the way anew for so many runs keeps it under 2 MB.
+_RUNS_AT_ONCE = 1024
 
 
 def running_total(sizes: Array) -> Array:
@@ -42,18 +44,19 @@ def copy_runs(source: Array, starts: Array, sizes: Array, out: Array) -> None:
         np.concatenate([source[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist())], out=out)
         return
     unit = math.gcd(np.gcd.reduce(starts), np.gcd.reduce(sizes))  # a node's features, say
-    if len(out) >= _SLICE_WORTHY * unit * len(starts):
-        origin, target, done = source.data, out.data, 0
-        for start, size in zip(starts.tolist(), sizes.tolist()):
-            target[done : done + size] = origin[start : start + size]
-            done += size
-        return
-    units, places = source[: len(source) - len(source) % unit].reshape(-1, unit), out.reshape(-1, unit)
-    done, step = 0, 1024  # in steps, since an index may be larger than what it picks
-    for first in range(0, len(starts), step):
-        index = expand_runs(starts[first : first + step] // unit, sizes[first : first + step] // unit)
-        units.take(index, 0, places[done : done + len(index)], "clip")
-        done += len(index)
+    units, done = source[: len(source) - len(source) % unit].reshape(-1, unit), 0
+    for first in range(0, len(starts), _RUNS_AT_ONCE):
+        these, lengths = starts[first : first + _RUNS_AT_ONCE], sizes[first : first + _RUNS_AT_ONCE]
+        total = len(out) if len(these) == len(starts) else int(lengths.sum())
+        if total < _SLICE_WORTHY * unit * len(these):
+            index = expand_runs(these // unit, lengths // unit)
+            units.take(index, 0, out[done : done + total].reshape(-1, unit), "clip")
+            done += total
+        else:
+            origin, target = source.data, out.data
+            for start, size in zip(these.tolist(), lengths.tolist()):
+                target[done : done + size] = origin[start : start + size]
+                done += size
 
 
 @dataclass(eq=False, slots=True)
