@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..files import RemoteFolder
 from ..plan.blocks import Blocks
-from ..sizes import KIB, MIB
+from ..sizes import KIB, MIB, format_size
 from ..store.view import GROUP_BYTES, View
 
 DEFAULT_MEMORY = 256 * MIB
@@ -22,6 +23,7 @@ _TEXT_BYTES = 100  # of a string in a batch, besides its text
 _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
+_LIMITS_BYTES = 100  # about what planning to a batch_limit holds for each sample
 _PIECE_BYTES = 512  # the bookkeeping to read one field of one block
 
 
@@ -108,8 +110,17 @@ def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> 
     return _Load(min(steps * batch, sizes.of(held)), held, steps)
 
 
-def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load, samples: int, batch: int) -> int:
+def _batch(view: View, sizes: _Sizes, demand: Demand) -> tuple[int, int]:
+    """Return the most samples and the most bytes in a batch."""
+    samples = max(1, min(demand.batch_samples, len(view)))
+    if demand.batch_bytes is None:
+        return samples, sizes.of(samples)
+    return samples, min(sizes.of(samples), demand.batch_bytes + 2 * sizes.overhead * samples)
+
+
+def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load) -> int:
     """Return what a pass holds besides one load."""
+    samples, batch = _batch(view, sizes, demand)
     pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
     total = demand.plan_bytes + pieces * sizes.columns * _PIECE_BYTES + _SHARD_BYTES * len(sizes.blocks)
     if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
@@ -122,33 +133,56 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load, samples: in
     return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
 
 
+def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Callable[[Demand, int], int]) -> str:
+    """Return the end of a refusal: the changes that would lower the least by a good part, the best first."""
+    limited, needed = demand.batch_bytes is not None, least(demand, window)
+    smaller = "lower batch_limit" if limited else "lower batch_size"
+    if sizes.ragged and not limited:
+        smaller += ' (a batch is counted as if it held the largest samples: batch_limit={"bytes": ...} caps it)'
+    # Not a batch of one: the smallest batches are read many at a time, which can take more again.
+    quarter = demand._replace(
+        batch_samples=min(demand.batch_samples, len(view)) // 4,
+        batch_bytes=demand.batch_bytes and max(sizes.largest, demand.batch_bytes // 4),
+    )
+    left = {smaller: least(quarter, window), "lower shuffle_window": least(demand, 1)}
+    if limited:
+        plan = f"use batch_size in place of batch_limit, whose plan takes about {_LIMITS_BYTES} bytes a sample"
+        left[plan] = needed - min(demand.plan_bytes, _LIMITS_BYTES * len(view))
+    if demand.copies > 1:
+        left["do without num_workers, which hold batches too"] = least(demand._replace(copies=0), window)
+    worth = max(MIB, needed // 5)
+    changes = [change for change in sorted(left, key=left.__getitem__) if needed - left[change] >= worth]
+    cause = f" One sample takes up to {format_size(sizes.largest)}." * (sizes.largest >= worth)
+    return "".join(f", or {change}" for change in changes) + f".{cause}"
+
+
 def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, memory: int | None) -> Budget:
     """Return the depths that fit `memory`. `blocks` are those of a shuffled view."""
     sizes = _Sizes(view, blocks.repeats if blocks else not view.sorted().ascending)
-    samples = max(1, min(demand.batch_samples, len(view)))
-    batch = sizes.of(samples)
-    if demand.batch_bytes is not None:
-        batch = min(batch, demand.batch_bytes + 2 * sizes.overhead * samples)
+    samples, batch = _batch(view, sizes, demand)
     largest_chunk = min(sizes.largest_block, 2 * MIB) * (max(sizes.blocks) > 1)
     request = _REQUEST_COPIES * max(RemoteFolder.request_bytes, largest_chunk)
     requests = min(view.catalog.concurrency, 2)
 
-    def least_with(load: _Load) -> int:
-        return (
-            math.ceil((load.nbytes + _besides(view, sizes, demand, load, samples, batch) + requests * request) / MIB)
-            * MIB
-        )
-
     windowed = blocks is not None and not blocks.single
-    load = _window(blocks, window, sizes) if blocks and windowed else _stretch(view, sizes, samples, batch, 0)
+
+    def smallest_load(demand: Demand, window: int) -> _Load:
+        if blocks and windowed:
+            return _window(blocks, window, sizes)
+        return _stretch(view, sizes, *_batch(view, sizes, demand), 0)
+
+    def least_with(load: _Load, demand: Demand = demand) -> int:
+        return math.ceil((load.nbytes + _besides(view, sizes, demand, load) + requests * request) / MIB) * MIB
+
+    load = smallest_load(demand, window)
     least = least_with(load)
     if memory is not None and memory < least:
-        advice = "lower batch_size" + (" or shuffle_window" if windowed else "")
-        if sizes.ragged and not demand.single and demand.batch_bytes is None:
-            advice += '. A batch is counted as if it held the largest samples: batch_limit={"bytes": ...} caps it'
+        advice = _advice(
+            view, sizes, demand, window, lambda less, window: least_with(smallest_load(less, window), less)
+        )
         raise ValueError(
             f"memory={memory:,} bytes is too small for {view.catalog.name}: the least that works is "
-            f'{least // MIB}MiB ({least} bytes). Pass memory="{least // MIB}MiB" or more, or {advice}.'
+            f'{least // MIB}MiB ({least} bytes). Pass memory="{least // MIB}MiB" or more{advice}'
         )
     memory = max(DEFAULT_MEMORY, least) if memory is None else memory
     # Fewer, larger reads pay where each waits for a server, or where a subset's order makes each touch every block.

@@ -112,6 +112,28 @@ def test_the_least_that_an_error_names_is_the_least_and_changes_no_order(tmp_pat
         assert ids_of(tight) == ids_of(roomy)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "advice"),
+    [
+        ("rows", {"batch_size": 10**6}, ", or lower batch_size."),
+        ("rows", {"batch_size": 8, "shuffle": True}, ", or lower shuffle_window."),
+        ("rows", {"shuffle": True}, ", or lower shuffle_window."),
+        ("rows", {"batch_size": 10**6, "num_workers": 1}, ", or lower batch_size, or do without num_workers"),
+        ("ragged", {"batch_size": 10**6}, ", or lower batch_size (a batch is counted as if"),
+        ("ragged", {"batch_limit": {"bytes": "20MB"}}, ", or lower batch_limit."),
+        ("large", {}, ". One sample takes up to"),
+    ],
+)
+def test_a_refusal_advises_what_would_lower_the_least(stores, name, options, advice):
+    with pytest.raises(ValueError, match=re.escape(f"or more{advice}")):
+        shardstore.ShardDataset(stores / name, memory=1, **options)
+
+
+def test_a_refusal_names_the_plan_of_a_batch_limit(tmp_path):
+    with pytest.raises(ValueError, match="or more, or use batch_size in place of batch_limit, whose plan"):
+        shardstore.ShardDataset(numbered(tmp_path, 200_000), batch_limit={"bytes": 4000}, memory=1)
+
+
 def test_the_budget_counts_only_the_chosen_fields(stores):
     least = [least_for(shardstore.open(stores / "rows", fields=f), batch_size=10**6) for f in (["y"], None)]
     assert least[0] < 0.5 * least[1]
