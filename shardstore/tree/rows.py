@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ..adapters.torch import unwrapped
 from ..sizes import MIB
 from ..values import TensorData
 from .column import Column
 from .flatten import Flat, flatten
 from .leaves import Leaf, LeafType, carrier, encode
 from .nodes import Nodes
-from .template import RowTemplate, unwrapped
+from .template import RowTemplate
 
 _SLAB_BYTES = 8 * MIB
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import adapters
+from ..adapters.torch import unwrapped
 from ..errors import SourceError
 from ..record import Record, new_record
-from ..values import Foreign, TensorData
+from ..values import Foreign
 from .flatten import flatten
 from .nodes import Path, key_label, path_text
 from .objects import MAPPINGS, lighten
@@ -25,11 +26,6 @@ class _Slot(NamedTuple):
     """Marks a column's place in the tree."""
 
     number: int
-
-
-def unwrapped(value: Any) -> Any:
-    """Return a tensor's array, and any other value as it is."""
-    return value.array if isinstance(value, TensorData) else value
 
 
 class RowTemplate:
