@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 
 import pytest
 
@@ -64,6 +65,13 @@ def test_exactly_these_names_are_public():
 def test_signatures(name):
     parameters = inspect.signature(operator.attrgetter(name)(shardstore)).parameters.values()
     assert str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_docstring_names_every_argument(name):
+    function = operator.attrgetter(name)(shardstore)
+    named = re.findall(r"^ +(\w+): |`(\w+)", inspect.getdoc(function), re.MULTILINE)
+    assert set(inspect.signature(function).parameters) <= {"self", "args", "kwargs", *map("".join, named)}
 
 
 def test_commands_and_flags():

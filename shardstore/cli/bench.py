@@ -56,7 +56,7 @@ def _run(dataset: ShardDataset, seconds: float, crew: Crew | None = None) -> tup
 
 
 def _natural_batch_size(store: Store, sample_bytes: float) -> int | None:
-    size = int(4 * MIB / max(1, sample_bytes))
+    size = min(len(store), int(4 * MIB / max(1, sample_bytes)))
     try:
         return (
             size
@@ -73,7 +73,7 @@ def measure(store: Store, batch_size: int | None, shuffle: bool, memory: str | N
         raise ValueError("the store has no samples")
     view = view_of(store)
     sample_bytes = sum(entry.bytes for entry in view.catalog.entries) / len(store)
-    batch_size = _natural_batch_size(store, sample_bytes) if batch_size is None else batch_size
+    batch_size = _natural_batch_size(store, sample_bytes) if batch_size is None else min(batch_size, len(store))
     options: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "memory": memory}
     dataset = ShardDataset(store, **options)
     before, budget = peak_memory(), pipeline_of(dataset).budget.memory

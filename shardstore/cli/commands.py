@@ -3,8 +3,9 @@
 import json
 from argparse import Namespace
 
-from ..errors import NoStoreError, ShardstoreError, printable
+from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, printable
 from ..files import folder_at
+from ..store.catalog import damage_report
 from ..store.reader import open
 from .info import describe, render
 from .user_code import load_user_code
@@ -53,6 +54,8 @@ def verify(options: Namespace) -> None:
     transform = load_user_code(options.transform, options.trust) if options.against else None
     try:
         store = open(options.store, storage_options=options.storage_options)
+    except CorruptStoreError as error:
+        raise damage_report([error]) from None
     except NoStoreError as error:
         if not options.against:
             raise

@@ -9,6 +9,8 @@ from ..errors import ShardstoreError
 _KEYWORD = re.compile(
     r'(?<!\S)(fields|memory|on_error|split|transform|trust|workers)=(?:"(\w+)"|(\d+)|True)?(?=[.,]?(?:\s|$))(?! \(--)'
 )
+# The same names without "=": where they are the subject of a refusal, or what to lower.
+_BARE = re.compile(r"^(?:batch_size|memory|shard_size|workers)(?= must )|(?<=lower )batch_size")
 
 
 def explain(error: Exception, options: Namespace) -> tuple[str, int]:
@@ -33,4 +35,5 @@ def _with_flags(message: str, options: Namespace) -> str:
         text = f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".rstrip()
         return text if match[1] in options else f"`convert {text}`"
 
-    return _KEYWORD.sub(flag, message)
+    message = _BARE.sub(lambda match: f"--{match[0].replace('_', '-')}", message)
+    return _KEYWORD.sub(flag, message.replace("lower shuffle_window", "pass --no-shuffle"))

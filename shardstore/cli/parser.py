@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -58,6 +59,13 @@ def _json_object(text: str) -> dict[str, Any]:
         return {**json.loads(text)}
     except (ValueError, TypeError):  # the text may hold a secret, so it is not repeated
         raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""") from None
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"it must be a number above 0, not {text!r}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -131,7 +139,7 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--batch-size", type=int, metavar="N", help="samples in a batch (default: about 4 MB, if they can be stacked)")
     flag("--shuffle", action=argparse.BooleanOptionalAction, default=True, help="shuffle, as training does (default)")
     flag("--memory", metavar="SIZE", help="the memory budget (default: 256MiB, or the least that works)")
-    flag("--seconds", type=float, default=10, metavar="S", help="stop each pass after this long (default: 10)")
+    flag("--seconds", type=_seconds, default=10, metavar="S", help="stop each pass after this long (default: 10)")
 
     for reading in (convert, verify):
         reading.add_argument(

@@ -1,16 +1,16 @@
 """Which of the files that the user named are a conversion's sources."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import ShardstoreError, SourceError
 from ..files import PathLike, folder_at, is_remote
-from ..sources.find import Source, find_sources
+from ..sources.find import Source, find_sources, source_paths
 from ..sources.listing import key_of
 from ..store.commit import Destination
 from ..store.manifest import read_manifest
+from ..store.reader import Store
 from ..store.records import Skipped
 from .history import History
 
@@ -19,8 +19,10 @@ def choose_sources(
     given: PathLike | Iterable[PathLike], destination: Destination, storage_options: Mapping[str, Any] | None
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
-    paths: Any = [*given] if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    named = {key_of(path) for path in paths if isinstance(path, str | os.PathLike)}
+    if isinstance(given, Store):
+        raise TypeError("to convert a store, pass its path. To copy a subset, add its samples to a shardstore.Writer.")
+    paths = source_paths(given)
+    named = set(map(key_of, paths))
     dest = destination.folder.url
     if key_of(dest) in named:
         raise ValueError(f"{dest} is both a source and the destination. Choose another folder for the store.")

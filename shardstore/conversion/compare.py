@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import SourceError
 from ..files import PathLike
+from ..sources.failures import without_skip_advice
 from ..sources.find import Source, find_sources
 from ..store.reader import Store, view_of
 from ..store.records import Conversion, Skipped, Taken
@@ -78,12 +79,12 @@ class Comparison:
         try:
             difference = _first_difference(expected, self._view.subset(range(first, first + taken.samples)), first)
         except SourceError as error:
-            return str(error)
+            return without_skip_advice(str(error))
         return difference and f"{source.name}: {difference}."
 
 
 def _first_difference(expected: Iterator[Flat | Slab], view: View, number: int) -> str | None:
-    stored = (item for samples in view.scan() for item in unpack_samples(samples))
+    stored = (item for samples in view.scan() for item in unpack_samples(samples, view.catalog.name))
     theirs, used = None, 0
     for ours in expected:
         done = 0

@@ -56,7 +56,7 @@ class Extraction:
             if source.is_store and (self.split, self.fields, self.transform) == (None, None, None):
                 store = open(source.location, storage_options=self.storage_options)
                 for samples in view_of(store).scan():
-                    yield from unpack_samples(samples)
+                    yield from unpack_samples(samples, source.name)
                 return
             for held in map(_boxed, self._objects(source, notes)):
                 try:

@@ -43,12 +43,32 @@ class History:
         latest = {taken.key: taken for taken in self._taken}
         return [Skipped(taken.key, taken.error) for taken in latest.values() if taken.error]
 
-    def other_split(self, split: str | None) -> str | None:
+    def other_split(self, split: str | None, *, adding: bool) -> str | None:
         """Return a warning if the store's samples were split in another way."""
         before = [conversion.options["split"] for conversion in self._conversions]
         if not before or split in before:
             return None
+        if not adding:
+            return (
+                f"Its sources went in with split={before[-1]!r}, and an append does not convert them again. "
+                f"For split={split!r}, pass overwrite=True (--overwrite) instead."
+            )
         return f"The store's earlier sources had split={before[-1]!r}, and these have split={split!r}."
+
+    def other_option(self, options: dict[str, Any]) -> str | None:
+        """Name one of these options that the store was not made with."""
+        for conversion in self._conversions:
+            for name, value in options.items():
+                if (before := conversion.options.get(name)) != value:
+                    return "its transform was another" if name == "transform" else f"it was made with {name}={before!r}"
+        return None
+
+    def can_append(self, sources: Sequence[Source], options: dict[str, Any]) -> bool:
+        """Whether an append would add some of these sources, as samples like those that are there."""
+        try:
+            return not self.other_option(options) and bool(self.new_sources(sources))
+        except SourceError:
+            return False
 
     def difference(
         self, sources: Sequence[Source], options: dict[str, Any], retry: Callable[[str], bool]
@@ -56,10 +76,8 @@ class History:
         """Say why converting these sources would not give this store. None if it would. `retry` judges an error."""
         if sum(taken.samples for taken in self._taken) != self._manifest.samples or not self._conversions:
             return "it holds samples from a Writer"
-        for conversion in self._conversions:
-            for name, value in options.items():
-                if (before := conversion.options.get(name)) != value:
-                    return "its transform was another" if name == "transform" else f"it was made with {name}={before!r}"
+        if other := self.other_option(options):
+            return other
         known, matched = Known(self._taken), []
         for source in sources:
             taken = known.find(source)

@@ -174,10 +174,10 @@ class ConversionJob:
         if self.destination.append:
             new = history.new_sources(sources)
             summary.known = len(sources) - len(new)
-            summary.warning = history.other_split(self.extraction.split) if new else None
+            summary.warning = history.other_split(self.extraction.split, adding=bool(new))
             return new
         if difference := history.difference(sources, self._recipe, worth_a_retry):
-            raise self.destination.taken(f", and {difference}")
+            raise self.destination.taken(f", and {difference}", appendable=history.can_append(sources, self._recipe))
         summary.failed = history.failed()
         summary.known = len({source.key for source in sources} - {one.source for one in summary.failed})
         return []

@@ -16,6 +16,7 @@ from ..formats.entry import ShardEntry
 from ..formats.read import Shard
 from ..lru import Lru
 from ..sizes import MIB
+from ..sources.failures import without_skip_advice
 from ..sources.find import Source
 from ..store.manifest import MAX_BYTES, SHARDS, is_sealed, seal
 from ..store.records import Skipped, Taken
@@ -149,7 +150,7 @@ class Runner:
                 if not self.skip_errors:
                     self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
-                outcome.failed[source.key] = str(error).removeprefix(f"{source.name}: ")
+                outcome.failed[source.key] = without_skip_advice(str(error)).removeprefix(f"{source.name}: ")
                 if samples or stored:  # the shards so far may hold some of it
                     report(-sum(one.size for one in taken), -samples - sum(one.samples for one in taken))
                     return self._start_over(task, outcome, outcome.failed)

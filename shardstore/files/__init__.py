@@ -9,7 +9,7 @@ from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
 from .opening import open_file
 from .remote import RemoteFolder
-from .urls import PathLike, identity, is_remote, is_web, local_path, shown, stamp_of
+from .urls import PathLike, identity, is_remote, is_web, local_path, not_a_path, shown, stamp_of
 
 __all__ = [
     "Bytes",
@@ -24,6 +24,7 @@ __all__ = [
     "is_remote",
     "is_web",
     "local_path",
+    "not_a_path",
     "open_file",
     "shown",
     "stamp_of",

@@ -45,6 +45,10 @@ class RefusedError(RemoteError, PermissionError):
     """A server refuses access."""
 
 
+class UnknownProtocolError(ShardstoreError, ValueError):
+    """A URL starts with a protocol that fsspec does not have."""
+
+
 class ShortReply(Exception):
     """Fewer bytes came than the file has."""
 
@@ -79,6 +83,13 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     except ImportError as error:
         advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
         raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}") from error
+    except ValueError as error:
+        if not (unknown := re.match(r"Protocol not known: (\S+)", str(error))):
+            raise
+        raise UnknownProtocolError(
+            f"{shown(url)}: fsspec knows no protocol {unknown[1]!r}. Check its spelling (s3://, gs://, https:// and "
+            "the like), install the package that provides it, or give a local path."
+        ) from None
     if _is_s3(url):
         getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
     return fs, path

@@ -40,6 +40,10 @@ class Folder(ABC):
         return direct
 
     @abstractmethod
+    def above(self, levels: int) -> "Folder":
+        """Return the folder whose path or URL lacks the last `levels` parts of this one's."""
+
+    @abstractmethod
     def read(self, name: str, start: int, length: int) -> bytes:
         """Return a part of a file that never changes. It is short if the file is."""
 
@@ -71,7 +75,7 @@ class Folder(ABC):
         """Whether a file or folder is there."""
         try:
             self.size(name)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
         return True
 

@@ -39,6 +39,9 @@ class LocalFolder(Folder):
         self.url = path.rstrip("/") or "/"
         self.path = os.path.abspath(path)
 
+    def above(self, levels: int) -> Folder:
+        return LocalFolder(os.path.normpath(self.url + "/.." * levels))
+
     def read(self, name: str, start: int, length: int) -> bytes:
         with open(f"{self.path}/{name}", "rb") as file:
             left = max(0, os.fstat(file.fileno()).st_size - start)
@@ -70,7 +73,7 @@ class LocalFolder(Folder):
             os.close(descriptor)
 
     def size(self, name: str) -> int:
-        return os.path.getsize(f"{self.path}/{name}")
+        return os.path.getsize(f"{self.path}/{name}" if name else self.path)
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         path = f"{self.path}/{name}"

@@ -15,6 +15,14 @@ _PROTOCOL = re.compile(r"(?:^|::)([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
 
 
+def not_a_path(what: str, value: object) -> TypeError:
+    """Return the error for data that was passed in place of a path."""
+    return TypeError(
+        f"{what}, not {type(value).__name__}. To make a store, write data that is in memory with shardstore.Writer "
+        "(its add or add_rows), and convert files with shardstore.convert."
+    )
+
+
 def is_remote(url: str) -> bool:
     """Whether this is a URL for fsspec rather than a local path."""
     return bool(_REMOTE.match(url)) and not url.startswith("file://")

@@ -10,7 +10,9 @@ from .limits import MAX_MESSAGE
 
 T = TypeVar("T")
 
-RESTORE = 'Copy or make it again, or go on without it with on_error="skip".'
+_OR_SKIP = ', or go on without it with on_error="skip"'
+RESTORE = f"Copy or make it again{_OR_SKIP}."
+NO_DATA = f"Check that it is the right one{_OR_SKIP}."
 
 
 class NeedsCode(SourceError):
@@ -23,6 +25,15 @@ def needs_code(name: str) -> NeedsCode:
         f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names. "
         "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
     )
+
+
+def without_skip_advice(message: str) -> str:
+    """Return a source's error for where skipping is no way out: it has been skipped, or is only being compared.
+
+    >>> without_skip_advice(RESTORE)
+    'Copy or make it again.'
+    """
+    return message.replace(_OR_SKIP, "")
 
 
 def cut_short() -> SourceError:

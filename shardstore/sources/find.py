@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, is_remote, is_web, shown
+from ..files import PathLike, is_remote, is_web, not_a_path, shown
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .failures import unreadable
 from .job import Skipped
@@ -16,6 +16,7 @@ from .limits import MAX_METADATA
 from .listing import Disk, Entry, Remote, key_of
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
+_UNFINISHED = "an unfinished store"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,8 @@ class _Search:
             if top.kind == "special":
                 raise SourceError("it is a pipe or a device, not a file. Save its data to a file first.")
             self.visit(top)
+            if self.skipped.get(top.path) == _UNFINISHED:
+                raise SourceError(f"it is {_UNFINISHED}. Wait for its conversion, or run that again.")
             if top.kind == "file":  # a file that is asked for by name is never clutter
                 return
         files = [path for path, entry in self.entries.items() if entry.kind == "file"]
@@ -92,7 +95,7 @@ class _Search:
             files = sorted(self.files_under(children))
             self.inside.update(file.path for file in files)
             if kind == "unfinished":
-                self.skipped[folder.path] = "an unfinished store"
+                self.skipped[folder.path] = _UNFINISHED
             else:
                 self.entries[folder.path] = _as_one(folder, kind, files)
             return
@@ -132,14 +135,16 @@ def _as_one(folder: Entry, kind: str, files: list[Entry]) -> Entry:
     return folder._replace(kind=kind, size=sum(file.size for file in files), stamp=stamp)
 
 
-def _texts(sources: PathLike | Iterable[PathLike]) -> list[str]:
-    given = (
-        [sources] if isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable) else [*sources]
-    )
+def source_paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
+    """Check a `sources` argument, and return the paths, globs and URLs in it."""
+    # Iterating a dict or a DataFrame would give names, which would pass for paths.
+    whole = isinstance(sources, str | bytes | os.PathLike | Mapping) or getattr(sources, "ndim", 1) != 1
+    given: Iterable[Any] = sources if isinstance(sources, Iterable) and not whole else [sources]
+    texts = []
     for source in given:
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"a source must be a path, a glob or a URL, not {type(source).__name__}")
-    texts = [os.fspath(source) for source in given]
+            raise not_a_path("a source must be a path, a glob or a URL", source)
+        texts.append(os.fspath(source))
     if not texts or not all(texts):
         raise ValueError("sources must name at least one file, folder, glob or URL, and none may be empty")
     return texts
@@ -156,7 +161,7 @@ def find_sources(
         exclude = key_of(exclude).rstrip("/") + "/"
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
-    for text in _texts(sources):
+    for text in source_paths(sources):
         search = _search(text, storage_options, exclude)
         skipped += [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
         for entry in search.entries.values():

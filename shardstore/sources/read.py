@@ -12,7 +12,7 @@ from ..files import open_file
 from . import dglfile, npy, tars, torchfile, webdataset
 from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
 from .compression import DECOMPRESSORS, decompress
-from .failures import RESTORE, NeedsCode, damaged, located
+from .failures import NO_DATA, RESTORE, NeedsCode, damaged, located
 from .find import Source
 from .job import Job, Skipped
 from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
@@ -203,5 +203,5 @@ def _choose(members: list[str], probe: Callable[[str], bool], job: Job, names: N
     for name, reason in clutter.items():
         job.skip(": ".join((*names, name)), reason)
     if len(clutter) == len(members):
-        raise SourceError('it is an archive with no data files in it. Leave it out, or pass on_error="skip".')
+        raise SourceError(f"it is an archive with no data files in it. {NO_DATA}")
     return [name for name in members if name not in clutter]

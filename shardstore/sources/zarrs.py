@@ -12,7 +12,7 @@ from ..errors import SourceError
 from ..extras import require
 from ..files import Folder, folder_at, is_remote
 from .clutter import natural_key
-from .failures import damaged, exactly, located, needs_code
+from .failures import NO_DATA, damaged, exactly, located, needs_code
 from .job import Job
 from .limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
 from .npy import outline, slab_bounds
@@ -128,7 +128,7 @@ def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None
             arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version, **options)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
-        raise SourceError('it is a Zarr group with no arrays in it. Leave it out, or pass on_error="skip".')
+        raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")
     total = sum(_nbytes(array, array.shape) for array in long)
     if job.piecewise and total > SLAB_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
         job.budget.stored.expect(total, in_pieces=True)

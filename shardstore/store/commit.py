@@ -4,12 +4,13 @@ import contextlib
 import os
 import uuid
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Self
 
 from google_crc32c import value as crc32c
 
 from ..errors import CorruptStoreError, DestinationError, NoStoreError
-from ..files import Folder, writing
+from ..files import Folder, is_remote, writing
 from ..formats import index
 from ..formats.entry import ShardEntry
 from ..tree.schema import Schema
@@ -52,7 +53,7 @@ class Destination:
                     advice = "For ranks to share one conversion, pass distributed=True (--distributed)"
                 raise DestinationError(f"another writer is at work on {folder.url}. {advice}.") from None
             except (NotADirectoryError, FileExistsError):
-                raise DestinationError(f"{folder.url} is a file, and a store is a folder. {_ORDER}") from None
+                raise _file_in_the_way(folder) from None
             if created:
                 stack.callback(folder.remove_if_empty)
             self.found = self.inspect()
@@ -74,19 +75,22 @@ class Destination:
             if self._damaged:
                 raise DestinationError(f"{error} To replace the store, pass overwrite=True (--overwrite).") from None
         except NoStoreError:
-            with contextlib.suppress(NotADirectoryError):
+            try:
                 if is_vacant(folder):
                     return None
+            except NotADirectoryError:
+                raise _file_in_the_way(folder) from None
         raise DestinationError(
             f"{folder.url} holds files that are not a store, and they are never overwritten. Choose a new or empty "
             f"folder. {_ORDER}"
         )
 
-    def taken(self, detail: str = "") -> DestinationError:
+    def taken(self, detail: str = "", *, appendable: bool = True) -> DestinationError:
         """Return the error for a store that is in the way."""
+        other = "append=True (--append) to add to it" if appendable else "choose another destination"
         return DestinationError(
             f"{self.folder.url} already holds a store{detail}. Pass overwrite=True (--overwrite) to replace it, "
-            "or append=True (--append) to add to it."
+            f"or {other}."
         )
 
     @property
@@ -168,6 +172,13 @@ class Destination:
             return read_manifest(self.folder)
         except (NoStoreError, CorruptStoreError):
             return self.found
+
+
+def _file_in_the_way(folder: Folder) -> DestinationError:
+    for parent in () if is_remote(folder.url) else Path(folder.url).parents:
+        if os.path.lexists(parent) and not parent.is_dir():
+            return DestinationError(f"{folder.url} cannot be made: {parent} is not a folder. Choose another path.")
+    return DestinationError(f"{folder.url} is a file, and a store is a folder. {_ORDER}")
 
 
 def _generation(manifest: Manifest | None) -> int:

@@ -1,5 +1,7 @@
 """The one file that says what a store is."""
 
+import re
+import shlex
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ UNFINISHED = "unfinished"  # exists from a writer's first step until its commit
 VERSION = 1
 SIGNATURE = b'{"shardstore":'
 MAX_BYTES = 64 * MIB  # over 100,000 shards
+
+_GLANCE = 20  # how many of a folder's entries an error looks into for a store
 
 
 class FileRef(NamedTuple):
@@ -126,15 +130,47 @@ def read_manifest(folder: Folder) -> Manifest:
         return manifest
 
 
-def _no_manifest(folder: Folder) -> ShardstoreError:
+def has_signature(folder: Folder, name: str = NAME) -> bool:
+    """Whether a file is there and starts as a manifest does."""
     try:
-        names = folder.names()
+        return folder.read_latest(name, len(SIGNATURE)) == SIGNATURE
+    except OSError:
+        return False
+
+
+def _no_manifest(folder: Folder) -> ShardstoreError:
+    url = folder.url
+    try:
+        names, is_file = folder.names(), False
     except NotADirectoryError:
-        names = ["a file"]
+        names, is_file = [], folder.exists()
     if UNFINISHED in names:
-        return NoStoreError(f"{folder.url} is unfinished. If its conversion has stopped, run the same command again.")
+        return NoStoreError(
+            f"{url} is unfinished: its conversion is still running, was cut off, or stopped at a bad source. "
+            "Wait for it, or run that conversion again."
+        )
     if SHARDS in names and any(name.endswith(SUFFIX) for name in folder.names(SHARDS)):
         return damaged(folder, NAME, "it is missing")
-    if names:
-        return NoStoreError(f"{folder.url} is not a store. Convert it first: shardstore convert {folder.url} DEST")
-    return NoStoreError(f"there is no store at {folder.url}. Check the path, or make one with `shardstore convert`.")
+    convert = f"shardstore convert {shlex.quote(url)} DEST"
+    if not names and not is_file:
+        if re.search(r"[*?[]", url):
+            return NoStoreError(
+                f"{url} is not a store, which is one folder and never a glob. If it matches legacy files, convert "
+                f"them first: {convert}\nTo read several stores as one, pass a list of their paths."
+            )
+        return NoStoreError(f"there is no store at {url}. Check the path, or make one with `shardstore convert`.")
+    if (around := _store_around(folder)) is not None:
+        return NoStoreError(f"{url} is only a part of a store. Give the whole one: {around.url}")
+    inside = next((name for name in names[:_GLANCE] if has_signature(folder, f"{name}/{NAME}")), None)
+    if inside is not None:
+        return NoStoreError(
+            f"{url} is not a store, but {folder.locate(inside)} is. Give that, or convert the files first: {convert}"
+        )
+    return NoStoreError(f"{url} is not a store. Convert it first: {convert}")
+
+
+def _store_around(folder: Folder) -> Folder | None:
+    for levels, part in enumerate(reversed(folder.url.split("/")), 1):
+        if part in (NAME, SHARDS, RECORDS) and has_signature(around := folder.above(levels)):
+            return around
+    return None

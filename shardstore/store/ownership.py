@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..files import Folder
 from ..formats import index
-from .manifest import NAME, RECORDS, SHARDS, SIGNATURE, UNFINISHED, Manifest
+from .manifest import RECORDS, SHARDS, UNFINISHED, Manifest, has_signature
 
 # Takes a file's name, and the generation that it was written for.
 Unwanted = Callable[[str, int], bool]
@@ -47,9 +47,7 @@ def is_vacant(folder: Folder) -> bool:
 
 def was_a_store(folder: Folder) -> bool:
     """Whether a manifest that cannot be read is a damaged store's, and not another program's file of that name."""
-    return _head(folder, NAME).startswith(SIGNATURE) or any(
-        name.endswith(index.SUFFIX) for name in own_files(folder, SHARDS)
-    )
+    return has_signature(folder) or any(name.endswith(index.SUFFIX) for name in own_files(folder, SHARDS))
 
 
 def own_files(folder: Folder, under: str) -> dict[str, int]:

@@ -2,13 +2,13 @@
 
 import math
 import operator
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import CorruptStoreError
-from ..files import PathLike, folder_at
+from ..files import PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
 from ..permute import derive_key, permutation
 from ..sizes import parse_size, whole_number
@@ -16,7 +16,7 @@ from ..tree.assemble import Assembler
 from ..tree.nodes import key_label
 from ..tree.objects import Classes
 from ..tree.schema import Field
-from .catalog import Catalog
+from .catalog import Catalog, damage_report
 from .manifest import read_manifest
 from .records import Skipped
 from .view import View
@@ -89,7 +89,10 @@ class Store:
         return Store(self._view.subset(positions.astype(np.int64) % max(1, count)))
 
     def random_split(self, lengths: Sequence[float], seed: int = 0) -> list["Store"]:
-        """Split at random by fractions that sum to 1, or by counts. Each part keeps the store's order."""
+        """Split at random, as `seed` decides. Each part keeps the store's order.
+
+        `lengths` are fractions that sum to 1, or counts.
+        """
         count, sizes = len(self), list(lengths)
         exact = all(hasattr(size, "__index__") for size in sizes) and sum(sizes) == count
         if not sizes or min(sizes) < 0 or not (exact or math.isclose(sum(sizes), 1)):
@@ -100,9 +103,8 @@ class Store:
 
     def verify(self) -> None:
         """Check every byte of every file. One CorruptStoreError names all the bad ones."""
-        problems = [str(error) for error in self._view.catalog.problems()]
-        if problems:
-            raise CorruptStoreError("\n".join([*(p.partition(". Restore")[0] for p in problems[:-1]), problems[-1]]))
+        if problems := list(self._view.catalog.problems()):
+            raise damage_report(problems)
 
 
 def view_of(store: Store) -> View:
@@ -120,6 +122,18 @@ def field_names(fields: Iterable[Any] | str | None) -> list[str] | None:
     return names
 
 
+def _store_paths(url: Any) -> Sequence[PathLike]:
+    urls = url if isinstance(url, list | tuple) else [url]
+    if not urls:
+        raise ValueError("the list of stores is empty")
+    for one in urls:
+        if isinstance(one, Store):
+            raise TypeError("a Store is open already. To open stores anew, or several as one, pass their paths.")
+        if not isinstance(one, str | os.PathLike):
+            raise not_a_path("a store is given by its path or URL, or several by a list of them", one)
+    return urls
+
+
 def open(
     url: PathLike | Sequence[PathLike],
     *,
@@ -131,13 +145,16 @@ def open(
 ) -> Store:
     """Open a store, or a list of stores as one.
 
-    `fields` keeps only those top-level fields, and reads no others. `classes` are restored as pickle would; objects
-    of any other class come back as a `Record`. With `cache_dir`, what is read of the shards is kept there, compressed,
-    for every process of this node, up to `cache_size`.
+    Args:
+        url: A store's folder or URL, or a list of them.
+        fields: The top-level fields to keep. No others are read.
+        classes: Restored as pickle would, without `__init__`: a list, or a mapping from stored name to class.
+            Objects of any other class come back as a `Record`.
+        cache_dir: Keep what is read of the shards in this folder, compressed, for every process of this node.
+        cache_size: The most that the cache may hold. By default, what its disk has room for.
+        storage_options: For fsspec.
     """
-    urls: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
-    if not urls:
-        raise ValueError("the list of stores is empty")
+    urls = _store_paths(url)
     names, known_classes = field_names(fields), Classes(classes)
     folders = [folder_at(one, storage_options) for one in urls]
     if cache_size is not None and cache_dir is None:
@@ -151,5 +168,5 @@ def open(
     keys = catalog.schema.keys
     if names and keys is not None and len(catalog) and (unknown := [name for name in names if name not in keys]):
         raise ValueError(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {list(keys[:50])}.")
-    assembler = Assembler(None if names is None else frozenset(names), known_classes)
+    assembler = Assembler(None if names is None else frozenset(names), known_classes, catalog.name)
     return Store(View(catalog, range(len(catalog)), assembler))

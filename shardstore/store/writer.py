@@ -14,6 +14,15 @@ from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
 class Writer:
     """A context manager for data made in code. It commits on a clean exit only.
 
+    Args:
+        dest: The store's folder or URL.
+        format: "zarr" or "webdataset".
+        codec: A compressor with an optional level, such as "zstd:5".
+        shard_size: The data in one shard, before compression.
+        append: Add to a store that is there.
+        overwrite: Replace a store that is there.
+        storage_options: For fsspec.
+
     >>> import numpy as np, shardstore
     >>> with shardstore.Writer(tmp_path / "made.store") as writer:
     ...     writer.add({"x": np.zeros(3), "label": 0})
@@ -73,11 +82,11 @@ class Writer:
             self._destination.__exit__()
 
     def add(self, sample: Any) -> None:
-        """Add one sample. It is copied, so its arrays may be reused afterwards."""
+        """Add one `sample`. It is copied, so its arrays may be reused afterwards."""
         self._write(map(flatten, [sample]))
 
     def add_rows(self, tree: Any) -> None:
-        """Add a sample for each row of the tree's arrays, lists and DataFrame columns."""
+        """Add a sample for each row of the arrays, lists and DataFrame columns in `tree`."""
         self._write(split_rows(tree))
 
     def _open_sink(self) -> ShardSink:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -27,11 +27,14 @@ from .progress import Progress, WorkerProgress
 class ShardDataset(IterableDataset[Any]):
     """Yields this rank's batches, ready for a model. It is the loader: it needs no DataLoader or sampler.
 
+    Where a library insists on a DataLoader, give it `batch_size=None`: its default adds an axis to every batch.
+
     Args:
         store_or_url: A `Store`, or what `open` takes.
         batch_size: Samples in each of this rank's batches. With None, and no `batch_limit`, single samples.
         batch_limit: Fill batches up to every limit: "nodes", "edges", "bytes", or a field's name for its length.
-        shuffle: A new order in each epoch, from `seed`.
+        shuffle: A new order in each epoch.
+        seed: Decides the shuffled orders. It must be the same on every rank.
         shuffle_window: Blocks are permuted, and then the samples within about this many bytes.
         tail: "even" for equal steps on all ranks, "exact" for never a repeat or a drop, "drop" for full batches only.
         memory: The most that streaming may hold. The default is 256 MiB, or the least that works.
@@ -40,6 +43,7 @@ class ShardDataset(IterableDataset[Any]):
         num_workers: Processes for a `transform` or `collate` that spends its time in Python.
         device: Where batches go, ahead of the step that needs them.
         rank: With `world_size`, overrides torch.distributed and torchrun's variables.
+        world_size: The number of ranks that share the samples.
     """
 
     batch_sampler = None  # Lightning expects it of every loader that has a sampler
@@ -104,8 +108,14 @@ class ShardDataset(IterableDataset[Any]):
         place = self._place()
         return self._pipeline.planner.length(self._options.batching(place.world), place.rank)
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "a ShardDataset cannot be indexed: iterate it, or take one batch with next(iter(data)). To index or split "
+            "the samples, use store = shardstore.open(url): store[i], store.subset() and store.random_split()."
+        )
+
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The epoch of a state that was just loaded keeps its position."""
+        """Choose the next pass's `epoch`. The epoch of a state that was just loaded keeps its position."""
         (self._in_worker() or self._progress).set_epoch(whole_number(epoch, "epoch", 0))
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +126,7 @@ class ShardDataset(IterableDataset[Any]):
         return encode_state(position, self._settings) | {"worker": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state, on any number of ranks."""
+        """Make the next pass go on from a `state`, on any number of ranks."""
         position = decode_state(state, self._settings)
         if (worker := self._in_worker()) is not None:
             worker.load(position, state.get("worker", {}))

@@ -89,6 +89,7 @@ class FullBatch:
         """Run SciPy's L-BFGS-B until `until(metrics)` is true on any rank, and return SciPy's result on all.
 
         The model and `metrics` are left at the last accepted point. Without `until`, SciPy's own tolerances apply.
+        Either way it stops after `max_iter` iterations.
         """
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")

@@ -13,8 +13,12 @@ from .shares import Shares
 def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None) -> Any:
     """Apply `fn` to each batch, with every sample in exactly one, and join the results in the store's order.
 
-    `fn` returns a tensor, or a tuple or dict of them, of any length along the first axis. Every rank gets them all,
-    detached and on the CPU. The dataset's tail, shuffle and epoch make no difference.
+    Every rank gets all the results, detached and on the CPU.
+
+    Args:
+        fn: Returns a tensor for a batch, or a tuple or dict of them, of any length along the first axis.
+        dataset: Its tail, shuffle and epoch make no difference.
+        group: The ranks that share the work; by default all.
     """
     data = FullPass(dataset)
     if not callable(fn):

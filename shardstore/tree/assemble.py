@@ -19,12 +19,14 @@ from .leaves import Leaf, LeafType, as_array, carrier, decode
 from .nodes import Nodes, select_fields
 from .objects import Classes
 from .pool import unpack_leaves
-from .rebuild import Blueprint
+from .rebuild import Blueprint, Unbuildable
 from .rows import Slab
 from .table import Samples, Table
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
 
 def _explained(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,18 +36,13 @@ def _explained(function: Callable[P, R]) -> Callable[P, R]:
     def run(*arguments: P.args, **options: P.kwargs) -> R:
         try:
             return function(*arguments, **options)
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            AttributeError,
-            ArithmeticError,
-            RuntimeError,
-            struct.error,
-        ) as error:
+        except (Unbuildable, *_MISFITS) as error:
+            store = next(one.store for one in arguments if isinstance(one, Assembler | Recipe))
+            if isinstance(error, Unbuildable):
+                raise ShardstoreError(f"{store}: {error}") from None
             raise ShardstoreError(
-                f"a stored sample cannot be rebuilt ({error!r:.200}). A class in classes= does not fit what was "
-                "stored, or the store was not written by shardstore."
+                f"{store}: a stored sample cannot be rebuilt ({error!r:.200}). If a class in classes= does not fit "
+                "what was stored, leave it out to get a Record. Else the store was not written by shardstore."
             ) from error
 
     return run
@@ -60,13 +57,14 @@ class Recipe:
     blueprint: Blueprint
     pooled: dict[int, LeafType]
     foreign: frozenset[int]  # nodes inside graphs, frames and the like, whose arrays never become tensors
+    store: str  # for messages
 
 
 class Assembler:
     """Builds samples, with the fields and classes that a store was opened with."""
 
-    def __init__(self, fields: frozenset[str] | None, classes: Classes) -> None:
-        self.fields, self.classes = fields, classes
+    def __init__(self, fields: frozenset[str] | None, classes: Classes, store: str) -> None:
+        self.fields, self.classes, self.store = fields, classes, store
         self._recipes = Lru(8 * MIB)
 
     def recipe(self, table: Table, row: int) -> Recipe:
@@ -85,7 +83,7 @@ class Assembler:
         for number in foreign:
             foreign += set(nodes[number].children()) - inside
             inside.update(nodes[number].children())
-        return Recipe(nodes, form.columns, Blueprint(nodes, self.classes), pooled, frozenset(inside))
+        return Recipe(nodes, form.columns, Blueprint(nodes, self.classes), pooled, frozenset(inside), self.store)
 
     @_explained
     def arrays(self, table: Table, row: int, recipe: Recipe, copy: bool = False) -> dict[int, Array]:
@@ -142,9 +140,9 @@ def pooled_columns(table: Table, rows: Array, recipe: Recipe) -> dict[int, Colum
     return columns
 
 
-def unpack_samples(samples: Samples) -> Iterator[Flat | Slab]:
+def unpack_samples(samples: Samples, store: str) -> Iterator[Flat | Slab]:
     """Yield loaded samples as a writer takes them. Nothing is built, so no library is needed and nothing changes."""
-    assembler = Assembler(None, Classes())
+    assembler = Assembler(None, Classes(), store)
     if isinstance(samples, Table) and samples.layout.form and samples.layout.pool is None:
         recipe = assembler.recipe(samples, 0)
         yield Slab(recipe.nodes, [samples.columns[number] for number in recipe.columns.values()], samples.count)

@@ -12,6 +12,7 @@ from ..errors import ShardstoreError
 from ..record import Origin, new_record, placeholder
 from ..values import Foreign
 from .flatten import flatten
+from .layout import leaf_numbers
 from .leaves import as_array, decode
 from .nodes import Node, Nodes, constant
 from .objects import MAPPINGS, Classes, create, restore
@@ -19,6 +20,10 @@ from .objects import MAPPINGS, Classes, create, restore
 _MAPPINGS = {kind: cls for cls, kind in MAPPINGS.items()}
 # These are made whole from their children. The others start empty, which lets a child refer back to them.
 _IMMUTABLE = {"tuple", "frozenset", "slice", "foreign", "const", "none", "code"}
+
+
+class Unbuildable(ShardstoreError):
+    """A structure that no sample can be built from. The caller knows where it came from."""
 
 
 class Blueprint:
@@ -63,7 +68,7 @@ class Blueprint:
                     stack.append((number, step))
                     stack += [(child, None) for child in reversed(self._needs(number, step))]
         if waiting:
-            raise ShardstoreError("a sample needs itself in order to be built, so it cannot be rebuilt.")
+            raise Unbuildable("a sample needs itself in order to be built, so it cannot be rebuilt.")
 
     def build(self, inputs: Sequence[Any]) -> list[Any]:
         """Return the value of every node, the sample first."""
@@ -114,7 +119,7 @@ class Blueprint:
                 return slice(*args)
             case "objects":
                 return np.empty(len(node.values), object).reshape(node.meta).copy()
-        raise ShardstoreError(f"this version cannot build a {kind!r}. Upgrade shardstore.")
+        raise Unbuildable(f"this version cannot build a {kind!r}. Upgrade shardstore.")
 
     def _fill(self, node: Node, target: Any, values: list[Any]) -> None:
         items = [values[child] for child in node.values]
@@ -154,7 +159,7 @@ def _origin(node: Node, args: list[Any]) -> Origin:
 def materialize(tree: Any, classes: Classes | None = None) -> Any:
     """Return a tree as a store would give it back: real tensors, graphs and frames, in writable memory."""
     flat = flatten(tree)
-    leaves = dict(zip((number for number, node in enumerate(flat.nodes) if node.kind == "leaf"), flat.leaves))
+    leaves = dict(zip(leaf_numbers(flat.nodes), flat.leaves))
     blueprint = Blueprint(flat.nodes, classes or Classes())
     inputs = []
     for leaf in map(leaves.__getitem__, blueprint.inputs):

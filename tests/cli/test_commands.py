@@ -2,10 +2,12 @@ import fcntl
 import json
 import os
 import pty
+import re
 import struct
 import subprocess
 import sys
 import termios
+import zipfile
 
 import numpy as np
 import pytest
@@ -57,6 +59,21 @@ def test_every_command_has_help(command):
         ("info batches", 1, "Convert it first"),
         ("info batches/batch_0.pkl", 1, "Convert it first"),
         ("info new", 1, "Check the path"),
+        ("info batches/batch_0.pkl/new", 1, "Check the path"),
+        ("info batches/*.pkl", 1, "convert them first: shardstore convert 'batches/*.pkl' DEST"),
+        ("info made.store/shards", 1, "Give the whole one: made.store\n"),
+        ("info made.store/shards/0001-00000-0000.zarr/x/", 1, "Give the whole one: made.store\n"),
+        ("verify made.store/manifest.json", 1, "Give the whole one: made.store\n"),
+        ("info .", 1, "but ./made.store is"),
+        ("info foo://x", 1, "foo://x: fsspec knows no protocol 'foo'. Check its spelling"),
+        ("peek foo://x", 1, "foo://x: fsspec knows no protocol 'foo'. Check its spelling"),
+        ("convert batches foo::memory://x", 1, "knows no protocol 'foo'"),
+        ("convert batches batches/batch_0.pkl/a/b", 1, "made: batches/batch_0.pkl is not a folder"),
+        ("convert absent batches/batch_0.pkl/a", 1, "made: batches/batch_0.pkl is not a folder"),
+        ("convert batches new --workers -1", 2, "--workers must be at least 0"),
+        ("bench made.store --seconds -1", 2, "above 0"),
+        ("bench made.store --seconds nan", 2, "above 0"),
+        ("bench made.store --batch-size 0", 2, "--batch-size must be at least 1"),
         ("peek made.store", 1, "shardstore info"),
         ("peek batches/batch_0.pkl batches/batch_1.pkl", 2, "a glob in quotes"),
         ("verify made.store --against batches --transform clean", 2, "my_module:function"),
@@ -108,6 +125,40 @@ def test_convert_passes_its_flags_on_and_sums_up(tmp_path):
     summary = run("convert", "batches", "new", *flags.split(), "--transform", "tools/clean.py:shift")
     assert all(part in summary for part in ("Converted 3 sources", "samples  150", "kB ->", "batch_3.pkl"))
     assert shardstore.open("new")[149] == {"id": 149, "y": 154}
+
+
+def test_a_skipped_source_is_not_advised_to_be_skipped(tmp_path):
+    (tmp_path / "batches" / "batch_3.pkl").write_bytes(b"\x80\x04")
+    with zipfile.ZipFile("batches/batch_4.zip", "w") as archive:
+        archive.writestr("notes.md", "nothing")
+    texts = [
+        run("convert", "batches", "new", "--on-error", "skip"),
+        run("convert", "batches/batch_3.pkl", "none", "--on-error", "skip", status=1),
+        run("verify", "new", "--against", "batches", status=1),
+        str(shardstore.open("new").skipped),
+    ]
+    assert all("Copy or make it again." in text and not re.search("on.error", text) for text in texts)
+
+
+def test_an_unfinished_store_is_called_so(tmp_path):
+    (tmp_path / "batches" / "batch_3.pkl").write_bytes(b"\x80\x04")
+    run("convert", "batches", "new", "--shard-size", 3000, status=1)
+    assert "stopped at a bad source. Wait for it, or run that conversion again" in run("info", "new", status=1)
+    assert "new: it is an unfinished store" in run("convert", "new", "copy", status=1)
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "shards/*/*/c.*"])
+def test_verify_does_not_advise_itself(pattern, tmp_path):
+    files = list(tmp_path.glob(f"made.store/{pattern}"))
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-1])
+    message = run("verify", "made.store", status=1)
+    assert (message.count("is damaged"), message.count("Restore"), message.count("verify")) == (len(files), 1, 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--batch-size", 999]])
+def test_bench_reports_no_batch_larger_than_the_store(flags):
+    assert "batch size 150," in run("bench", "made.store", *flags)
 
 
 def test_info_shows_the_schema():

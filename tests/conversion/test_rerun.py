@@ -37,9 +37,26 @@ def test_a_rerun_that_would_give_another_store_is_refused(sources, dest, change,
     convert(sources, dest)
     before = files_of(dest)
     change(sources)
-    with pytest.raises(ShardstoreError, match=f"{message}.*overwrite=True"):
+    with pytest.raises(ShardstoreError, match=f"{message}.*overwrite=True") as caught:
         convert(sources, dest, **options)
     assert files_of(dest) == before
+    assert ("append=True" in str(caught.value)) == ("is not in it" in message)
+
+
+def test_append_is_not_offered_for_new_sources_where_it_would_fail_or_mix_splits(sources, dest):
+    convert(sources, dest)
+    dump(sources / "batch_00.pkl", batch(7))
+    with pytest.raises(ShardstoreError, match="another destination"):
+        convert(sources, dest, split="rows")
+    dump(sources / "batch_5.pkl", batch(9))
+    with pytest.raises(ShardstoreError, match=r"is not in it.*another destination"):
+        convert(sources, dest)
+
+
+def test_an_append_says_that_it_does_not_split_again(sources, dest):
+    convert(sources, dest)
+    with pytest.warns(UserWarning, match="does not convert them again"):
+        assert len(convert(sources, dest, split="rows", append=True)) == 6
 
 
 def test_a_transform_is_known_by_its_code_and_its_values(sources, dest):
@@ -119,7 +136,7 @@ def test_a_skipped_source_is_reported_until_an_append_takes_it(sources, dest):
     for _ in range(2):
         with pytest.warns(UserWarning, match="skipped 1 source"):
             assert len(convert(sources, dest, on_error="skip", **SMALL).skipped) == 1
-    with pytest.raises(ShardstoreError, match="was skipped"):
+    with pytest.raises(ShardstoreError, match=r"was skipped.*append=True"):
         convert(sources, dest, **SMALL)
     store = convert(batches(sources, [1]), dest, append=True, **SMALL)
     assert (ids(store), store.skipped) == (rows_of([0, 2, 3, 4, 5, 1]), [])
