@@ -12,7 +12,7 @@ from tests.cli.run import run
 from tests.conversion.legacy import batches
 from tests.test_api import FLAGS
 
-PAGES = [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
+PAGES = [launch.ROOT / "README.md", launch.ROOT / "CHANGELOG.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: \S.* -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 
 
