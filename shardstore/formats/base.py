@@ -16,7 +16,6 @@ from ..values import Array
 CHUNK_BYTES = 512 * KIB  # a chunk and its decoded bytes fit in a core's cache together
 MAX_CHUNK_BYTES = 16384 * KIB  # no writer comes near this; a reader refuses more
 MINOR_BYTES = 32 * KIB  # an array up to this size may be one chunk for all blocks, which a reader then keeps
-RUN_CHUNKS = 64  # the most that are decoded together
 SPARE_BYTES = 4 * KIB  # a decoder's to use, before the bytes that were read
 
 

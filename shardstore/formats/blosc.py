@@ -86,7 +86,10 @@ def _join(data: memoryview, frames: list[tuple[int, int]], size: int, kind: byte
         return False
     offsets: list[int] = []
     for start, stop in frames:
-        if _HEADER.size + blocks.size > stop - start or max(own := blocks.unpack_from(data, start + 16)) > stop - start:
+        if _HEADER.size + blocks.size > stop - start:
+            return False
+        own = blocks.unpack_from(data, start + _HEADER.size)
+        if max(own) > stop - start:
             return False
         offsets += [start + offset for offset in own]
     _HEADER.pack_into(data, 0, kind, size * len(frames), block, frames[-1][1])

@@ -15,7 +15,7 @@ from ..lru import Lru
 from ..sizes import MIB
 from ..values import Array
 from . import index
-from .base import MINOR_BYTES, RUN_CHUNKS, Chunk
+from .base import MINOR_BYTES, Chunk
 from .damage import checking, damaged
 from .entry import ShardEntry
 from .jobs import JOB_BYTES, Read, Want, make_jobs
@@ -24,6 +24,7 @@ from .registry import find_format
 T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
+_RUN_CHUNKS = 64  # the most that are decoded together
 
 
 class Shard:
@@ -113,7 +114,7 @@ class Shard:
 
     def _has_room(self, run: list[Chunk], chunk: Chunk) -> bool:
         stored = chunk.offset + chunk.length - run[0].offset
-        return len(run) < RUN_CHUNKS and len(run) * chunk.size < JOB_BYTES and stored <= self.folder.request_bytes
+        return len(run) < _RUN_CHUNKS and len(run) * chunk.size < JOB_BYTES and stored <= self.folder.request_bytes
 
     def _is_minor(self, array: index.ArrayIndex, chunk: Chunk) -> bool:
         """Whether this small chunk is a whole array that several blocks need, and so worth keeping."""

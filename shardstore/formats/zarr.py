@@ -48,11 +48,12 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     left = extents_bytes + sum(len(column.data) for column in columns)
 
     def span(size: int) -> int:
-        """Return the samples that may share a chunk: all, where the rest of the shard is nothing beside one block."""
-        stored = sum(size for size, _ in output.files.values())
+        """Return the samples that may share a chunk: all, where what is left to write is nothing beside one block."""
+        stored = sum(length for length, _ in output.files.values())
         return table.count if size <= MINOR_BYTES and left * table.count <= _MINOR_SHARE * stored * block else block
 
     arrays, ragged = {}, {}
+    # Largest first: whether an array is minor depends on what the larger ones took once compressed.
     for number in sorted(range(len(columns)), key=lambda number: -len(columns[number].data)):
         name, spec, column = names[number], specs[number], columns[number]
         dtype, tail = _zarr_dtype(carrier(spec.type))

@@ -33,7 +33,7 @@ class _Piece:
     start: int
     stop: int
     extents: Array | None = None
-    first: list[int] = field(default_factory=list)  # row of the extents
+    first: list[int] = field(default_factory=list)  # the first row of its extents
 
     def shape(self, number: int) -> tuple[int, ...] | None:
         """Return the shape of all its values in a column, if that is plain without comparing them."""

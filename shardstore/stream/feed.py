@@ -15,7 +15,7 @@ from ..values import Array
 from .budget import Budget
 from .threads import Crew
 
-_NARROW_BYTES = 256
+_NARROW_BYTES = 256  # a wider value takes longer to copy than the cache miss that finds it
 _PILE_BYTES = 2 * MIB  # each thread holds a copy of one
 
 
@@ -64,7 +64,10 @@ def _load(view: View, span: Span, crew: Crew) -> _Load:
 
 
 def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
-    """Return each column's rows, if moving them all twice within the cache is faster than once outside it."""
+    """Return each column's rows, if moving them all twice within the cache is faster than once outside it.
+
+    It is all columns or none, since one order of rows serves them all.
+    """
     columns = list(samples.columns.values()) if isinstance(samples, Table) else []
     if any(column.shape is None or column.width > min(_NARROW_BYTES, _PILE_BYTES // pile) for column in columns):
         return []
