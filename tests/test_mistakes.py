@@ -47,6 +47,21 @@ def test_a_part_of_a_remote_store_is_pointed_to_the_whole(tmp_path):
         shardstore.open(f"{url}/shards/")
 
 
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda store: store.random_split(0.9), r"\[0.9, 0.1\]"),
+        (lambda store: store.subset(2), "a sequence of integers"),
+        (lambda store: shardstore.ShardDataset(torch.utils.data.Subset(store, [0])), r"store\.subset"),
+        (lambda store: shardstore.open("any", fields=0), r"such as \[0\]"),
+        (lambda store: shardstore.open("memory://any", storage_options='{"anon": true}'), "must be a dict"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_answered_with_the_right_one(mistake, advice, tmp_path):
+    with pytest.raises(TypeError, match=advice):
+        mistake(numbered(tmp_path, 3))
+
+
 def test_an_indexed_dataset_says_what_can_be_indexed(tmp_path):
     with pytest.raises(TypeError, match=r"iterate it.*shardstore\.open"):
         shardstore.ShardDataset(numbered(tmp_path, 3))[0]
@@ -57,6 +72,8 @@ def test_a_class_that_does_not_fit_names_the_store(tmp_path):
     sample.x = np.zeros(2)
     write(tmp_path / "my.store", [sample])
     store = shardstore.open(tmp_path / "my.store", classes=[Unfitting])
-    for read in (store, shardstore.ShardDataset(store)):
-        with pytest.raises(shardstore.ShardstoreError, match=r"my\.store: a stored sample cannot be rebuilt"):
+    for read in (store, shardstore.ShardDataset(store), shardstore.ShardDataset(store, batch_size=2)):
+        with pytest.raises(
+            shardstore.ShardstoreError, match=r"my\.store: a stored sample cannot be rebuilt.*Unfitting"
+        ):
             list(read)

@@ -126,6 +126,8 @@ class Connection:
     """One URL's filesystem. It is made anew in each process, as none survives a fork."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        if not isinstance(storage_options, Mapping | None):  # it may hold a secret, so it is not repeated
+            raise TypeError('storage_options must be a dict, such as {"anon": True}')
         self._url, self._options = url, dict(storage_options or {})
         self._locks: dict[int, threading.Lock] = {}
         self._open: dict[int, tuple[Any, str]] = {}  # a parent's stays: closing it would wait for a thread that is gone

@@ -1,6 +1,5 @@
 """The one file that says what a store is."""
 
-import re
 import shlex
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -153,7 +152,7 @@ def _no_manifest(folder: Folder) -> ShardstoreError:
         return damaged(folder, NAME, "it is missing")
     convert = f"shardstore convert {shlex.quote(url)} DEST"
     if not names and not is_file:
-        if re.search(r"[*?[]", url):
+        if "*" in url or "?" in url:  # brackets are as often a part of a name
             return NoStoreError(
                 f"{url} is not a store, which is one folder and never a glob. If it matches legacy files, convert "
                 f"them first: {convert}\nTo read several stores as one, pass a list of their paths."

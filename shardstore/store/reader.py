@@ -78,7 +78,8 @@ class Store:
             indices = range(count)[indices]
         if isinstance(indices, range) and indices.step == 1 and 0 <= indices.start <= indices.stop <= count:
             return Store(self._view.subset(indices))
-        positions = np.asarray(indices if isinstance(indices, Sequence) or hasattr(indices, "shape") else list(indices))
+        lazy = isinstance(indices, Iterable) and not isinstance(indices, Sequence) and not hasattr(indices, "shape")
+        positions = np.asarray(list(indices) if lazy else indices)
         if positions.dtype == bool and positions.shape == (count,):
             positions = np.flatnonzero(positions)
         if positions.ndim != 1 or (len(positions) and positions.dtype.kind not in "iu"):
@@ -93,6 +94,8 @@ class Store:
 
         `lengths` are fractions that sum to 1, or counts.
         """
+        if not isinstance(lengths, Iterable):
+            raise TypeError(f"lengths must give every part, as in [0.9, 0.1], not {lengths!r}")
         count, sizes = len(self), list(lengths)
         exact = all(hasattr(size, "__index__") for size in sizes) and sum(sizes) == count
         if not sizes or min(sizes) < 0 or not (exact or math.isclose(sum(sizes), 1)):
@@ -116,6 +119,8 @@ def field_names(fields: Iterable[Any] | str | None) -> list[str] | None:
     """Check a `fields=` argument, and return the labels that it means."""
     if fields is None:
         return None
+    if not isinstance(fields, Iterable):
+        raise TypeError(f"fields must be a list, such as [{fields!r}]")
     names = [fields] if isinstance(fields, str) else [key_label(name) for name in fields]
     if not names:
         raise ValueError("fields must name at least one field, or be None for all of them")
@@ -129,6 +134,11 @@ def _store_paths(url: Any) -> Sequence[PathLike]:
     for one in urls:
         if isinstance(one, Store):
             raise TypeError("a Store is open already. To open stores anew, or several as one, pass their paths.")
+        if isinstance(getattr(one, "dataset", None), Store):
+            raise TypeError(
+                f"pass the Store itself, not torch's {type(one).__name__} of it. "
+                "For a part of one, use store.subset() or store.random_split()."
+            )
         if not isinstance(one, str | os.PathLike):
             raise not_a_path("a store is given by its path or URL, or several by a list of them", one)
     return urls

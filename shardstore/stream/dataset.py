@@ -18,6 +18,8 @@ from ..plan.state import decode_state, encode_state
 from ..ranks import Place, find_place, group_place
 from ..sizes import parse_size, whole_number
 from ..store.reader import Store, open, view_of
+from ..store.view import View
+from ..tree.rebuild import Unbuildable
 from .board import SAMPLES_REPEAT
 from .options import Options, parse_device, parse_limits, parse_place
 from .pipeline import Pipeline
@@ -150,7 +152,7 @@ class ShardDataset(IterableDataset[Any]):
             self._warn_of_repeats(current.schedule)
         with contextlib.closing(self._pipeline.batches(current.schedule, current.steps)) as batches:
             for step in current.steps:
-                ready = [next(batches)]  # popped, so that this frame does not keep the batch alive
+                ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
                 if step == current.steps[-1]:
                     batches.close()  # callers that know the length never come back
                 current.hand_out(step)
@@ -199,6 +201,13 @@ class _Sampler:
         self.set_epoch = dataset.set_epoch
 
 
+def _next(batches: Iterator[Any], view: View) -> Any:
+    try:
+        return next(batches)
+    except Unbuildable as error:
+        raise error.named(view.catalog.name) from error.__cause__
+
+
 def _refuse_second_sharding(place: Place | None) -> None:
     """Accelerate leaves no mark on a dataset whose loader it has prepared, so only the stack can tell."""
     frame = inspect.currentframe() if place and place.world > 1 else None
@@ -231,4 +240,4 @@ class FullPass:
         schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(place.world, "exact"), place.rank)
         with contextlib.closing(self._pipeline.batches(schedule, range(schedule.steps))) as batches:
             for step in range(schedule.steps):
-                yield next(batches), schedule.size(step)
+                yield _next(batches, self._pipeline.view), schedule.size(step)

@@ -39,10 +39,10 @@ def _explained(function: Callable[P, R]) -> Callable[P, R]:
         except (Unbuildable, *_MISFITS) as error:
             store = next(one.store for one in arguments if isinstance(one, Assembler | Recipe))
             if isinstance(error, Unbuildable):
-                raise ShardstoreError(f"{store}: {error}") from None
+                raise error.named(store) from error.__cause__
             raise ShardstoreError(
-                f"{store}: a stored sample cannot be rebuilt ({error!r:.200}). If a class in classes= does not fit "
-                "what was stored, leave it out to get a Record. Else the store was not written by shardstore."
+                f"{store}: a stored sample cannot be rebuilt ({error!r:.200}). Check that classes= and the "
+                "installed libraries fit what was stored. If they do, the store was not written by shardstore."
             ) from error
 
     return run

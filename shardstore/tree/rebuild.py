@@ -23,7 +23,10 @@ _IMMUTABLE = {"tuple", "frozenset", "slice", "foreign", "const", "none", "code"}
 
 
 class Unbuildable(ShardstoreError):
-    """A structure that no sample can be built from. The caller knows where it came from."""
+    """A sample cannot be built. Only a caller knows which store it is from."""
+
+    def named(self, store: str) -> ShardstoreError:
+        return ShardstoreError(f"{store}: {self}")
 
 
 class Blueprint:
@@ -76,10 +79,19 @@ class Blueprint:
         for number, value in zip(self.inputs, inputs):
             values[number] = value
         for number, fill in self._steps:
-            if fill:
-                self._fill(self.nodes[number], values[number], values)
-            else:
-                values[number] = self._create(self.nodes[number], values)
+            node = self.nodes[number]
+            try:
+                if fill:
+                    self._fill(node, values[number], values)
+                else:
+                    values[number] = self._create(node, values)
+            except Exception as error:  # the user's class may raise anything
+                if isinstance(error, MemoryError) or node.kind != "object" or self.classes(node.meta[0]) is None:
+                    raise
+                raise Unbuildable(
+                    f"a stored sample cannot be rebuilt: the class given for {node.meta[0]} does not fit what was "
+                    f"stored ({error!r:.200}). Leave it out of classes= to get a Record."
+                ) from error
         return values
 
     def _create(self, node: Node, values: list[Any]) -> Any:
