@@ -41,7 +41,8 @@ def feed(
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
     threads = 1 if crew else decode_threads()
     cutter = budget.batches_ahead > 0 and threads > 1
-    crew = crew or Crew(max(threads - 1 - cutter, budget.requests - 1), budget.memory, remote=budget.requests > 0)
+    helpers, remote = max(threads - 1 - cutter, budget.requests - 1), budget.requests > 0
+    crew = crew or Crew(helpers, budget.memory, remote, borrowed=not remote and not cutter)
     try:
         if schedule.order.windowed:
             loads = _windows(view, schedule, steps, crew)

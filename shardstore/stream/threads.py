@@ -19,10 +19,13 @@ _END = object()
 
 
 class Crew(Workspace):
-    """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead."""
+    """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead.
 
-    def __init__(self, helpers: int, memory: int, remote: bool = False) -> None:
-        self._helpers, self._buffers = helpers, BufferPool(memory)
+    With `borrowed`, one helper's core is the caller's. It helps only while the caller has to wait for its items.
+    """
+
+    def __init__(self, helpers: int, memory: int, remote: bool = False, borrowed: bool = False) -> None:
+        self._helpers, self._borrowed, self._buffers = helpers, borrowed, BufferPool(memory)
         self._remote, self._closed = remote, threading.Event()
         self._executor = ThreadPoolExecutor(max(1, helpers), "shardstore-decode", give_up_at, (self._closed,))
         self._stages: list[_Ahead] = []
@@ -46,7 +49,8 @@ class Crew(Workspace):
                     pass
                 raise
 
-        futures = [self._executor.submit(drain) for _ in range(min(self._helpers, len(items) - 1))]
+        resting = self._borrowed and any(stage.in_time for stage in self._stages)
+        futures = [self._executor.submit(drain) for _ in range(min(self._helpers - resting, len(items) - 1))]
         try:
             drain()
         finally:
@@ -86,6 +90,7 @@ class _Ahead(threading.Thread):
         self._permits = threading.Semaphore(depth)
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._holding = False
+        self.in_time = False  # whether the last item was ready when it was asked for
         self.start()
 
     def run(self) -> None:
@@ -107,6 +112,7 @@ class _Ahead(threading.Thread):
         return self
 
     def __next__(self) -> Any:
+        self.in_time = not self._ready.empty()
         if self._holding:
             self._permits.release()
         item, error = self._ready.get()
