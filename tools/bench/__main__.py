@@ -4,6 +4,7 @@ Each run merges what it measured into OUT/results.json, and makes OUT/report.md 
 """
 
 import argparse
+import compileall
 import json
 import sys
 import tempfile
@@ -61,6 +62,7 @@ def _measure(options: argparse.Namespace, results: dict[str, Any], file: Path) -
     data, logs = options.data.absolute(), options.out.absolute() / "logs"
     for folder in (data, logs):
         folder.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(ROOT / "shardstore", quiet=1)  # as pip does for an installed package, and for the peers
     peers = None if options.no_peers else peers_python(options.peers.absolute())
     results["setup"] |= {
         "Machine": system.hardware(),

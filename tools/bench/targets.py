@@ -36,7 +36,10 @@ class Target(NamedTuple):
         if math.isnan(self.value):
             return [self.work, goal, "", "**failed**"]
         met = self.least <= self.value <= self.most
-        return [self.work, goal, number(self.value) + self.unit, "met" if met else "**missed**"]
+        shown = number(self.value)
+        if not met and shown in (number(self.least), f"{self.most:g}"):  # rounding would hide why
+            shown = f"{self.value:.5g}"
+        return [self.work, goal, shown + self.unit, "met" if met else "**missed**"]
 
 
 def _ratio(results: Results, figure: str, above: str, below: str = OURS.name) -> float:

@@ -12,6 +12,7 @@ from ..run import Contest, Results, Run
 WORKLOADS = ("fingerprints",)
 IN_RAM, ONE_RANK, TWO_RANKS = "plain loop, all batches in RAM", "FullBatch, 1 rank", "FullBatch, 2 ranks"
 ONE_CORE = "FullBatch, 1 rank held to one core"
+_TURNS = 3  # for each round: they are short, and the targets are narrower than their noise
 
 
 @contextlib.contextmanager
@@ -39,7 +40,7 @@ def evaluate(processes: list[Process]) -> dict[str, float]:
 
 
 def measure(run: Run, workload: str) -> Results:
-    with Contest(run.rounds) as contest:
+    with Contest(_TURNS * run.rounds) as contest:
         contest.enter(IN_RAM, ranks(run, "InRam"))
         contest.enter(ONE_RANK, ranks(run, "Streamed"))
         contest.enter(ONE_CORE, ranks(run, "OneCore"))
@@ -54,4 +55,6 @@ def measure(run: Run, workload: str) -> Results:
 
 def details(results: dict[str, Results]) -> str:
     times = table(results, Column("One closure, s", "seconds"), megabytes("Peak RSS of a rank", "peak"))
-    return f"{times}\n\nEach rank has one compute thread. The loss and the gradient's norm must match the plain loop's."
+    return f"""{times}
+
+Each contender takes {_TURNS} turns in a round. The loss and the gradient's norm must match the plain loop's."""
