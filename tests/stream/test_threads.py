@@ -35,7 +35,8 @@ def test_the_callers_core_is_borrowed_only_while_it_has_to_wait(borrowed):
 
     stage = crew.ahead(items(), 2, lent=False)
     assert threads_used(crew, 60) == 2
-    assert made.wait(60) and next(stage) == "early"
+    assert made.wait(60)
+    assert next(stage) == "early"
     assert threads_used(crew, 0.2 if borrowed else 60) == 2 - borrowed
     asked.set()
     assert next(stage) == "late"
