@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
 
@@ -14,6 +15,8 @@ from ..values import Array
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
 _MAPPED_FROM = 256 * KIB
 _SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
+# Waiting so many seconds for a buffer to come back is cheaper than faulting in so many fresh bytes.
+_PATIENCE, _AWAITED_FROM = 0.005, 32 * MIB
 
 
 class BufferPool:
@@ -25,14 +28,18 @@ class BufferPool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._idle: list[mmap.mmap] = []
-        self._mapped = self._slack = self._peak = 0
+        self._mapped = self._slack = self._peak = self._largest = 0
+        self._expecting = False
         self._returned: deque[tuple[mmap.mmap, int]] = deque()
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
         if size < _MAPPED_FROM:
             return np.empty(size, np.uint8)
+        if self._expecting and size >= _AWAITED_FROM and self._mapped > self._limit:
+            self._await_return(size)
         with self._lock:
+            self._expecting, self._largest = False, max(self._largest, size)
             self._collect()
             memory = self._reuse(size) or self._map(size)
             self._mapped += len(memory)
@@ -45,10 +52,24 @@ class BufferPool:
         weakref.finalize(array, self._release, memory, size).atexit = False
         return array
 
+    def expect(self, expecting: bool) -> None:
+        """Say whether a batch has just been handed out, and the next is about to be made.
+
+        A loop lets go of the batch before at that very moment. Its buffer may then exceed the limit until it is taken.
+        """
+        self._expecting = expecting
+        self._tidy(anyway=not expecting)
+
     def close(self) -> None:
         """Keep nothing from now on."""
-        self._limit = 0
+        self._limit, self._expecting = 0, False
         self._tidy(anyway=True)
+
+    def _await_return(self, size: int) -> None:
+        # By polling, as a buffer comes back in a finalizer, which must not wait for a condition's lock.
+        deadline = time.monotonic() + _PATIENCE
+        while all(len(idle) < size / 2 for idle in self._idle[:]) and time.monotonic() < deadline:
+            time.sleep(0.0002)
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
@@ -90,5 +111,5 @@ class BufferPool:
             self._slack -= len(memory) - size
 
     def _trim(self) -> None:
-        while self._idle and self._mapped > min(self._limit, self._peak + _SLACK):
+        while self._idle and self._mapped > min(self._limit + self._expecting * self._largest, self._peak + _SLACK):
             self._mapped -= len(self._idle.pop(0))

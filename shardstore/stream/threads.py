@@ -62,7 +62,7 @@ class Crew(Workspace):
 
     def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
         """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
-        self._stages.append(_Ahead(items, depth, lent, self._closed))
+        self._stages.append(_Ahead(items, depth, lent, self._closed, self._buffers))
         return self._stages[-1]
 
     def close(self) -> None:
@@ -84,9 +84,11 @@ class Crew(Workspace):
 class _Ahead(threading.Thread):
     """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
 
-    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: threading.Event) -> None:
+    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: threading.Event, pool: BufferPool) -> None:
         super().__init__(name="shardstore-prefetch", daemon=True)
         self._items, self._lent, self._closed = items, lent, closed
+        # Where only one item fits the budget, so does no idle buffer beside the one that the caller holds.
+        self._expect = pool.expect if depth == 1 and not lent else lambda _: None
         self._permits = threading.Semaphore(depth)
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._holding = False
@@ -97,7 +99,9 @@ class _Ahead(threading.Thread):
         give_up_at(self._closed)
         try:
             while self._permits.acquire() and not self._closed.is_set():
-                self._ready.put((next(self._items), None))
+                made = [next(self._items)]  # popped, so that this frame does not keep it alive
+                self._expect(False)
+                self._ready.put((made.pop(), None))
         except StopIteration:
             pass
         except BaseException as error:
@@ -126,5 +130,6 @@ class _Ahead(threading.Thread):
             raise StopIteration
         self._holding = self._lent
         if not self._lent:
+            self._expect(True)
             self._permits.release()
         return item
