@@ -19,6 +19,10 @@ _SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in a
 _PATIENCE, _AWAITED_FROM = 0.005, 32 * MIB
 
 
+def _fits(memory: mmap.mmap, size: int) -> bool:
+    return size / 2 <= len(memory) <= size * 2
+
+
 class BufferPool:
     """Reuse spares the page faults of fresh memory.
 
@@ -28,18 +32,18 @@ class BufferPool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._idle: list[mmap.mmap] = []
-        self._mapped = self._slack = self._peak = self._largest = 0
-        self._expecting = False
+        self._mapped = self._slack = self._peak = self._batch_bytes = 0
+        self._expecting = self._patient = False
         self._returned: deque[tuple[mmap.mmap, int]] = deque()
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
         if size < _MAPPED_FROM:
             return np.empty(size, np.uint8)
-        if self._expecting and size >= _AWAITED_FROM and self._mapped > self._limit:
+        if self._expecting and self._patient and self._mapped > self._limit:
             self._await_return(size)
         with self._lock:
-            self._expecting, self._largest = False, max(self._largest, size)
+            self._batch_bytes += size
             self._collect()
             memory = self._reuse(size) or self._map(size)
             self._mapped += len(memory)
@@ -55,8 +59,11 @@ class BufferPool:
     def expect(self, expecting: bool) -> None:
         """Say whether a batch has just been handed out, and the next is about to be made.
 
-        A loop lets go of the batch before at that very moment. Its buffer may then exceed the limit until it is taken.
+        A loop lets go of the batch before at that very moment. Its buffers may then exceed the limit, but only until
+        fresh memory is needed, so that they never add to the peak.
         """
+        if expecting:
+            self._patient, self._batch_bytes = self._batch_bytes >= _AWAITED_FROM, 0
         self._expecting = expecting
         self._tidy(anyway=not expecting)
 
@@ -68,15 +75,16 @@ class BufferPool:
     def _await_return(self, size: int) -> None:
         # By polling, as a buffer comes back in a finalizer, which must not wait for a condition's lock.
         deadline = time.monotonic() + _PATIENCE
-        while all(len(idle) < size / 2 for idle in self._idle[:]) and time.monotonic() < deadline:
+        while not any(_fits(idle, size) for idle in self._idle[:]) and time.monotonic() < deadline:
             time.sleep(0.0002)
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
-        if memory is None or not size / 2 <= len(memory) <= size * 2:
+        if memory is None or not _fits(memory, size):
             return None
         self._idle.remove(memory)
         self._mapped -= len(memory)
+        self._expecting &= size <= len(memory)
         try:
             if not size <= len(memory) <= size + _SLACK // 2 - self._slack:
                 memory.resize(size)
@@ -85,6 +93,7 @@ class BufferPool:
         return memory
 
     def _map(self, size: int) -> mmap.mmap:
+        self._expecting = False
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -111,5 +120,5 @@ class BufferPool:
             self._slack -= len(memory) - size
 
     def _trim(self) -> None:
-        while self._idle and self._mapped > min(self._limit + self._expecting * self._largest, self._peak + _SLACK):
+        while self._idle and self._mapped > min(self._limit * (1 + self._expecting), self._peak + _SLACK):
             self._mapped -= len(self._idle.pop(0))

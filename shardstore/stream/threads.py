@@ -1,5 +1,6 @@
 """The threads of one pass. They run numpy and codecs, never torch or the user's code."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -54,10 +55,13 @@ class Crew(Workspace):
         try:
             drain()
         finally:
-            errors = [future.exception() for future in futures if not future.cancel()]
+            errors = list(filter(None, [future.exception() for future in futures if not future.cancel()]))
             items = ()  # a cancelled task stays queued for a while, and must not keep buffers alive
-        for error in filter(None, errors):
-            raise error
+        if errors:
+            try:
+                raise errors[0]
+            finally:
+                del errors, futures  # or the traceback would refer to itself, and keep its buffers
         return results
 
     def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
@@ -107,9 +111,16 @@ class _Ahead(threading.Thread):
         except BaseException as error:
             self._ready.put((None, error))
         self._ready.put((_END, None))
+        if self._closed.is_set():
+            self.stop()
         del self._items
 
     def stop(self) -> None:
+        """Drop what nobody will take: an error's traceback refers to this queue, and to a half-made load."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
+        self._ready.put((_END, None))
         self._permits.release()
 
     def __iter__(self) -> "_Ahead":

@@ -1,7 +1,14 @@
+import gc
+import threading
+import time
+import weakref
+
 import numpy as np
+import pytest
 import torch
 
 import shardstore
+from shardstore.formats.jobs import Read
 from shardstore.stream import buffers
 from shardstore.stream.buffers import BufferPool
 
@@ -40,13 +47,51 @@ def test_memory_over_the_limit_is_kept_only_while_a_batch_is_expected():
         assert pool.allocate(SIZE)[0] == kept
 
 
-def test_a_loop_over_batches_that_fill_the_budget_alternates_between_two_buffers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sizes", [[6], [3, 3], [1, 5]])
+def test_a_loop_over_batches_that_fill_the_budget_alternates_between_two(tmp_path, monkeypatch, sizes):
     with shardstore.Writer(tmp_path) as writer:
         for number in range(6):
-            writer.add(np.full(4 * SIZE, number, np.uint8))
+            writer.add([np.full(size * SIZE, number, np.uint8) for size in sizes])
     mapped, fresh = [], BufferPool._map
     monkeypatch.setattr(BufferPool, "_map", lambda pool, size: mapped.append(size) or fresh(pool, size))
     monkeypatch.setattr(buffers, "_AWAITED_FROM", SIZE)
     monkeypatch.setattr(buffers, "_PATIENCE", 1)  # so that a busy machine changes nothing
-    values = [batch.unique().tolist() for batch in shardstore.ShardDataset(tmp_path, memory=6 * SIZE)]
-    assert (values, mapped) == ([[number] for number in range(6)], [4 * SIZE] * 2)
+    values = [torch.cat(batch).unique().tolist() for batch in shardstore.ShardDataset(tmp_path, memory=8 * SIZE)]
+    assert (values, mapped) == ([[number] for number in range(6)], [size * SIZE for size in sizes] * 2)
+
+
+@pytest.mark.parametrize("failing", [False, True])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"memory": 34 * SIZE}])
+def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_path, monkeypatch, options, failing):
+    with shardstore.Writer(tmp_path) as writer:
+        for number in range(6):
+            writer.add(np.full(32 * SIZE, number, np.uint8))
+    made, fresh, run, slow = [], BufferPool._map, Read.run, threading.Event()
+
+    def tracked(pool, size):
+        made.append(weakref.ref(memory := fresh(pool, size)))
+        return memory
+
+    def read(job):
+        if slow.is_set():
+            time.sleep(0.01)
+            if failing:
+                raise OSError("no disk")
+        run(job)
+
+    monkeypatch.setattr(BufferPool, "_map", tracked)
+    monkeypatch.setattr(Read, "run", read)
+    data = shardstore.ShardDataset(tmp_path, **options)
+    gc.disable()
+    try:
+        for _ in range(3):
+            slow.clear()
+            for _ in data:
+                slow.set()
+                time.sleep(0.04)
+                break
+        assert len(made) > 3
+        _ = None
+        assert not any(memory() for memory in made)
+    finally:
+        gc.enable()
