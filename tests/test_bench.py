@@ -14,7 +14,7 @@ from tools.bench.__main__ import main
 from tools.bench.collate import collate
 from tools.bench.content import digest
 from tools.bench.report import report
-from tools.bench.roster import OURS, PICKLE
+from tools.bench.roster import LITDATA, OURS, PICKLE
 from tools.bench.run import Contest, Run
 from tools.bench.samples import flatten, unpickle
 from tools.bench.sections.epochs import check_content
@@ -80,6 +80,11 @@ def test_graph_digest_ignores_batching_but_not_an_edge():
     assert digest("graphs", batches) == expected
     batches[0].edge_index[1, 0] += 1
     assert digest("graphs", batches) != expected
+
+
+def test_a_ratio_compares_turns_of_the_same_round():
+    results = {OURS.name: {"seconds": [1, 2, 4]}, LITDATA.name: {"seconds": [2, 9, 8]}}
+    assert [row[3] for row in targets.rows({"convert": {"graphs": results}})] == ["2x"]
 
 
 def test_a_target_is_met_or_missed_by_the_median():

@@ -10,8 +10,9 @@ from .sections import SECTIONS
 def report(results: dict[str, Any]) -> str:
     parts = [
         "## Targets",
-        f"At scale {results['scale']:g}. Ratios are of medians; speeds are those of later epochs with a warm page "
-        "cache. The details give the median, and in brackets the least and the most of the rounds.",
+        f"With the workloads at {results['scale']:g}x their size. A ratio is the median of each round's; speeds are "
+        "those of later epochs with a warm page cache. "
+        "The details give the median, and in brackets the least and the most of the rounds.",
         markdown(["Workload", "Work", "Target", "Measured", "Result"], targets.rows(results["sections"])),
     ]
     for name, section in SECTIONS.items():

@@ -1,6 +1,7 @@
 """The targets, each with what was measured for it. A section that has not been run gives no rows."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -43,7 +44,10 @@ class Target(NamedTuple):
 
 
 def _ratio(results: Results, figure: str, above: str, below: str = OURS.name) -> float:
-    return median(results.get(above), figure) / (median(results.get(below), figure) or math.nan)
+    """Return the median of each round's ratio, since a shared machine's speed drifts from round to round."""
+    if math.isnan(median(results.get(above), figure) + median(results.get(below), figure)):
+        return math.nan
+    return statistics.median(a / (b or math.nan) for a, b in zip(results[above][figure], results[below][figure]))
 
 
 def _epochs(workload: str, results: Results) -> Iterator[Target]:

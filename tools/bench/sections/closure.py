@@ -4,14 +4,15 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from ..figures import Column, megabytes, table
-from ..process import Process
+from ..figures import Column, median, megabytes, table
+from ..process import Failed, Process
 from ..roster import OURS
 from ..run import Contest, Results, Run
 
 WORKLOADS = ("fingerprints",)
 IN_RAM, ONE_RANK, TWO_RANKS = "plain loop, all batches in RAM", "FullBatch, 1 rank", "FullBatch, 2 ranks"
 ONE_CORE = "FullBatch, 1 rank held to one core"
+_CHECKED = ("loss", "gradient")
 _TURNS = 3  # for each round: they are short, and the targets are narrower than their noise
 
 
@@ -36,6 +37,8 @@ def _together(processes: list[Process], *call: object) -> list[dict[str, float]]
 def evaluate(processes: list[Process]) -> dict[str, float]:
     """Return each figure of the rank where it is greatest."""
     answers = _together(processes, "evaluate")
+    if any(answer[figure] != answers[0][figure] for answer in answers for figure in _CHECKED):
+        raise Failed("its ranks differ in their loss or gradient")
     return {figure: max(answer[figure] for answer in answers) for figure in answers[0]}
 
 
@@ -47,9 +50,10 @@ def measure(run: Run, workload: str) -> Results:
         contest.enter(TWO_RANKS, ranks(run, "Streamed", world=2))
         results = contest.take_turns(lambda _, processes: evaluate(processes))
         for name, result in results.items():
-            for figure in result.keys() & results[IN_RAM].keys() & {"loss", "gradient"}:
-                if not math.isclose(result[figure][0], results[IN_RAM][figure][0], rel_tol=1e-9):
-                    contest.fail(name, f"its {figure} differs from the plain loop's")
+            for figure in _CHECKED if "failed" not in result else ():
+                expected = median(results[IN_RAM], figure)
+                if not all(math.isclose(value, expected, rel_tol=1e-9) for value in result[figure]):
+                    contest.fail(name, f"its {figure} is not confirmed by the plain loop's")
     return results
 
 

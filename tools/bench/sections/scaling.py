@@ -42,7 +42,7 @@ def details(results: dict[str, Results]) -> str:
         megabytes("Legacy files", "data"),
         Column("Time, s", "seconds"),
         megabytes("Peak RSS", "peak"),
-        Column("Rise, MB", "rise", 1e6),
+        megabytes("Rise", "rise"),
     )
     return f"""{times}
 
