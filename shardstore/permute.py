@@ -26,10 +26,9 @@ def mix(x: Array) -> Array:
     return x
 
 
-def hashes(start: int, stop: int, key: int) -> Array:
-    """Return 64 random bits for each number of a range."""
-    states = np.arange(start, stop, dtype=np.uint64)
-    states *= _GOLDEN
+def hashes(numbers: Array, key: int) -> Array:
+    """Return 64 random bits for each of these uint64 numbers."""
+    states = numbers * _GOLDEN
     states += np.uint64(key)
     return mix(states)
 
@@ -43,9 +42,9 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
     low = np.uint64((1 << (count - 1).bit_length()) - 1)
     for start in range(0, count, _SLICE):
-        stop = min(start + _SLICE, count)
+        numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
         # With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed.
-        np.bitwise_or(hashes(start, stop, key) & ~low, np.arange(start, stop, dtype=np.uint64), out=keys[start:stop])
+        np.bitwise_or(hashes(numbers, key) & ~low, numbers, out=keys[start : start + _SLICE])
     keys.sort()
     keys &= low
     return keys.view(np.int64)

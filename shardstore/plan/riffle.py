@@ -35,8 +35,11 @@ class Riffle:
         self.count, self._key = count, key
         self.height = (count // _PILES - 1) | 1  # odd, or the piles' tops would compete for the same cache sets
 
+    def _bits(self, purpose: str, count: int) -> Array:
+        return hashes(np.arange(count, dtype=np.uint64), derive_key(self._key, purpose))
+
     def _draw(self, purpose: str, count: int, below: int) -> Array:
-        return (hashes(0, count, derive_key(self._key, purpose)) % np.uint64(below)).view(np.int64)
+        return (self._bits(purpose, count) % np.uint64(below)).view(np.int64)
 
     @cached_property
     def _within(self) -> tuple[Array, Array]:
@@ -56,7 +59,7 @@ class Riffle:
         """Return the row for each place: as it was, or after `shuffle_piles`. `room` is 8 * count bytes to use."""
         height, piled = self.height, self.height * _PILES
         order = np.empty(self.count, np.int64) if room is None else room.view(np.int64)
-        orders = hashes(0, _ORDERS * _PILES, derive_key(self._key, "orders")).reshape(_ORDERS, -1).argsort(stable=True)
+        orders = self._bits("orders", _ORDERS * _PILES).reshape(_ORDERS, -1).argsort(stable=True)
         picks, masks = self._draw("picks", height, _ORDERS), self._draw("masks", height, _PILES)
         for first in range(0, height, _ROUNDS_AT_ONCE):
             rounds = np.arange(first, min(first + _ROUNDS_AT_ONCE, height))

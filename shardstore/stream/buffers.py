@@ -26,7 +26,8 @@ def _fits(memory: mmap.mmap, size: int) -> bool:
 class BufferPool:
     """Reuse spares the page faults of fresh memory.
 
-    Idle buffers are kept only while all together fit `limit`, and are little more than was once in use together.
+    Idle buffers are kept only while all together fit `limit` (but see `expect`), and are little more than was once in
+    use together.
     """
 
     def __init__(self, limit: int) -> None:

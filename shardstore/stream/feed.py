@@ -58,8 +58,9 @@ def feed(
 
 def _load(view: View, span: Span, crew: Crew) -> _Load:
     samples = view.load(*span.runs, crew)
-    narrow = _narrow_columns(samples, span.riffle.height) if span.riffle else []
+    narrow: list[Array] = []
     if span.riffle:
+        narrow = _narrow_columns(samples, span.riffle.height)
         crew.map(span.riffle.shuffle_piles, narrow)
     return _Load(span.length, samples, span.rows and span.rows(crew.allocate(8 * samples.count), bool(narrow)))
 

@@ -1,10 +1,12 @@
-"""Each way of copying ragged values, against plain slices."""
+"""Each way of copying ragged values, against plain slices, and what it needs besides its destination."""
+
+import tracemalloc
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardstore.tree.column import copy_runs
+from shardstore.tree.column import copy_runs, running_total
 
 
 @given(
@@ -19,3 +21,18 @@ def test_runs_are_copied_in_order(unit, longest, runs, seed):
     source, out = rng.integers(0, 256, unit * (500 + longest) + 1, np.uint8), np.empty(sizes.sum(), np.uint8)
     copy_runs(source, starts, sizes, out)
     assert out.tobytes() == b"".join(source[start : start + size].tobytes() for start, size in zip(starts, sizes))
+
+
+def test_one_long_run_among_many_short_ones_gets_no_index():
+    sizes = np.full(100_000, 11)
+    sizes[5000] = 8_000_000
+    bounds = running_total(sizes)
+    source, out = np.resize(np.arange(251, dtype=np.uint8), bounds[-1]), np.empty(bounds[-1], np.uint8)
+    tracemalloc.start()
+    try:
+        copy_runs(source, bounds[:-1], sizes, out)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2_000_000
+    assert np.array_equal(out, source)
