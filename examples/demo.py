@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # now, or the first optimizer does: it then keeps the group, and the exit aborts
 
 import shardstore
 

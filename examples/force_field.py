@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # now, or the first optimizer does: it then keeps the group, and the exit aborts
 
 import shardstore
 

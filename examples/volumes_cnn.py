@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # now, or the first optimizer does: it then keeps the group, and the exit aborts
 from torch import nn
 
 import shardstore

@@ -14,13 +14,28 @@ import sys
 sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 zstandard lightning pytest".split()))
 """
 
+# Threads of gloo that outlive their group abort one exit in a few. This makes every such run fail.
+NO_GLOO_LEFT = """
+import atexit, glob, os, pathlib, sys
+
+@atexit.register
+def check():
+    dist = sys.modules.get("torch.distributed")
+    if dist and not dist.is_initialized():
+        if any("gloo" in pathlib.Path(name).read_text() for name in glob.glob("/proc/self/task/*/comm")):
+            print("gloo's threads outlive their group", file=sys.stderr, flush=True)
+            os._exit(1)
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
-    def run(name, *arguments, **env):
+    def run(name, *arguments, first=""):
         """Return a function that finds the numbers, marked "#", in each line of output that fits a pattern."""
         scratch = tmp_path / "scratch"
         scratch.mkdir()
+        (tmp_path / "sitecustomize.py").write_text(NO_GLOO_LEFT + first)
+        env = {"PYTHONPATH": f"{tmp_path}:{launch.ROOT}"}
         env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
         out = launch.python(launch.ROOT / "examples" / name, *arguments, env=env, cwd=scratch, timeout=280).stdout
         assert list(scratch.iterdir()) == []
@@ -36,9 +51,8 @@ def run(tmp_path):
     return run
 
 
-def test_demo(run, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_EXTRAS)
-    figures = run("demo.py", "--batches=5", "--steps=2", PYTHONPATH=f"{tmp_path}:{launch.ROOT}")
+def test_demo(run):
+    figures = run("demo.py", "--batches=5", "--steps=2", first=WITHOUT_EXTRAS)
     losses = [loss for [loss] in figures(r"step \d: loss #")]
     assert len(losses) == 3
     assert all(later < earlier for earlier, later in pairwise(losses))

@@ -30,6 +30,7 @@ SELF = ["-m", "tools.two_hosts"]
 def rank_main(stage: str, root: str, endpoint: str) -> None:
     import torch
     import torch.distributed as dist
+    import torch.distributed.nn.functional  # before the group exists, which it would otherwise keep alive
 
     import shardstore
 
