@@ -2,22 +2,35 @@
 
 import pickle
 import traceback
+from typing import Any
 
 
-def printable(text: str) -> str:
-    r"""Escape control codes, so that text from a file cannot steer a terminal. Line breaks stay.
+def printable(*lines: str) -> str:
+    r"""Join lines, with the control codes in each escaped, so that a name cannot start a line or steer a terminal.
 
-    >>> print(printable("a\x1b[2Jb"))
+    >>> print(printable("a\x1b[2Jb", "c"))
     a\x1b[2Jb
+    c
     """
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in line) for line in lines)
 
 
 class ShardstoreError(Exception):
-    """Something is wrong with data or with a store. The message says where, why and what to do."""
+    """Something is wrong with data or with a store. The message says where, why and what to do.
 
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(message))
+    Each argument is one line of it. A line break inside of one is taken for a part of a name, and is escaped.
+    """
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__(printable(*lines))
+
+    @property
+    def lines(self) -> list[str]:
+        """The message, for an error that adds to it."""
+        return str(self).split("\n")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self.lines), vars(self)
 
 
 class SourceError(ShardstoreError):
@@ -51,5 +64,5 @@ def portable_error(error: Exception) -> Exception:
         error = pickle.loads(pickle.dumps(error))
     except Exception:  # its constructor takes other arguments than it keeps, say
         error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(printable(f"In a shardstore worker process:\n{trace}"))
+    error.add_note(printable("In a shardstore worker process:", *trace.split("\n")))
     return error

@@ -7,9 +7,10 @@ from typing import Any
 from .connection import Connection, give_up_at
 from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
+from .location import dumps_for_worker
 from .opening import open_file
 from .remote import RemoteFolder
-from .urls import PathLike, identity, is_remote, is_web, local_path, not_a_path, shown, stamp_of
+from .urls import PathLike, identity, is_remote, is_web, local_path, not_a_path, shown, stamp_of, without_credentials
 
 __all__ = [
     "Bytes",
@@ -18,6 +19,7 @@ __all__ = [
     "PathLike",
     "RemoteFolder",
     "StoredFile",
+    "dumps_for_worker",
     "folder_at",
     "give_up_at",
     "identity",
@@ -28,6 +30,7 @@ __all__ = [
     "open_file",
     "shown",
     "stamp_of",
+    "without_credentials",
     "writing",
 ]
 

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from ..errors import MissingExtraError, ShardstoreError
 from ..extras import install_advice
-from .urls import is_web, protocol_of, shown
+from .location import Location
+from .urls import is_web, links_of, protocol_of, shown
 
 T = TypeVar("T")
 
@@ -20,7 +22,7 @@ ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
-_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.IGNORECASE)
+_COLONS = "\0"  # stands for a "::" in a name while fsspec, which would cut the URL there, takes it apart
 _jitter = random.SystemRandom()  # the global generator is the user's
 
 
@@ -59,8 +61,8 @@ def _is_s3(url: str) -> bool:
 
 def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     options, protocol = {"use_listings_cache": False, **options}, protocol_of(url)
-    if protocol and not url.startswith(f"{protocol}://"):  # in a chain, the server's options stand under its protocol
-        options[protocol] = _with_defaults(url[url.rindex(f"{protocol}://") :], options.get(protocol, {}))
+    if protocol and len(links := links_of(url)) > 1:  # in a chain, the server's options stand under its protocol
+        options[protocol] = _with_defaults(links[-1], options.get(protocol, {}))
     elif _is_s3(url):
         # Retries are ours: those of botocore would multiply them.
         config = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
@@ -78,8 +80,11 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     """Return the fsspec filesystem and the path for a URL."""
     import fsspec
 
+    links = [link.replace("::", _COLONS) for link in links_of(url)]
+    if is_web(url):  # the HTTP client would drop a line break or a tab, and ask for another file
+        links[-1] = re.sub(r"[\t\n\r]", lambda control: quote(control[0]), links[-1])
     try:
-        fs, path = fsspec.url_to_fs(url, **_with_defaults(url, storage_options or {}))
+        fs, path = fsspec.url_to_fs("::".join(links), **_with_defaults(url, storage_options or {}))
     except ImportError as error:
         advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
         raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}") from error
@@ -92,7 +97,7 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
         ) from None
     if _is_s3(url):
         getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
-    return fs, path
+    return fs, path.replace(_COLONS, "::")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -125,23 +130,39 @@ def _is_transient(error: Exception, status: int | None) -> bool:
 class Connection:
     """One URL's filesystem. It is made anew in each process, as none survives a fork."""
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        if not isinstance(storage_options, Mapping | None):  # it may hold a secret, so it is not repeated
-            raise TypeError('storage_options must be a dict, such as {"anon": True}')
-        self._url, self._options = url, dict(storage_options or {})
+    def __init__(self, url: str | Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.location = url if isinstance(url, Location) else Location(url, storage_options)
         self._locks: dict[int, threading.Lock] = {}
         self._open: dict[int, tuple[Any, str]] = {}  # a parent's stays: closing it would wait for a thread that is gone
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self._url, self._options)
+        return Connection, (self.location,)
 
     def filesystem(self) -> tuple[Any, str]:
         """Return the filesystem, and the URL's path in it."""
         process = os.getpid()
         with self._locks.setdefault(process, threading.Lock()):
             if process not in self._open:
-                self._open[process] = connect(self._url, self._options)
+                self._open[process] = self._connect()
         return self._open[process]
+
+    def _connect(self) -> tuple[Any, str]:
+        url, failure = shown(self.location.url), Exception()
+        if self.location.lost:  # to go on without them would be to sign in as whoever this machine names
+            raise RefusedError(
+                f"{url} was loaded from a pickle or a checkpoint, which never holds credentials "
+                f"({', '.join(self.location.lost)}). Open the store again with them, and use that one. For a store "
+                "that can be loaded anywhere, leave credentials to the environment or to a profile."
+            )
+        try:
+            return connect(self.location.url, self.location.options)
+        except ShardstoreError:
+            raise
+        except (ValueError, TypeError) as error:
+            failure = ValueError(f"{url} cannot be opened ({self._summary(error)}). Check the URL and storage_options.")
+        except Exception as error:  # some filesystems sign in when they are made
+            failure = self._failure(url, error, _status(error), isinstance(error, PermissionError), 1)
+        raise failure  # outside the handler, as the original may hold credentials
 
     def call(self, url: str, request: Callable[[Any], T]) -> T:
         """Return `request(filesystem)`. `url` names the object in errors. Only a real absence is FileNotFoundError."""
@@ -170,21 +191,14 @@ class Connection:
         if isinstance(error, FileNotFoundError) and not refused and not _is_transient(error, status):
             return FileNotFoundError(errno.ENOENT, "No such object or bucket", url)
         cause = [*_causes(error)][-1]
-        detail = self._without_secrets(f"{f'HTTP {status}, ' if status else ''}{type(cause).__name__}: {cause}")[:300]
+        detail = f"{f'HTTP {status}, ' if status else ''}{self._summary(cause)}"
         if refused:
             return RefusedError(f"{url}: access was refused ({detail}). Check the credentials and storage_options.")
         tries = f" {attempts} times" if attempts > 1 else ""
         return RemoteError(f"{url}: the request failed{tries} ({detail}). Check the URL, the network and the server.")
 
-    def _without_secrets(self, text: str) -> str:
-        text = re.sub(r"(://)(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
-        options = list(self._options.items())
-        for name, value in options:
-            if isinstance(value, Mapping):
-                options += value.items()
-            elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(str(name)):
-                text = text.replace(value, "***")
-        return text
+    def _summary(self, error: BaseException) -> str:
+        return f"{type(error).__name__}: {self.location.without_secrets(str(error))}"[:300]
 
     def read(self, url: str, path: str, start: int, length: int) -> bytes:
         """Return a range of an object. It is short only if the object is."""

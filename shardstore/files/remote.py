@@ -20,12 +20,11 @@ class RemoteFolder(Folder):
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self.url = shown(url).rstrip("/")
-        self._given = url, storage_options
         self._on_web = is_web(url)
         self._connection = Connection(url, storage_options)
 
     def above(self, levels: int) -> Folder:
-        url, storage_options = self._given
+        url, storage_options = self._connection.location.url, self._connection.location.options
         path, mark, query = url.partition("?") if self._on_web else (url, "", "")
         return RemoteFolder(path.rstrip("/").rsplit("/", levels)[0] + mark + query, storage_options)
 

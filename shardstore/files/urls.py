@@ -11,8 +11,16 @@ _SIGNATURE = re.compile(
     r"|sig|s[etvpr]|spr|sk(oid|tid|[tesv]))=",  # Azure's
     re.IGNORECASE,
 )
-_PROTOCOL = re.compile(r"(?:^|::)([a-zA-Z][a-zA-Z0-9+.-]+)://")
-_REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
+_REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)", re.DOTALL)
+# A filesystem that wraps the next one in a chain. After any other protocol, "::" is a part of a name.
+_WRAPPER = re.compile(
+    r"([a-zA-Z][\w+.-]+|(?:zip|tar|libarchive|dir|reference|dask|(?:simple|file|block)cache|cached)://"
+    r"(?:.*?(?=::[\w+.-]+(?:://|::))|.*))::",
+    re.DOTALL,
+)
+_ONE_SLASH = re.compile(r"^(https?|s3a?|gc?s|s?ftp):/(?!/)")  # what pathlib makes of a URL
+_AUTHORITY = re.compile(r"(?:([^/?#]*)@)?([^/?#]*)(.*)", re.DOTALL)  # user and password, host and port, the rest
+_PLAIN_HOST = r"(?:\[.*\]|[\w-]+(?:\.[\w-]+)+|localhost)(?::\d+)?"  # one that a part of a password hardly looks like
 
 
 def not_a_path(what: str, value: object) -> TypeError:
@@ -30,7 +38,49 @@ def is_remote(url: str) -> bool:
 
 def local_path(url: str) -> str:
     """Return the path that a local path or file:// URL means."""
+    if _ONE_SLASH.match(url) and not os.path.exists(url.partition("/")[0]):
+        raise ValueError(f"{shown(url)} was given with one slash after its protocol. Pass a URL as a str, not a Path.")
     return os.path.expanduser(url.removeprefix("file://"))
+
+
+def links_of(url: str) -> list[str]:
+    """Return the links of an fsspec chain. The last one is the server's.
+
+    >>> links_of("simplecache::zip://a.pkl::s3://bucket/b::c.zip")
+    ['simplecache', 'zip://a.pkl', 's3://bucket/b::c.zip']
+    """
+    wrapper = _WRAPPER.match(url)
+    return [wrapper[1], *links_of(url[wrapper.end() :])] if wrapper else [url]
+
+
+def _has_unclear_password(address: str) -> bool:
+    """Whether what follows "://" has a password with a bare "/", "?" or "#", so that a part of it passes for a host."""
+    _, host, rest = _AUTHORITY.findall(address)[0]
+    if "@" not in rest or not re.match(r"(?!arn:)[^/?#[]*:", address) or re.fullmatch(_PLAIN_HOST, host):
+        return False
+    return not re.fullmatch(r"[\w-]+(:\d+)?", host) or bool(re.search(rf"@({_PLAIN_HOST}|[\w-]+:\d+)/", rest))
+
+
+def check_password(url: str) -> None:
+    """Refuse a URL that would send a part of its password to a wrong host, or into that host's error."""
+    if _has_unclear_password(links_of(url)[-1].partition("://")[2]):
+        raise ValueError(
+            f"{shown(url)}: it is not clear where the password in this URL ends. In a password or a path, write "
+            '"@" as %40; in a password, write "/" as %2F, "?" as %3F and "#" as %23. Or put it in storage_options.'
+        )
+
+
+def _apart(url: str) -> tuple[str, str, str]:
+    """Return a URL without its user, password and query; then the user and password; then the query."""
+    *wrappers, last = links_of(url)
+    protocol, mark, address = last.partition("://")
+    if _has_unclear_password(address):
+        return "::".join([*wrappers, f"{protocol}://***"]), address, ""
+    user, host, rest = _AUTHORITY.findall(address)[0]
+    path, query = re.findall(r"([^?#]*)(.*)", rest, re.DOTALL)[0]
+    if not is_web(url) and not any(map(_SIGNATURE.match, query[1:].split("&"))):
+        path, query = rest, ""
+    return "::".join([*wrappers, protocol + mark + host + path]), user, query[1:]
 
 
 def shown(url: str) -> str:
@@ -39,10 +89,26 @@ def shown(url: str) -> str:
     >>> shown("https://me:secret@host/data?token=1")
     'https://host/data'
     """
+    url = _ONE_SLASH.sub(r"\1://", url)
+    return _apart(url)[0] if is_remote(url) else url
+
+
+def credentials_in(url: str) -> list[str]:
+    """Return the parts of a URL that may be secret.
+
+    >>> credentials_in("https://me:secret@host/data?token=1"), credentials_in("sftp://me@host/what?")
+    (['me:secret', 'secret', 'token=1'], [])
+    """
     if not is_remote(url):
-        return url
-    url = re.sub(r"(?<=://)[^/]*@", "", url)
-    return url.partition("?")[0] if is_web(url) else url
+        return []
+    _, user, query = _apart(url)
+    user = user if ":" in user or is_web(url) else ""  # a web server may take a token as the user's name
+    return [part for part in (user, user.partition(":")[2], query) if part]
+
+
+def without_credentials(text: str) -> str:
+    """Return another library's text with each URL in it as `shown` gives it."""
+    return re.sub(r"\b[a-zA-Z][a-zA-Z0-9+.-]{1,20}://\S*[^\s'\"),]", lambda url: shown(url[0]), text)
 
 
 def protocol_of(url: str) -> str:
@@ -51,7 +117,8 @@ def protocol_of(url: str) -> str:
     >>> protocol_of("simplecache::s3://bucket/key"), protocol_of("https://host/get?from=s3://bucket")
     ('s3', 'https')
     """
-    return ["", *_PROTOCOL.findall(url)][-1]
+    protocol, mark, _ = links_of(url)[-1].partition("://")
+    return protocol.lower() if mark else ""
 
 
 def is_web(url: str) -> bool:
@@ -65,8 +132,9 @@ def identity(url: str) -> str:
     >>> identity("https://host/get?id=1") == identity("https://host/get?id=1&token=2") != identity("https://host/get?id=2")
     True
     """
-    parts = url.partition("?")[2].split("&") if is_web(url) else []
-    query = "&".join(part for part in parts if part and not _SIGNATURE.match(part))
+    query = _apart(url)[2] if is_remote(url) else ""
+    if is_web(url):  # elsewhere, all of it is a part of a name
+        query = "&".join(part for part in query.split("&") if part and not _SIGNATURE.match(part))
     return shown(url) + (f"?{hashlib.sha256(query.encode()).hexdigest()[:8]}" if query else "")
 
 
