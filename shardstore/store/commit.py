@@ -15,7 +15,7 @@ from ..formats import index
 from ..formats.entry import ShardEntry
 from ..tree.schema import Schema
 from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
-from .ownership import is_vacant, mark, own_files, remove_own, stems_of, sweep, was_a_store
+from .ownership import is_vacant, last_generation, mark, own_files, remove_own, stems_of, sweep, was_a_store
 
 _ORDER = "The sources come first and the destination last."
 
@@ -34,6 +34,7 @@ class Destination:
         self.prefix = ""  # of the name of every file that this writer adds
         self.shared_prefix = ""  # of the files that save its progress: a rerun has the same
         self._locked = self._damaged = False
+        self._next = 1  # the generation that this writer commits
         self._exit = contextlib.ExitStack()
 
     @property
@@ -57,6 +58,7 @@ class Destination:
             if created:
                 stack.callback(folder.remove_if_empty)
             self.found = self.inspect()
+            self._next = 1 + (last_generation(folder) if self._damaged else _generation(self.found))
             self._exit = stack.pop_all()
         return self
 
@@ -68,18 +70,17 @@ class Destination:
         folder, self._damaged = self.folder, False
         try:
             return read_manifest(folder)
-        except CorruptStoreError as error:
+        except (CorruptStoreError, NoStoreError) as error:
+            try:
+                if isinstance(error, NoStoreError) and is_vacant(folder):
+                    return None
+            except NotADirectoryError:
+                raise _file_in_the_way(folder) from None
             self._damaged = was_a_store(folder)
             if self._damaged and self.overwrite:
                 return None
             if self._damaged:
                 raise DestinationError(f"{error} To replace the store, pass overwrite=True (--overwrite).") from None
-        except NoStoreError:
-            try:
-                if is_vacant(folder):
-                    return None
-            except NotADirectoryError:
-                raise _file_in_the_way(folder) from None
         raise DestinationError(
             f"{folder.url} holds files that are not a store, and they are never overwritten. Choose a new or empty "
             f"folder. {_ORDER}"
@@ -94,8 +95,9 @@ class Destination:
         )
 
     @property
-    def _next(self) -> int:
-        return _generation(self.found) + 1
+    def replaces_samples(self) -> bool:
+        """Whether a commit would remove samples that are there."""
+        return self.overwrite and (self._damaged or (self.found is not None and self.found.samples > 0))
 
     @property
     def _claim(self) -> str:
@@ -109,12 +111,10 @@ class Destination:
         self.prefix, self.shared_prefix = (
             f"{self._next:04d}" + ("" if self._locked else f"-{name[:12]}") for name in (own, token or own)
         )
-        mark(self.folder)
+        if not self._damaged:  # with the marker, a store that has lost its manifest would pass for leftovers
+            mark(self.folder)
         if self._locked:
             self.folder.remove(self._claim)
-        if self._damaged:  # nothing can say any more what its files hold
-            remove_own(self.folder, lambda name, generation: True, set())
-            self.folder.remove(NAME)
 
     def commit(self, format: str, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None) -> None:
         """Make the new shards the store's, then remove what nothing refers to any more."""
@@ -134,7 +134,7 @@ class Destination:
                 f"that very step: delete {folder.locate(self._claim)} first."
             ) from None
         try:
-            if _generation(self._current()) != self._next - 1:
+            if _generation(self._current()) != _generation(self.found):
                 raise DestinationError(f"another writer changed {folder.url} meanwhile. Nothing was added: try again.")
             if missing:
                 raise DestinationError(

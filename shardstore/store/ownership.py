@@ -56,6 +56,12 @@ def own_files(folder: Folder, under: str) -> dict[str, int]:
     return {f"{under}/{match[0]}": int(match[1]) for match in matches if match}
 
 
+def last_generation(folder: Folder) -> int:
+    """Return the latest generation that may have been committed, where no manifest says so."""
+    shards, records, progress = (set(own_files(folder, under).values()) for under in (SHARDS, RECORDS, UNFINISHED))
+    return max(records | (shards - progress), default=0)  # a conversion writes its record last
+
+
 def stems_of(manifest: Manifest | None) -> set[str]:
     """Return the names, without suffixes, of the files that a manifest refers to."""
     if manifest is None:

@@ -1,5 +1,7 @@
 """Writing a store from code."""
 
+import os
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
 
 
 class Writer:
-    """A context manager for data made in code. It commits on a clean exit only.
+    """A context manager for data made in code. It commits on a clean exit only. Threads may share it.
 
     Args:
         dest: The store's folder or URL.
@@ -49,7 +51,14 @@ class Writer:
         self._count = 0
         self._broken = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._sink is not None:
+            raise TypeError(self._other_process())
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
     def __enter__(self) -> Self:
+        if self._sink is not None:
+            raise ValueError(f"this Writer of {self._sink.folder.url} is open already: enter its with block once")
         destination = self._destination.__enter__()
         try:
             options = ShardOptions.of(*self._arguments, destination.base)
@@ -59,12 +68,16 @@ class Writer:
         except BaseException:
             destination.__exit__()
             raise
-        self._sink = ShardSink(destination.folder, destination.prefix, options)
         self._count, self._broken = 0, False
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._sink = ShardSink(destination.folder, destination.prefix, options)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        sink, self._sink = self._open_sink(), None
+        if self._sink is not None and os.getpid() != self._process:  # the files are the parent's to commit or remove
+            return
+        with self._own_lock():
+            sink, self._sink = self._open_sink(), None
         try:
             if kind is not None:
                 self._destination.abandon()
@@ -72,6 +85,11 @@ class Writer:
             try:
                 if self._broken:
                     raise ShardstoreError(f"{sink.folder.url} was not committed: an earlier call failed part-way.")
+                if not self._count and self._destination.replaces_samples:
+                    raise SourceError(
+                        f"{sink.folder.url} was not overwritten: the Writer got no samples. To be rid of the store, "
+                        "delete its folder."
+                    )
                 sink.flush()
                 with writing(sink.folder):
                     self._destination.commit(sink.options.format, sink.written.shards, sink.written.schema)
@@ -94,13 +112,26 @@ class Writer:
             raise ValueError("a Writer works only inside its with block: `with Writer(dest) as writer: ...`")
         return self._sink
 
+    def _other_process(self) -> str:
+        return (
+            f"the Writer of {self._destination.folder.url} works only in the process that opened it: samples that "
+            "another added would be lost. Return them to it, or write a store in each and open them as a list."
+        )
+
+    def _own_lock(self) -> "threading.Lock":
+        self._open_sink()
+        if os.getpid() != self._process:
+            raise RuntimeError(self._other_process())
+        return self._lock
+
     def _write(self, items: Iterable[Flat | Slab]) -> None:
-        sink, broken = self._open_sink(), self._broken
-        try:
-            for item in items:
-                self._broken = True  # until this call has ended
-                sink.add(item)
-                self._count += count_of(item)
-        except SourceError as error:
-            raise SourceError(f"{sink.folder.url}: sample {self._count}: {error}") from error.__cause__
-        self._broken = broken
+        with self._own_lock():
+            sink, broken = self._open_sink(), self._broken
+            try:
+                for item in items:
+                    self._broken = True  # until this call has ended
+                    sink.add(item)
+                    self._count += count_of(item)
+            except SourceError as error:
+                raise SourceError(f"{sink.folder.url}: sample {self._count}: {error}") from error.__cause__
+            self._broken = broken

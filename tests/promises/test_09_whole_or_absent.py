@@ -189,3 +189,34 @@ def test_a_store_with_a_damaged_manifest_is_replaced_only_when_asked(tmp_path, f
         with pytest.raises(ShardstoreError, match=r"damaged.*overwrite=True"):
             write(tmp_path, [2], **options)
     assert list(write(tmp_path, [2], overwrite=True)) == [2]
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["damaged", "missing"])
+def test_the_shards_behind_a_bad_manifest_stay_until_the_new_one_is_written(tmp_path, locks, lost):
+    sources, path = batches(tmp_path / "in", range(2)), tmp_path / "store"
+    write(path, [1])
+    write(path, [2], append=True)
+    (path / "manifest.json").unlink() if lost else (path / "manifest.json").write_bytes(b"{")
+    old = files_of(path)
+    with contextlib.suppress(KeyError), Writer(path, overwrite=True, shard_size=1) as writer:
+        writer.add(3)
+        raise KeyError
+    with pytest.raises(shardstore.SourceError):
+        convert(dump(tmp_path / "bad.pkl", "no rows"), path, overwrite=True, **SMALL)
+    assert files_of(path) == old
+    with pytest.raises(Killed), killed_at(12):
+        convert(sources, path, overwrite=True, **SMALL)
+    with pytest.raises(ShardstoreError, match="overwrite=True"):
+        write(path, [3])
+    assert old.items() < files_of(path).items()
+    assert ids(convert(sources, path, overwrite=True, **SMALL)) == rows_of(range(2))
+    assert not [*path.glob("shards/0001-*"), *path.glob("shards/0002-*")]
+
+
+def test_a_writer_without_samples_replaces_nothing(tmp_path, locks):
+    assert len(write(tmp_path, [], overwrite=True)) == len(write(tmp_path, [], overwrite=True)) == 0
+    write(tmp_path, [1], overwrite=True)
+    before = files_of(tmp_path)
+    with pytest.raises(shardstore.SourceError, match="no samples"):
+        write(tmp_path, [], overwrite=True)
+    assert files_of(tmp_path) == before
