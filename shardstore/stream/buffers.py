@@ -105,13 +105,12 @@ class BufferPool:
         self._tidy()
 
     def _tidy(self, anyway: bool = False) -> None:
-        # This never waits: the garbage collector may call it on the very thread that holds the lock.
-        while (self._returned or anyway) and self._lock.acquire(blocking=False):
-            try:
+        # The garbage collector may call this on the very thread that holds the lock. With acquire(blocking=False),
+        # Ctrl-C could leave it held.
+        while (self._returned or anyway) and not self._lock.locked():
+            with self._lock:
                 self._collect()
                 self._trim()
-            finally:
-                self._lock.release()
             anyway = False
 
     def _collect(self) -> None:

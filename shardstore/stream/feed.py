@@ -53,7 +53,11 @@ def feed(
         portions = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, crew)
         yield from crew.ahead(portions, budget.batches_ahead, lent=False) if cutter and not direct else portions
     finally:
-        crew.close()
+        try:
+            crew.close()
+        except BaseException:  # Ctrl-C, which must not leave threads waiting for ever
+            crew.close()
+            raise
 
 
 def _load(view: View, span: Span, crew: Crew) -> _Load:

@@ -1,14 +1,15 @@
 """A dataset's arguments, checked."""
 
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..plan.deal import TAILS
 from ..plan.position import Batching, Limits
-from ..ranks import Place, checked_place
+from ..ranks import Place, checked_place, resolve_device
 from ..sizes import parse_size, whole_number
 
 
@@ -28,6 +29,7 @@ class Options:
     workers: int
     device: torch.device | None
     place: Place | None
+    _devices: dict[int, torch.device] = field(default_factory=dict)  # by process; `replace` shares it
 
     def __post_init__(self) -> None:
         if self.tail not in TAILS:
@@ -44,6 +46,10 @@ class Options:
     def single(self) -> bool:
         """Whether samples are handed out one by one."""
         return self.batch_size is None and not self.limits
+
+    def fixed_device(self) -> torch.device | None:
+        """Return where batches go. A bare "cuda" stays the GPU that it meant when this process first asked."""
+        return self.device and self._devices.setdefault(os.getpid(), resolve_device(self.device))
 
     def batching(self, world: int, tail: str | None = None) -> Batching:
         return Batching(world, 1 if self.limits else self.batch_size or 1, self.limits, tail or self.tail)

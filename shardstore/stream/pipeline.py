@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -134,9 +135,16 @@ class Pipeline:
                 batches = stage(in_workers(self._make, portions, min(options.workers, len(steps)), key))
             else:
                 batches = map(self._make, portions)
-            if options.device is not None:
-                batches = stage(to_device(batches, options.device, self.view.assembler.classes))
-            yield from batches
+            if (device := options.fixed_device()) is not None:
+                batches = stage(to_device(batches, device, self.view.assembler.classes))
+            process = os.getpid()
+            for _ in steps:
+                yield next(batches)
+                if os.getpid() != process:
+                    raise RuntimeError(
+                        "this pass over a ShardDataset was begun before the process forked, and its threads stayed "
+                        "with the parent. Begin a new one here: iterate the dataset, not an iterator of it."
+                    )
 
 
 class _Measures:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..ranks import resolve_device
 from ..record import map_movable
 from ..sizes import MIB
 
@@ -131,7 +130,6 @@ class Stager:
 
 def to_device(batches: Iterator[Any], device: torch.device, classes: Container[type]) -> Iterator[Any]:
     """Yield each batch on a device."""
-    device = resolve_device(device)
     if device.type == "cuda":
         yield from Stager(CudaLink(device), classes).run(batches)
     else:

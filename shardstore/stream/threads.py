@@ -1,11 +1,17 @@
-"""The threads of one pass. They run numpy and codecs, never torch or the user's code."""
+"""The threads of one pass. They run numpy and codecs, never torch or the user's code.
 
+Ctrl-C can strike the caller's thread between any two calls, and leaves a `threading.Event`, `Semaphore` or `Future`
+locked for good. So the threads meet only at `SimpleQueue`s, whose every operation is one step. All are daemons, and
+none is an executor's: that refuses work once the main thread has returned, and holds up the exit.
+"""
+
+import _thread
 import contextlib
 import os
-import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..files import give_up_at
@@ -19,6 +25,27 @@ R = TypeVar("R")
 _END = object()
 
 
+class _Flag(threading.Event):
+    """An event that is safe to set under Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._set = False
+        self._wakers: SimpleQueue[None] = SimpleQueue()
+
+    def is_set(self) -> bool:
+        return self._set
+
+    def set(self) -> None:
+        self._set = True
+        self._wakers.put(None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self._set:
+            with contextlib.suppress(Empty):
+                self._wakers.put(self._wakers.get(timeout=timeout))  # for the next that waits
+        return self._set
+
+
 class Crew(Workspace):
     """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead.
 
@@ -27,8 +54,10 @@ class Crew(Workspace):
 
     def __init__(self, helpers: int, memory: int, remote: bool = False, borrowed: bool = False) -> None:
         self._helpers, self._borrowed, self._buffers = helpers, borrowed, BufferPool(memory)
-        self._remote, self._closed = remote, threading.Event()
-        self._executor = ThreadPoolExecutor(max(1, helpers), "shardstore-decode", give_up_at, (self._closed,))
+        self._remote, self._closed = remote, _Flag()
+        self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
+        self._started = 0
+        self._threads: list[threading.Thread] = []
         self._stages: list[_Ahead] = []
         self._process = os.getpid()
 
@@ -36,73 +65,119 @@ class Crew(Workspace):
         return self._buffers.allocate(size)
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        results: list[Any] = [None] * len(items)
-        numbers = iter(range(len(items)))
-
-        def drain() -> None:
-            try:
-                for number in numbers:
-                    if self._closed.is_set():
-                        raise CancelledError
-                    results[number] = work(items[number])
-            except BaseException:
-                for _ in numbers:  # so that the others stop too
-                    pass
-                raise
-
         resting = self._borrowed and any(stage.in_time for stage in self._stages)
-        futures = [self._executor.submit(drain) for _ in range(min(self._helpers - resting, len(items) - 1))]
-        try:
-            drain()
-        finally:
-            errors = list(filter(None, [future.exception() for future in futures if not future.cancel()]))
-            items = ()  # a cancelled task stays queued for a while, and must not keep buffers alive
-        if errors:
-            try:
-                raise errors[0]
-            finally:
-                del errors, futures  # or the traceback would refer to itself, and keep its buffers
-        return results
+        wanted = min(self._helpers - resting, len(items) - 1)
+        loop = _Loop(work, items, wanted, self._closed)
+        while self._started < wanted:
+            self._started += 1
+            self._start("shardstore-decode", self._help)
+        for _ in range(wanted):
+            self._loops.put(loop)
+        return loop.lead()
+
+    def _help(self) -> None:
+        while (loop := self._loops.get()) is not None:
+            loop.join_in()
+            del loop
+        self._loops.put(None)
 
     def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
         """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
-        self._stages.append(_Ahead(items, depth, lent, self._closed, self._buffers))
-        return self._stages[-1]
+        stage = _Ahead(items, depth, lent, self._closed, self._buffers)
+        self._stages.append(stage)
+        self._start("shardstore-prefetch", stage.run)
+        return stage
+
+    def _start(self, name: str, target: Callable[[], None]) -> None:
+        def run() -> None:
+            self._threads.append(thread)
+            outcome.put(None)
+            give_up_at(self._closed)
+            target()
+
+        def launch() -> None:
+            try:
+                thread.start()
+            except RuntimeError as error:  # the system allows no more threads
+                outcome.put(error)
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        outcome: SimpleQueue[RuntimeError | None] = SimpleQueue()
+        _thread.start_new_thread(launch, ())  # start() waits for an Event, so it must run where no signal arrives
+        if (error := outcome.get()) is not None:
+            raise error
 
     def close(self) -> None:
-        """Stop all threads and let all memory go."""
+        """Stop all threads and let all memory go. If this is interrupted, call it again."""
         if os.getpid() != self._process:  # a forked child has none of the threads, and perhaps their locks
             return
         self._closed.set()
+        self._loops.put(None)
         for stage in self._stages:
             stage.stop()
         # The garbage collector may run this on one of those very threads, and a server may keep one waiting for long.
-        wait = not self._remote and not threading.current_thread().name.startswith("shardstore-")
-        for stage in self._stages if wait else ():
-            stage.join()
-        self._executor.shutdown(wait, cancel_futures=True)
+        if not self._remote and threading.get_ident() not in {thread.ident for thread in self._threads}:
+            for thread in self._threads:
+                thread.join()
         self._stages.clear()
         self._buffers.close()
 
 
-class _Ahead(threading.Thread):
+class _Loop:
+    """One call of `map`. Its thread works through the items, and up to `seats` others that are free join in."""
+
+    def __init__(self, work: Callable[[Any], Any], items: Sequence[Any], seats: int, closed: _Flag) -> None:
+        self._work, self._items, self._closed = work, items, closed
+        self._results: list[Any] = [None] * len(items)
+        self._numbers, self._seats, self._free = iter(range(len(items))), max(0, seats), iter(range(seats))
+        self._left: SimpleQueue[None] = SimpleQueue()
+        self._errors: list[BaseException] = []
+
+    def _drain(self) -> None:
+        try:
+            for number in self._numbers:
+                if self._closed.is_set():
+                    raise CancelledError
+                self._results[number] = self._work(self._items[number])
+        except BaseException as error:
+            self._errors.append(error)
+            for _ in self._numbers:  # so that the others stop too
+                pass
+
+    def join_in(self) -> None:
+        if next(self._free, None) is not None:
+            self._drain()
+            self._left.put(None)
+
+    def lead(self) -> list[Any]:
+        try:
+            self._drain()
+            for _ in range(self._seats - len(list(self._free))):
+                self._left.get()
+            if self._errors:
+                raise self._errors[0]
+            return self._results
+        finally:  # the loop may stay queued for a while, and a traceback refers to it: neither must keep buffers alive
+            self._work, self._items, self._results, self._errors = id, (), [], []
+
+
+class _Ahead:
     """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
 
-    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: threading.Event, pool: BufferPool) -> None:
-        super().__init__(name="shardstore-prefetch", daemon=True)
+    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: _Flag, pool: BufferPool) -> None:
         self._items, self._lent, self._closed = items, lent, closed
         # Where only one item fits the budget, so does no idle buffer beside the one that the caller holds.
         self._expect = pool.expect if depth == 1 and not lent else lambda _: None
-        self._permits = threading.Semaphore(depth)
-        self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._permits: SimpleQueue[bool] = SimpleQueue()
+        for _ in range(depth):
+            self._permits.put(True)
+        self._ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self._holding = False
         self.in_time = False  # whether the last item was ready when it was asked for
-        self.start()
 
     def run(self) -> None:
-        give_up_at(self._closed)
         try:
-            while self._permits.acquire() and not self._closed.is_set():
+            while self._permits.get() and not self._closed.is_set():
                 made = [next(self._items)]  # popped, so that this frame does not keep it alive
                 self._expect(False)
                 self._ready.put((made.pop(), None))
@@ -117,11 +192,11 @@ class _Ahead(threading.Thread):
 
     def stop(self) -> None:
         """Drop what nobody will take: an error's traceback refers to this queue, and to a half-made load."""
-        with contextlib.suppress(queue.Empty):
+        with contextlib.suppress(Empty):
             while True:
                 self._ready.get_nowait()
         self._ready.put((_END, None))
-        self._permits.release()
+        self._permits.put(False)
 
     def __iter__(self) -> "_Ahead":
         return self
@@ -129,7 +204,7 @@ class _Ahead(threading.Thread):
     def __next__(self) -> Any:
         self.in_time = not self._ready.empty()
         if self._holding:
-            self._permits.release()
+            self._permits.put(True)
         item, error = self._ready.get()
         if error is not None:
             try:
@@ -142,5 +217,5 @@ class _Ahead(threading.Thread):
         self._holding = self._lent
         if not self._lent:
             self._expect(True)
-            self._permits.release()
+            self._permits.put(True)
         return item

@@ -7,6 +7,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import shardstore
+from shardstore.stream import pipeline
 from shardstore.stream.staging import Stager
 from tests.stores import assert_same, numbered
 
@@ -109,3 +110,16 @@ def test_another_device_gets_every_tensor(tmp_path):
 def test_asking_for_a_gpu_without_one_says_so(tmp_path):
     with pytest.raises(ValueError, match="needs a GPU"):
         shardstore.ShardDataset(numbered(tmp_path / "s", 1), device="cuda")
+
+
+def test_a_bare_cuda_stays_the_gpu_of_the_first_pass(tmp_path, monkeypatch):
+    """Using a GPU initialises CUDA, whose current device is then 0 on every rank that has not set it."""
+    used = []
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(used))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(pipeline, "to_device", lambda batches, device, _: (used.append(device) or b for b in batches))
+    data = shardstore.ShardDataset(numbered(tmp_path / "s", 4), batch_size=4, shuffle=True, device="cuda")
+    list(data), list(data), shardstore.gather(lambda batch: batch["id"], data)
+    assert used == [torch.device("cuda", 1)] * 3
