@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from ..sizes import MIB
@@ -13,13 +13,15 @@ from .urls import is_remote, is_web, shown
 
 _REQUEST_BYTES = 8 * MIB
 
+OnRead = Callable[[int, bytes], None]  # takes an offset, and the bytes that came from there
+
 
 class _Ranges(io.RawIOBase):
     """An object whose every read is a request of its own, and so can be retried."""
 
-    def __init__(self, connection: Connection, url: str, size: int) -> None:
+    def __init__(self, connection: Connection, url: str, size: int, on_read: OnRead | None) -> None:
         self._connection, self._url, self._size = connection, url, size
-        self._position = 0
+        self._position, self._on_read = 0, on_read
 
     def readable(self) -> bool:
         return True
@@ -35,20 +37,24 @@ class _Ranges(io.RawIOBase):
         length = max(0, min(len(out), self._size - self._position, 4 * _REQUEST_BYTES))
         data = self._connection.read(self._url, self._connection.filesystem()[1], self._position, length)
         out[: len(data)] = data
+        if self._on_read:
+            self._on_read(self._position, data)
         self._position += len(data)
         return len(data)
 
 
 @contextlib.contextmanager
-def open_file(url: str, size: int, storage_options: Mapping[str, Any] | None) -> Iterator[IO[bytes]]:
-    """Yield a seekable file. `size` is what a listing said of it."""
+def open_file(
+    url: str, size: int, storage_options: Mapping[str, Any] | None, on_read: OnRead | None = None
+) -> Iterator[IO[bytes]]:
+    """Yield a seekable file. `size` is what a listing said of it. `on_read` sees what is downloaded."""
     if not is_remote(url):
         with open(url, "rb") as local:
             yield local
         return
     connection = Connection(url, storage_options)
     if not is_web(url):
-        with io.BufferedReader(_Ranges(connection, shown(url), size), _REQUEST_BYTES) as remote:
+        with io.BufferedReader(_Ranges(connection, shown(url), size, on_read), _REQUEST_BYTES) as remote:
             yield remote
         return
     # Many web servers can give neither a range nor a size, so their files are downloaded first.
@@ -60,4 +66,7 @@ def open_file(url: str, size: int, storage_options: Mapping[str, Any] | None) ->
                 raise ShortReply(f"{os.path.getsize(copy.name)} bytes came in place of {size}")
 
         connection.call(shown(url), download)
+        while on_read and (data := copy.read(_REQUEST_BYTES)):
+            on_read(copy.tell() - len(data), data)
+        copy.seek(0)
         yield copy.file

@@ -15,7 +15,7 @@ from ..sizes import MIB
 from ..tree.column import running_total
 from ..values import Array
 from .manifest import Manifest, read_manifest
-from .records import Conversion, read_conversion
+from .records import Conversion, Skipped, read_conversion
 
 
 class Catalog:
@@ -68,6 +68,17 @@ class Catalog:
         for folder, manifest in self.stores:
             for reference in manifest.records:
                 yield read_conversion(folder, reference)
+
+    def skipped(self) -> list[Skipped]:
+        """Return the files that conversions left out, but for those that a later one took."""
+        skipped: dict[str, Skipped] = {}
+        for conversion in self.conversions():
+            skipped.update((item.source, item) for item in conversion.skipped)
+            for source in conversion.sources:
+                skipped.pop(source.key, None)
+                if source.error:
+                    skipped[source.key] = Skipped(source.key, source.error)
+        return list(skipped.values())
 
     def problems(self) -> Iterator[CorruptStoreError]:
         """Check every file anew, past any cache, and yield an error for each bad one."""
