@@ -33,7 +33,7 @@ def choose_sources(
             try:
                 destination.inspect()
             except ShardstoreError as obstacle:  # the arguments may be swapped
-                raise SourceError(f"{error}\nAlso, {obstacle}") from None
+                raise SourceError(*error.lines, f"Also, {obstacle}") from None
         raise
     return without_own_stores(sources, clutter, named, storage_options)
 

@@ -14,9 +14,8 @@ from multiprocessing.connection import Connection, wait
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
-
 from ..errors import ShardstoreError, portable_error
+from ..files import dumps_for_worker
 from ..machine import free_memory, usable_cores
 from ..sizes import MIB
 from ..sources.compression import DECOMPRESSORS
@@ -61,10 +60,12 @@ def _expanded_size(source: Source) -> int:
 def run_tasks(runner: Runner, tasks: Sequence[Task], workers: int, report: Report, insist: bool) -> list[Outcome]:
     """Return each task's outcome. Unless told to `insist`, work here if the transform cannot be sent."""
     try:
-        job = (cloudpickle.dumps(runner), _main_definitions() if runner.extraction.trust else {}) if workers else None
+        job = (dumps_for_worker(runner), _main_definitions() if runner.extraction.trust else {}) if workers else None
     except Exception as error:
         if insist:
-            raise ValueError(f"the transform cannot be sent to workers ({error}). Pass workers=1.") from error
+            raise ValueError(
+                f"the transform cannot be sent to workers ({error}). Pass workers=1 (--workers 1)."
+            ) from error
         job = None
     if job is None:
         return [runner(task, report) for task in tasks]
@@ -100,7 +101,7 @@ def _main_definitions() -> dict[str, bytes]:
     for name, value in list(vars(sys.modules["__main__"]).items()):
         if isinstance(value, type | FunctionType) and not name.startswith("__"):
             with contextlib.suppress(Exception):  # most are not needed, and a pickle that needs one will say so
-                definitions[name] = cloudpickle.dumps(value)
+                definitions[name] = dumps_for_worker(value)
     return definitions
 
 

@@ -51,13 +51,13 @@ class Summary:
                 f"Each object became one sample. The first has {count:,} {split}: for a sample each, "
                 f'use --split {split} (split="{split}").'
             )
-        return printable("\n".join(lines))
+        return printable(*lines)
 
 
 def listing(title: str, files: Sequence[Skipped]) -> list[str]:
     """Return a line for each of the first files, under a title that has their number in place of "{}"."""
     more = [f"  and {len(files) - _LISTED:,} more: see Store.skipped"] * (len(files) > _LISTED)
-    lines = [f"  {one}".replace("\n", "\\n") for one in files[:_LISTED]]
+    lines = [f"  {one}" for one in files[:_LISTED]]
     return [title.format(counted(len(files), "file")), *lines, *more] if files else []
 
 

@@ -103,4 +103,4 @@ def damage_report(problems: Sequence[CorruptStoreError]) -> CorruptStoreError:
         f"Restore {'it' if len(problems) == 1 else 'them'} from a copy, or convert again with overwrite=True "
         "(--overwrite). If the store was overwritten while open, open it again."
     )
-    return CorruptStoreError("\n".join([*findings, advice]))
+    return CorruptStoreError(*findings, advice)
