@@ -8,11 +8,11 @@ from typing import Any
 def printable(*lines: str) -> str:
     r"""Join lines, with the control codes in each escaped, so that a name cannot start a line or steer a terminal.
 
-    >>> print(printable("a\x1b[2Jb", "c"))
-    a\x1b[2Jb
+    >>> print(printable("a\x1b[2J\nb", "c"))
+    a\x1b[2J\nb
     c
     """
-    return "\n".join("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in line) for line in lines)
+    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 
 class ShardstoreError(Exception):

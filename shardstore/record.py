@@ -11,6 +11,8 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+from .errors import printable
+
 
 @dataclass
 class Origin:
@@ -57,13 +59,16 @@ class Record:
         if isinstance(origin.items, dict) and name in origin.items:  # most dict subclasses exist to allow this
             return origin.items[name]
         raise AttributeError(
-            f"this Record stands in for {origin.name} and has no attribute {name!r} (it has {list(vars(self))}). "
-            "For methods and properties, pass the class: shardstore.open(url, classes=[...])."
+            f"this Record stands in for {printable(origin.name)} and has no attribute {name!r} "
+            f"(it has {list(vars(self))}). For methods and properties, pass the class: "
+            "shardstore.open(url, classes=[...])."
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A defaultdict can be copied only if its factory is callable.
-        raise TypeError(f"this Record stands in for {self.__origin__.name}. To call it, pass its class in classes=.")
+        raise TypeError(
+            f"this Record stands in for {printable(self.__origin__.name)}. To call it, pass its class in classes=."
+        )
 
     def __getitem__(self, key: Any) -> Any:
         return _contents(self)[key]
@@ -82,7 +87,7 @@ class Record:
         origin = self.__origin__
         unnamed = [*origin.args, *(part for part in (origin.items, origin.state) if part is not None)]
         parts = [*map(reprlib.repr, unnamed), *(f"{key}={reprlib.repr(value)}" for key, value in vars(self).items())]
-        return f"Record[{origin.name}]({', '.join(parts)})"
+        return printable(f"Record[{origin.name}]({', '.join(parts)})")
 
 
 def _contents(record: Record) -> Any:
@@ -92,7 +97,7 @@ def _contents(record: Record) -> Any:
     if origin.args:
         return origin.args[0] if origin.how == "tuple" else origin.args
     raise TypeError(
-        f"this Record stands in for {origin.name} and holds attributes, not items. "
+        f"this Record stands in for {printable(origin.name)} and holds attributes, not items. "
         "For the class's own methods, pass it: shardstore.open(url, classes=[...])."
     )
 
@@ -130,10 +135,12 @@ class Placeholder(type):
     stored_name: str
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(f"{cls.stored_name} was stored by name only. Pass it: shardstore.open(url, classes=[...]).")
+        raise TypeError(
+            f"{printable(cls.stored_name)} was stored by name only. Pass it: shardstore.open(url, classes=[...])."
+        )
 
     def __repr__(cls) -> str:
-        return f"<placeholder for {cls.stored_name}>"
+        return f"<placeholder for {printable(cls.stored_name)}>"
 
 
 @lru_cache(maxsize=4096)

@@ -245,6 +245,8 @@ def columns(foreign: Foreign) -> Any:
     if foreign.kind == "pandas.frame":
         return _frame_rows(foreign)
     if foreign.kind == "pandas.range" and length(foreign) > _MAX_BARE_RANGE:
-        raise SourceError(f"a RangeIndex of {length(foreign):,} rows holds no data. Leave it out with fields=.")
+        raise SourceError(
+            f"a RangeIndex of {length(foreign):,} rows holds no data. Leave it out with fields= (--fields)."
+        )
     has_rows = foreign.kind in ("pandas.series", "pandas.multiindex", *_LENGTH_PARTS)
     return _rows(foreign) if has_rows else None

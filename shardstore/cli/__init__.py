@@ -26,8 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        message, status = explain(error, options)
-        print(f"shardstore {options.command}: {printable(message)}", file=sys.stderr)
+        lines, status = explain(error)
+        print(f"shardstore {options.command}: {printable(*lines)}", file=sys.stderr)
         return status
     except KeyboardInterrupt:
         advice = " The same command goes on from the finished shards." if options.command == "convert" else ""

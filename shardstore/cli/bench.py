@@ -75,7 +75,10 @@ def measure(store: Store, batch_size: int | None, shuffle: bool, memory: str | N
     sample_bytes = sum(entry.bytes for entry in view.catalog.entries) / len(store)
     batch_size = _natural_batch_size(store, sample_bytes) if batch_size is None else min(batch_size, len(store))
     options: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "memory": memory}
-    dataset = ShardDataset(store, **options)
+    try:
+        dataset = ShardDataset(store, **options)
+    except ValueError as error:  # the budget, whose advice is for a program
+        raise ValueError(f"{error} The flags for that are --memory, --batch-size and --no-shuffle.") from None
     before, budget = peak_memory(), pipeline_of(dataset).budget.memory
     samples, elapsed = _run(dataset, seconds)
     peak = peak_memory()

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, printable
-from ..files import folder_at
+from ..files import folder_at, shown
 from ..store.catalog import damage_report
 from ..store.reader import open
 from .info import describe, render
@@ -38,7 +38,7 @@ def convert(options: Namespace) -> None:
 
 def info(options: Namespace) -> None:
     facts = describe(open(options.store, storage_options=options.storage_options))
-    print(json.dumps(facts, indent=2) if options.json else printable(render(facts)))
+    print(json.dumps(facts, indent=2) if options.json else printable(*render(facts)))
 
 
 def peek(options: Namespace) -> None:
@@ -59,15 +59,13 @@ def verify(options: Namespace) -> None:
     except NoStoreError as error:
         if not options.against:
             raise
-        raise NoStoreError(f"{error}\nThe store comes first, and its sources go after --against.") from None
+        raise NoStoreError(*error.lines, "The store comes first, and its sources go after --against.") from None
     store.verify()
-    print(printable(f"{options.store}: every checksum is right ({counted(len(store), 'sample')})."))
+    print(printable(f"{shown(options.store)}: every checksum is right ({counted(len(store), 'sample')})."))
     if options.against:
         comparison = Comparison(store, transform, options.trust, options.storage_options)
         if problems := list(comparison.problems(options.against)):
-            raise ShardstoreError(
-                "\n".join([f"keep the sources: the store differs from {len(problems)} of them.", *problems])
-            )
+            raise ShardstoreError(f"keep the sources: the store differs from {len(problems)} of them.", *problems)
         others = len(store) - comparison.samples
         print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")
         notes = [*comparison.caveats, *([f"{counted(others, 'sample')} came from elsewhere."] if others else [])]

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from ..errors import printable
 from ..sizes import format_size
 from ..store.reader import Store, view_of
 from ..tree.schema import MAX_FIELDS
@@ -26,7 +27,7 @@ def describe(store: Store) -> dict[str, Any]:
     }
 
 
-def render(facts: dict[str, Any]) -> str:
+def render(facts: dict[str, Any]) -> list[str]:
     """Return the facts as a few lines and a table."""
     rows = [("field", "kind", "dtype", "shape", "samples", "size")]
     for name, field in facts["schema"].items():
@@ -34,7 +35,7 @@ def render(facts: dict[str, Any]) -> str:
             shape = f"[{', '.join('*' if length is None else str(length) for length in variant['shape'])}]"
             kind = variant["kind"] + ", grad" * variant["requires_grad"]
             figures = (f"{variant['samples']:,}", format_size(variant["nbytes"]))
-            rows.append((name[:60].replace("\n", "\\n"), kind, variant["dtype"][:40], shape, *figures))
+            rows.append((printable(name[:60]), kind, printable(variant["dtype"][:40]), shape, *figures))
     shown = rows[: _MAX_ROWS + 1]
     widths = [max(map(len, column)) for column in zip(*shown)]
     table = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>>", widths)) for row in shown]
@@ -52,4 +53,4 @@ def render(facts: dict[str, Any]) -> str:
         lines.append(f"... and more fields, which are all stored; --json lists the largest {MAX_FIELDS}.")
     if any("*" in row[3] for row in shown):
         lines.append("* varies between samples")
-    return "\n".join(lines)
+    return lines

@@ -3,12 +3,17 @@
 import argparse
 import contextlib
 import json
+import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..errors import printable
+from ..files import shown
+from ..sizes import parse_size
 
+_JSON = re.compile(r"""(--[\w-]+=)?\s*'?\{\s*["']?\w+["']?\s*:""")  # also where a shell has taken its quotes
 _TOO_MANY_PATHS = {
     "convert": "Put all the paths together, before the flags.",
     "peek": "Give one file, or a folder, or a glob in quotes.",
@@ -28,8 +33,8 @@ class _Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         options, left = self.parse_known_args(args, namespace)
         command = f"{self.prog} {options.command}"
-        if flags := [word.partition("=")[0] for word in left if word.startswith("-")]:  # a value may be a secret
-            self._refuse(command, f"unrecognized arguments: {' '.join(flags)}")
+        if flag := next((word for word in left if word.startswith("-")), None):  # any word after it may be a secret
+            self._refuse(command, f"unrecognized arguments: {flag.partition('=')[0]}")
         if left:
             words = " ".join(left[:3]) + " ..." * (len(left) > 3)
             self._refuse(command, f"unrecognized arguments: {words}", _TOO_MANY_PATHS.get(options.command))
@@ -38,12 +43,19 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if not self._given:
             self.exit(2, self.format_help())
+        if message.startswith("argument COMMAND") and self._given[0].startswith("-"):  # it took a value for the command
+            self._refuse(self.prog, f"{self._given[0].partition('=')[0]} is not a command", "Put the command first.")
         if "required" in message and (greedy := {"--fields", "--against"} & set(self._given)):
             self._refuse(self.prog, message, f"Put the paths first: {min(greedy)} takes all the words that follow it.")
         self._refuse(self.prog, message)
 
     def _refuse(self, command: str, message: str, advice: str | None = None) -> NoReturn:
-        self.exit(2, printable(f"{command}: {message}. {advice or f'See `{command} --help`.'}\n"))
+        # argparse repeats the words that it refuses, with or without quotes.
+        words = {*self._given, *(word.partition("=")[2] for word in self._given)}
+        for word in sorted(words, key=len, reverse=True):
+            safe = "{...}" if _JSON.match(word) else shown(word)
+            message = message.replace(repr(word), repr(safe)).replace(word, safe)
+        self.exit(2, printable(f"{command}: {message}. {advice or f'See `{command} --help`.'}") + "\n")
 
 
 class _Version(argparse.Action):
@@ -59,6 +71,29 @@ def _json_object(text: str) -> dict[str, Any]:
         return {**json.loads(text)}
     except (ValueError, TypeError):  # the text may hold a secret, so it is not repeated
         raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""") from None
+
+
+def _path(text: str) -> str:
+    if _JSON.match(text) and not os.path.exists(text):  # as a name, its secrets would be printed, or become a folder
+        raise argparse.ArgumentTypeError("it must be a path or a URL. JSON goes after --storage-options")
+    return text
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"it must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _size(text: str) -> str:
+    try:
+        parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _seconds(text: str) -> float:
@@ -90,8 +125,8 @@ def make_parser() -> argparse.ArgumentParser:
     convert.usage = "%(prog)s SOURCE [SOURCE ...] DEST [options]"
     convert.epilog = "To see which --split and --fields fit: shardstore peek SOURCE"
     flag = convert.add_argument
-    flag("sources", nargs="+", metavar="SOURCE", help="a file, folder, glob, URL or store")
-    flag("dest", metavar="DEST", help="the new store's folder or URL")
+    flag("sources", nargs="+", type=_path, metavar="SOURCE", help="a file, folder, glob, URL or store")
+    flag("dest", type=_path, metavar="DEST", help="the new store's folder or URL")
     flag(
         "--split",
         choices=("none", "items", "rows"),
@@ -105,7 +140,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="NAME[:LEVEL]",
         help="lz4 (default), zstd, lz4hc, zlib, blosclz or none; webdataset: gzip or none",
     )
-    flag("--shard-size", metavar="SIZE", help="the data in one shard, before compression (default: 128MiB)")
+    flag("--shard-size", type=_size, metavar="SIZE", help="the data in one shard, before compression (default: 128MiB)")
     existing = convert.add_mutually_exclusive_group().add_argument
     existing("--append", action="store_true", help="add the sources that are not in the store yet")
     existing("--overwrite", action="store_true", help="replace a store that is there")
@@ -115,30 +150,37 @@ def make_parser() -> argparse.ArgumentParser:
         default="raise",
         help="stop at a bad source (default), or list it and go on",
     )
-    flag("--workers", type=int, metavar="N", help="at most this many processes (default: by cores and memory)")
+    flag("--workers", type=_at_least(0), metavar="N", help="at most this many processes (default: by cores and memory)")
     flag("--distributed", action="store_true", help="share the work among the ranks that torchrun started")
     flag("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: on a terminal)")
 
     info = command("info", "show a store's size and schema")
-    info.add_argument("store", metavar="STORE", help="a store's folder or URL")
+    info.add_argument("store", type=_path, metavar="STORE", help="a store's folder or URL")
     info.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
     peek = command(
         "peek", "show what a legacy file holds, the globals that it names and the split that fits", "It runs nothing."
     )
-    peek.add_argument("source", metavar="SOURCE", help="a file, folder, glob or URL")
+    peek.add_argument("source", type=_path, metavar="SOURCE", help="a file, folder, glob or URL")
 
     verify = command("verify", "check every byte of a store", "Run it with --against before you delete the sources.")
     verify.usage = "%(prog)s STORE [--against SOURCE [SOURCE ...]] [options]"
-    verify.add_argument("store", metavar="STORE", help="a store's folder or URL")
-    verify.add_argument("--against", nargs="+", metavar="SOURCE", help="also compare every value with these sources")
+    verify.add_argument("store", type=_path, metavar="STORE", help="a store's folder or URL")
+    verify.add_argument(
+        "--against", nargs="+", type=_path, metavar="SOURCE", help="also compare every value with these sources"
+    )
 
     bench = command("bench", "measure how fast a store streams, and where the time goes")
     flag = bench.add_argument
-    flag("store", metavar="STORE", help="a store's folder or URL")
-    flag("--batch-size", type=int, metavar="N", help="samples in a batch (default: about 4 MB, if they can be stacked)")
+    flag("store", type=_path, metavar="STORE", help="a store's folder or URL")
+    flag(
+        "--batch-size",
+        type=_at_least(1),
+        metavar="N",
+        help="samples in a batch (default: about 4 MB, if they can be stacked)",
+    )
     flag("--shuffle", action=argparse.BooleanOptionalAction, default=True, help="shuffle, as training does (default)")
-    flag("--memory", metavar="SIZE", help="the memory budget (default: 256MiB, or the least that works)")
+    flag("--memory", type=_size, metavar="SIZE", help="the memory budget (default: 256MiB, or the least that works)")
     flag("--seconds", type=_seconds, default=10, metavar="S", help="stop each pass after this long (default: 10)")
 
     for reading in (convert, verify):

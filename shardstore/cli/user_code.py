@@ -9,6 +9,8 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+from ..files import is_remote, shown
+
 
 def load_user_code(transform: str | None, trust: bool) -> Callable[[Any], Any] | None:
     """Return the function that --transform names. With either flag, modules in the current folder can be imported."""
@@ -16,6 +18,8 @@ def load_user_code(transform: str | None, trust: bool) -> Callable[[Any], Any] |
         sys.path.append(os.getcwd())
     if transform is None:
         return None
+    if is_remote(transform):
+        raise ValueError(f"--transform takes a module or a file on this machine, not {shown(transform)}")
     place, _, name = transform.rpartition(":")
     if not place or not name:
         raise ValueError(f"--transform must look like my_module:function or my_file.py:function, not {transform!r}")

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from ..errors import printable
 from .folder import Folder, StoredFile
 from .local import LocalFolder
 from .urls import PathLike, is_remote, local_path
@@ -44,7 +45,7 @@ class Cache:
                     usage[0] = self._evict(limit, float("inf"))
         except OSError as error:
             message = f"the cache {self.entries.url} cannot be written ({error.strerror}), so nothing is added to it"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(printable(message), stacklevel=3)
 
     def _path(self, key: str) -> str:
         return f"{self.entries.path}/{key}"

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from ..errors import MissingExtraError, ShardstoreError
+from ..errors import MissingExtraError, ShardstoreError, printable
 from ..extras import install_advice
 from .location import Location
 from .urls import is_web, links_of, protocol_of, shown
@@ -159,7 +159,9 @@ class Connection:
         except ShardstoreError:
             raise
         except (ValueError, TypeError) as error:
-            failure = ValueError(f"{url} cannot be opened ({self._summary(error)}). Check the URL and storage_options.")
+            failure = ValueError(
+                printable(f"{url} cannot be opened ({self._summary(error)}). Check it and its options.")
+            )
         except Exception as error:  # some filesystems sign in when they are made
             failure = self._failure(url, error, _status(error), isinstance(error, PermissionError), 1)
         raise failure  # outside the handler, as the original may hold credentials

@@ -17,7 +17,7 @@ _PUBLIC = frozenset(
     "StorageClass ServerSideEncryption default_cache_type project default_location account_name host username "
     "key_filename timeout cache_storage target_protocol User-Agent".split()
 )
-_SECRET = re.compile(r"key|secret|token|pass|auth|pin", re.IGNORECASE)
+_SECRET = re.compile(r"key|secret|token|pass|auth|^pin$", re.IGNORECASE)
 _WAYS_TO_SIGN_IN = ("anon", "google_default", "cache", "cloud")  # what gcsfs takes in place of a token
 
 # Those that were pickled, by a random ticket that the pickle holds. So this process and its copies can load it whole.

@@ -39,7 +39,9 @@ def is_remote(url: str) -> bool:
 def local_path(url: str) -> str:
     """Return the path that a local path or file:// URL means."""
     if _ONE_SLASH.match(url) and not os.path.exists(url.partition("/")[0]):
-        raise ValueError(f"{shown(url)} was given with one slash after its protocol. Pass a URL as a str, not a Path.")
+        raise ValueError(
+            f"{shown(url)!r} was given with one slash after its protocol. Pass a URL as a str, not a Path."
+        )
     return os.path.expanduser(url.removeprefix("file://"))
 
 
@@ -65,7 +67,7 @@ def check_password(url: str) -> None:
     """Refuse a URL that would send a part of its password to a wrong host, or into that host's error."""
     if _has_unclear_password(links_of(url)[-1].partition("://")[2]):
         raise ValueError(
-            f"{shown(url)}: it is not clear where the password in this URL ends. In a password or a path, write "
+            f"{shown(url)!r}: it is not clear where the password in this URL ends. In a password or a path, write "
             '"@" as %40; in a password, write "/" as %2F, "?" as %3F and "#" as %23. Or put it in storage_options.'
         )
 

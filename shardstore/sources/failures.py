@@ -1,16 +1,17 @@
 """The ways in which reading a source fails, and their wording."""
 
-import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ..errors import ShardstoreError, SourceError
+from ..files import without_credentials
 from .limits import MAX_MESSAGE
 
 T = TypeVar("T")
 
-_OR_SKIP = ', or go on without it with on_error="skip"'
+_OR_SKIP = ', or go on without it with on_error="skip" (convert --on-error skip)'
 RESTORE = f"Copy or make it again{_OR_SKIP}."
 NO_DATA = f"Check that it is the right one{_OR_SKIP}."
 
@@ -66,7 +67,7 @@ def counts(values: Any) -> tuple[int, ...]:
 def summary(error: BaseException) -> str:
     """Return another library's error as one short line, without the secrets that a URL in it may hold."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    text = re.sub(r"(://)(?:[^/@\s]*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text[: 20 * MAX_MESSAGE])
+    text = without_credentials(text[: 20 * MAX_MESSAGE])
     return f"{type(error).__name__}: {' '.join(text.split())[:MAX_MESSAGE]}".rstrip(": .")
 
 
@@ -81,7 +82,7 @@ def located(name: str) -> Iterator[None]:
     try:
         yield
     except ShardstoreError as error:
-        raise SourceError(f"{name}: {error}") from error.__cause__
+        raise SourceError(f"{name}: {error.lines[0]}", *error.lines[1:]) from error.__cause__
     except MemoryError:
         raise SourceError(
             f"{name}: there is not enough memory to read it. Use fewer workers, or smaller files."
@@ -92,4 +93,6 @@ def located(name: str) -> Iterator[None]:
         raise SourceError(f"{name}: {unreadable(error)}") from None
     except Exception as error:
         # Damage can put any value anywhere, so every exception in a decoder means the same.
-        raise SourceError(f"{name}: {damaged(summary(error))}") from error
+        trace = "".join(traceback.format_exception(error))
+        cause = error if without_credentials(trace) == trace else None
+        raise SourceError(f"{name}: {damaged(summary(error))}") from cause

@@ -42,7 +42,7 @@ def check_fits_memory(count: int) -> None:
     if count > _physical_memory():
         raise SourceError(
             f"it holds {_amount(count)} in one piece, more than this machine's memory. "
-            'Arrays in .npy, .npz and Zarr sources are read in parts with split="rows".'
+            'Arrays in .npy, .npz and Zarr sources are read in parts with split="rows" (--split rows).'
         )
 
 
@@ -57,7 +57,7 @@ class Meter:
         self._object_limit = allowance(OBJECT_BYTES, size) * factor
         self._source_limit = allowance(SOURCE_BYTES, size) * factor
         self._size, self._cause = size, cause
-        self._advice = advice + (", or raise the limit with trust=True." if factor == 1 else ".")
+        self._advice = advice + (", or raise the limit with trust=True (--trust)." if factor == 1 else ".")
         self._used = 0
         self._limit = self._object_limit
 
@@ -97,7 +97,7 @@ class Budget:
         if self._steps < 0:
             raise SourceError(
                 f"it takes more than {self._step_limit:,} steps to decode, the limit for a source of its size. "
-                "If the file is sound, decompress it first, or raise the limit with trust=True."
+                "If the file is sound, decompress it first, or raise the limit with trust=True (--trust)."
             )
 
     def next_object(self) -> None:

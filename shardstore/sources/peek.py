@@ -119,6 +119,4 @@ def peek(source_path: PathLike, storage_options: Mapping[str, Any] | None = None
         lines += _names("Converting it needs trust=True (--trust), which would run:", survey.refused)
     lines += ["Samples from this object:", "  split=None: 1"]
     lines += [f'  split="{name}": {samples:,}' for name, samples in splits.items()]
-    return "\n".join(
-        printable(line if line is source.name else line[:_MAX_WIDTH]).replace("\n", "\\n") for line in lines
-    )
+    return printable(*(line if line is source.name else line[:_MAX_WIDTH] for line in lines))

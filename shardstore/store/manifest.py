@@ -155,7 +155,8 @@ def _no_manifest(folder: Folder) -> ShardstoreError:
         if "*" in url or "?" in url:  # brackets are as often a part of a name
             return NoStoreError(
                 f"{url} is not a store, which is one folder and never a glob. If it matches legacy files, convert "
-                f"them first: {convert}\nTo read several stores as one, pass a list of their paths."
+                f"them first: {convert}",
+                "To read several stores as one, pass a list of their paths.",
             )
         return NoStoreError(f"there is no store at {url}. Check the path, or make one with `shardstore convert`.")
     if (around := _store_around(folder)) is not None:

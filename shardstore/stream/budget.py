@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.blocks import Blocks
 from ..sizes import KIB, MIB, format_size
@@ -181,7 +182,7 @@ def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, 
             view, sizes, demand, window, lambda less, window: least_with(smallest_load(less, window), less)
         )
         raise ValueError(
-            f"memory={memory:,} bytes is too small for {view.catalog.name}: the least that works is "
+            f"memory={memory:,} bytes is too small for {printable(view.catalog.name)}: the least that works is "
             f'{least // MIB}MiB ({least} bytes). Pass memory="{least // MIB}MiB" or more{advice}'
         )
     memory = max(DEFAULT_MEMORY, least) if memory is None else memory

@@ -70,16 +70,20 @@ def test_every_command_has_help(command):
         ("convert batches foo::memory://x", 1, "knows no protocol 'foo'"),
         ("convert batches batches/batch_0.pkl/a/b", 1, "made: batches/batch_0.pkl is not a folder"),
         ("convert absent batches/batch_0.pkl/a", 1, "made: batches/batch_0.pkl is not a folder"),
-        ("convert batches new --workers -1", 2, "--workers must be at least 0"),
+        ("convert batches new --workers -1", 2, "--workers: it must be at least 0"),
         ("bench made.store --seconds -1", 2, "above 0"),
         ("bench made.store --seconds nan", 2, "above 0"),
-        ("bench made.store --batch-size 0", 2, "--batch-size must be at least 1"),
+        ("bench made.store --batch-size 0", 2, "--batch-size: it must be at least 1"),
         ("peek made.store", 1, "shardstore info"),
         ("peek batches/batch_0.pkl batches/batch_1.pkl", 2, "a glob in quotes"),
         ("verify made.store --against batches --transform clean", 2, "my_module:function"),
         ("verify made.store batches", 2, "--against"),
         ("verify batches --against made.store", 1, "The store comes first"),
-        ("bench made.store --memory 1kB", 2, "Pass --memory 1MiB or more"),
+        ("bench made.store --memory 1kB", 2, "The flags for that are --memory"),
+        ("bench made.store --memory lots", 2, "--memory: it must be"),
+        ("--storage-options {} info made.store", 2, "Put the command first"),
+        ("convert batches {key:1}", 2, "JSON goes after --storage-options"),
+        ("convert batches s3:/bucket/new", 2, "one slash"),
     ],
 )
 def test_a_mistake_is_answered_with_the_way_out(line, status, advice):
@@ -88,14 +92,13 @@ def test_a_mistake_is_answered_with_the_way_out(line, status, advice):
     assert len(os.listdir("batches")) == 3
 
 
-def test_advice_names_flags_rather_than_keywords_and_leaves_paths_alone(tmp_path):
-    uneven = dump(tmp_path / "split=1" / "a.pkl", {"x": np.zeros(2), "y": np.zeros(3)}).relative_to(tmp_path)
+def test_advice_names_flags_and_no_name_is_respelled_as_one(tmp_path):
+    name = "run workers=4 trust=True .pkl"
+    uneven = dump(tmp_path / name, {"x": np.zeros(2), "a split= b": np.zeros(3)}).relative_to(tmp_path)
     message = run("convert", uneven, "new", "--split", "rows", status=1)
-    assert "split=1/a.pkl: --split rows needs one length" in message
-    assert "Use --fields to" in message
+    assert all(part in message for part in (name, "a split= b"))
     uneven.write_bytes(uneven.read_bytes()[:100])
-    assert "with --on-error skip." in run("convert", uneven, "new", status=1)
-    assert "with `convert --on-error skip`." in run("peek", uneven, status=1)
+    assert "(convert --on-error skip)." in run("peek", uneven, status=1)
 
 
 @pytest.mark.parametrize("words", [["--storage-option", '{"key": "hidden"}'], ['--storage-option={"key": "hidden"}']])
@@ -178,7 +181,7 @@ def test_convert_info_peek_and_verify_load_no_torch(tmp_path):
 
 
 def test_no_text_of_a_file_reaches_the_terminal_as_a_control_code(tmp_path):
-    evil = "\x1b[2J\x07\x9b\r\u202e"
+    evil = "\x1b[2J\x07\x9b\r\u202e\u2028\nFORGED"
     folder = dump(tmp_path / evil / f"{evil}.pkl", {evil: np.zeros(2), "text": evil}).parent
     (folder / f"{evil}.md").write_text("notes")
     (folder / f"z{evil}.pkl").write_bytes(b"\x80\x02c" + f"os{evil}\nsystem\n".encode()[:-3])
@@ -191,7 +194,21 @@ def test_no_text_of_a_file_reaches_the_terminal_as_a_control_code(tmp_path):
         run("peek", folder),
         run("verify", f"new{evil}", "--against", folder, status=1),
         run("info", "new", evil, status=2),
+        run("info", evil, status=1),
+        run("verify", f"new{evil}"),
+        run("convert", folder, folder, status=2),
+        run("bench", f"new{evil}", "--memory", 1, status=2),
     ]
+    name = f"C{evil}".encode()
+    with open("class.pkl", "wb") as file:
+        file.write(b"\x80\x04\x8c\x01m\x8c" + bytes([len(name)]) + name + b"\x93)\x81}\x8c\x01aK\x01sb.")
+    store = shardstore.convert("class.pkl", f"class{evil}")
+    texts += [run("peek", "class.pkl"), run("info", f"class{evil}"), repr(store[0])]
+    for mistake in (lambda: store[0].absent, store[0]):
+        with pytest.raises((AttributeError, TypeError, ValueError)) as caught:
+            mistake()
+        texts.append(str(caught.value))
+    assert not [text for text in texts if "\nFORGED" in text]
     assert all(text.replace("\n", "").isprintable() for text in texts)
 
 

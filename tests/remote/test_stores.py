@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.files import give_up_at
+from shardstore.files import folder_at, give_up_at
 from shardstore.files.connection import ATTEMPTS, connect
 from tests import launch
 from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
@@ -163,6 +163,17 @@ def test_of_writers_at_once_each_lands_whole_or_fails_clearly(s3, exists):
     assert [int(row["id"]) for row in store[COUNT * exists :]] == list(range(landed[0], landed[0] + 10))
 
 
+def test_a_claim_is_respected_on_a_server_without_conditional_writes(s3, monkeypatch):
+    folder = folder_at(s3.url, s3.options)
+    fs = connect(s3.url, s3.options)[0]
+    put = fs.pipe_file
+    monkeypatch.setattr(fs, "pipe_file", lambda path, data, **ignored: put(path, data))
+    folder.publish("claim", b"first", exclusive=True)
+    with pytest.raises(FileExistsError):
+        folder.publish("claim", b"second", exclusive=True)
+    assert folder.read_latest("claim", 10) == b"first"
+
+
 def test_overwriting_touches_no_neighbour(s3):
     neighbour = s3.url.replace("[v1]", "v") + "/shards/0001-0000.index"  # what the brackets would match as a pattern
     s3.fs.pipe_file(neighbour, b"mine")
@@ -230,6 +241,23 @@ def test_urls_that_differ_after_a_question_mark_are_different_sources(s3, web, t
     for number in range(2):
         s3.fs.pipe_file(f"{s3.url}/what?{number}.pkl", pickle.dumps(number))
     assert list(shardstore.convert(s3.url, tmp_path / "b", storage_options=s3.options)) == [0, 1]
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_odd_names_in_s3_keys_stay_text(s3, chain):
+    url, options = f"{chain}{s3.url}/a::b", {"s3": s3.options} if chain else s3.options
+    for number, name in enumerate(["0::c", "1\td", "2\x1b\u202e", "3 #%41", "4@e:f", "5?token=1", "5?token=2"]):
+        s3.fs.pipe_file(f"{s3.url}/a::b/in/{name}.pkl", pickle.dumps(number))
+    store = shardstore.convert(f"{url}/in", f"{s3.url}/a::b/out", storage_options=options | s3.options)
+    assert list(store) == list(range(7))
+    assert s3.fs.exists(f"{s3.url}/a::b/out/manifest.json")
+
+
+@pytest.mark.parametrize("name", ["a::b.pkl", "a\nb.pkl", "a@b.pkl"])
+def test_odd_names_on_a_web_server_stay_text(web, name, tmp_path):
+    (web.path.parent / name).write_bytes(pickle.dumps("this"))
+    (web.path.parent / "ab.pkl").write_bytes(pickle.dumps("another"))
+    assert list(shardstore.convert(f"{web.front.url}/{name}", tmp_path / "out")) == ["this"]
 
 
 def test_ctrl_c_does_not_wait_for_a_server_that_stalls(web):
