@@ -1,6 +1,7 @@
 """Files that fsspec serves: object storage, web servers and the rest."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -71,14 +72,16 @@ class RemoteFolder(Folder):
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             fs.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
 
-        try:
-            self._call(name, request)
-        except FileExistsError:
-            # If it holds our own bytes, a first try got through and only its reply was lost.
-            with contextlib.suppress(FileNotFoundError):
-                if self.read_latest(name, len(data) + 1) == data:
-                    return
-            raise
+        if not exclusive:
+            return self._call(name, request)
+        # Some servers ignore the condition, so look before and after. That also tells a lost reply from another writer.
+        if not self.exists(name):
+            with contextlib.suppress(FileExistsError):
+                self._call(name, request)
+        with contextlib.suppress(FileNotFoundError):
+            if self.read_latest(name, len(data) + 1) == data:
+                return
+        raise FileExistsError(errno.EEXIST, "It exists", self.locate(name))
 
     def names(self, under: str = "") -> list[str]:
         if self._on_web:
