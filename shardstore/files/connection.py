@@ -81,6 +81,10 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     import fsspec
 
     links = [link.replace("::", _COLONS) for link in links_of(url)]
+    if _COLONS in links[-1] and any(link.startswith(("zip", "tar", "libarchive")) for link in links[:-1]):
+        raise ShardstoreError(
+            f'{shown(url)}: fsspec cannot look into an archive with "::" in its name. Give the archive\'s own URL.'
+        )
     if is_web(url):  # the HTTP client would drop a line break or a tab, and ask for another file
         links[-1] = re.sub(r"[\t\n\r]", lambda control: quote(control[0]), links[-1])
     try:

@@ -12,12 +12,9 @@ _SIGNATURE = re.compile(
     re.IGNORECASE,
 )
 _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)", re.DOTALL)
-# A filesystem that wraps the next one in a chain. After any other protocol, "::" is a part of a name.
-_WRAPPER = re.compile(
-    r"([a-zA-Z][\w+.-]+|(?:zip|tar|libarchive|dir|reference|dask|(?:simple|file|block)cache|cached)://"
-    r"(?:.*?(?=::[\w+.-]+(?:://|::))|.*))::",
-    re.DOTALL,
-)
+# Filesystems that wrap the next one in a chain. After any other protocol, "::" is a part of a name.
+_WRAPS = "(?:zip|tar|libarchive|dir|reference|dask|simplecache|filecache|blockcache|cached)"
+_WRAPPER = re.compile(rf"([a-zA-Z][\w+.-]+|{_WRAPS}://(?:.*?(?=::(?:[\w+.-]+://|{_WRAPS}::))|.*))::", re.DOTALL)
 _ONE_SLASH = re.compile(r"^(https?|s3a?|gc?s|s?ftp):/(?!/)")  # what pathlib makes of a URL
 _AUTHORITY = re.compile(r"(?:([^/?#]*)@)?([^/?#]*)(.*)", re.DOTALL)  # user and password, host and port, the rest
 _PLAIN_HOST = r"(?:\[.*\]|[\w-]+(?:\.[\w-]+)+|localhost)(?::\d+)?"  # one that a part of a password hardly looks like
@@ -48,8 +45,8 @@ def local_path(url: str) -> str:
 def links_of(url: str) -> list[str]:
     """Return the links of an fsspec chain. The last one is the server's.
 
-    >>> links_of("simplecache::zip://a.pkl::s3://bucket/b::c.zip")
-    ['simplecache', 'zip://a.pkl', 's3://bucket/b::c.zip']
+    >>> links_of("simplecache::zip://a::b.pkl::s3://bucket/b::c.zip")
+    ['simplecache', 'zip://a::b.pkl', 's3://bucket/b::c.zip']
     """
     wrapper = _WRAPPER.match(url)
     return [wrapper[1], *links_of(url[wrapper.end() :])] if wrapper else [url]
