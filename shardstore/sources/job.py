@@ -37,6 +37,8 @@ class Job:
     on_skip: Callable[[Skipped], None] | None = None
     survey: Survey | None = None
     real: bool = False
+    on_read: Callable[[int, bytes], None] | None = None
+    on_member: Callable[[str], None] | None = None
     is_real: bool = False  # whether the value that was just loaded has nothing light in it
 
     def finish(self, value: Any) -> Any:
@@ -48,6 +50,10 @@ class Job:
     def note(self, kind: str) -> None:
         if self.survey:
             self.survey.kinds[kind] = None
+
+    def enter(self, *members: str) -> None:
+        if self.on_member:
+            self.on_member(": ".join(members))
 
     def skip(self, source: str, reason: str) -> None:
         if self.on_skip:

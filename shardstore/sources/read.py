@@ -24,6 +24,8 @@ from .zips import Zip
 
 Names = tuple[str, ...]  # a source, then the members that lead to the current one
 
+_REPLACED = "replaced by a later member of its name"
+
 
 def read_objects(
     source: Source,
@@ -33,14 +35,18 @@ def read_objects(
     real: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     on_skip: Callable[[Skipped], None] | None = None,
+    on_read: Callable[[int, bytes], None] | None = None,
+    on_member: Callable[[str], None] | None = None,
 ) -> Iterator[Any]:
     """Yield a source's objects one at a time, as light trees. Any failure is a SourceError that names the source.
 
     With `trust`, an object that needs its file's code is loaded with it, and is not light. With `piecewise`, large
     .npy, .npz and Zarr arrays come as consecutive slabs of rows. `on_skip` hears of the clutter in archives.
     With `real`, as for a transform, no object is light, and with `trust` too its own classes load it if they can.
+    `on_read` hears of a file's bytes with their offsets, and `on_member` of the archive member that comes next.
     """
-    return run_job(source, Job(Budget(source.size, trust), trust, piecewise, on_skip, real=real), storage_options)
+    job = Job(Budget(source.size, trust), trust, piecewise, on_skip, real=real, on_read=on_read, on_member=on_member)
+    return run_job(source, job, storage_options)
 
 
 def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
@@ -61,7 +67,7 @@ def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None)
 
 @contextmanager
 def _opened(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Reader]:
-    with open_file(source.location, source.size, storage_options) as file:
+    with open_file(source.location, source.size, storage_options, job.on_read) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if size > source.size:  # a web server may not have told it
@@ -135,6 +141,7 @@ def _read_zip(archive: Zip, job: Job, names: Names, depth: int) -> Iterator[Any]
 
         chosen = _choose(_visible(list(archive.members), job, names), probe, job, names)
         for name in sorted(chosen, key=natural_key):
+            job.enter(*names[1:], name)
             with located(name):
                 yield from _read(archive.open(name), job, (*names, name), depth)
 
@@ -149,23 +156,35 @@ def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[An
         raise SourceError("it is in torch's earliest format, a tar. Load it with torch.load, and save it again.")
     if samples := webdataset.group_samples(members):
         job.note("WebDataset tar")
-        for member in members:
-            if not webdataset.belongs(member):
-                job.skip(": ".join((*names, member.name)), "not a part of any WebDataset sample")
-        opened = tars.open_members(reader, [member for sample in samples for member in sample])
+        used = [member for sample in samples for member in sample.members.values()]
+        for member in _left_out(members, used):
+            reason = _REPLACED if webdataset.belongs(member) else "not a part of any WebDataset sample"
+            job.skip(": ".join((*names, member.name)), reason)
+        opened = tars.open_members(reader, used)
         for sample in samples:
-            yield _load_sample(islice(opened, len(sample)), job, names, depth)
+            yield _load_sample(sample, opened, job, names, depth)
         return
     job.note("tar")
-    is_data = {member.name: member.is_data for member in members}
+    current = tars.latest(members)
+    for member in _left_out(members, current):
+        job.skip(": ".join((*names, member.name)), _REPLACED)
+    is_data = {member.name: member.is_data for member in current}
     chosen = set(_choose(list(is_data), is_data.__getitem__, job, names))
-    members = sorted((member for member in members if member.name in chosen), key=lambda one: natural_key(one.name))
+    members = sorted((member for member in current if member.name in chosen), key=lambda one: natural_key(one.name))
     for member, content in tars.open_members(reader, members):
+        job.enter(*names[1:], member.name)
         with located(member.name):
             yield from _read(content, job, (*names, member.name), depth)
 
 
-def _load_sample(members: Iterator[tuple[tars.Member, Reader]], job: Job, names: Names, depth: int) -> dict[str, Any]:
+def _left_out(members: list[tars.Member], used: list[tars.Member]) -> list[tars.Member]:
+    kept = set(used)
+    return [member for member in members if member not in kept]
+
+
+def _load_sample(
+    parts: webdataset.Sample, opened: Iterator[tuple[tars.Member, Reader]], job: Job, names: Names, depth: int
+) -> dict[str, Any]:
     whole = replace(job, piecewise=False)
 
     def load(content: Reader) -> Any:
@@ -174,9 +193,8 @@ def _load_sample(members: Iterator[tuple[tars.Member, Reader]], job: Job, names:
             raise damaged("a member of a sample must hold one object")
         return whole.finish(objects[0])
 
-    sample: dict[str, Any] = {}
-    for member, content in members:
-        sample["__key__"], field = webdataset.split_name(member.name)
+    sample: dict[str, Any] = {"__key__": parts.key}
+    for field, (member, content) in zip(parts.members, opened):
         with located(member.name):
             if field == "__key__":
                 raise SourceError("its field is named __key__, which is where the sample's key goes. Rename it.")

@@ -22,6 +22,9 @@ class Member(NamedTuple):
     start: int
     size: int
     is_data: bool  # by its name or its first bytes
+    lead: str  # the "./" that the tar has before its name, if any
+    archive: int  # which of several joined tars it is in
+    by_webdataset: bool  # it has the owner that webdataset's TarWriter gives
 
 
 def _number(field: bytes) -> int:
@@ -32,6 +35,10 @@ def _number(field: bytes) -> int:
 
 def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode("utf-8", "backslashreplace")
+
+
+def _relative(path: str) -> str:
+    return path.lstrip("/").removeprefix("./")
 
 
 def _extended(content: bytes) -> dict[bytes, bytes]:
@@ -51,10 +58,11 @@ def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
     """Go through a whole tar. Return its files in stored order, and the names of other members, such as links."""
     members: list[Member] = []
     named: dict[str, Member] = {}
-    others = []
+    others, archive = [], 0
     extended: dict[bytes, bytes] = {}
     while (header := reader.take(_BLOCK)).strip(b"\0") or _more_follows(reader):
         if not header.strip(b"\0"):
+            archive += 1
             continue
         if not is_tar_header(header):
             raise damaged(f"the tar header at byte {reader.tell() - _BLOCK:,} fails its checksum")
@@ -70,19 +78,23 @@ def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
             )
         else:
             prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
-            name = _text(extended[b"path"]) if b"path" in extended else f"{prefix}/{_text(header[:100])}".lstrip("/")
-            name, size = name.removeprefix("./"), abs(int(extended.get(b"size", size)))
+            path = (
+                _text(extended[b"path"]) if b"path" in extended else f"{prefix}/" * bool(prefix) + _text(header[:100])
+            )
+            name, size = _relative(path), abs(int(extended.get(b"size", size)))
+            lead = path.removesuffix(name)
             if len(name) > MAX_NAME:
                 raise damaged(f"a member's name is longer than {MAX_NAME:,} characters")
             if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
                 raise SourceError(f"its member {name} is stored as a sparse file. Unpack the archive first.")
-            target = named.get(_text(extended.get(b"linkpath", header[157:257])).removeprefix("./"))
+            target = named.get(_relative(_text(extended.get(b"linkpath", header[157:257]))))
             if kind in (b"0", b"\0", b"7") and not name.endswith("/"):
                 is_data = named_as_data(name) or holds_data(name, reader.ahead(min(size, PROBE)))
-                named[name] = Member(name, start, size, is_data)
+                named[name] = Member(name, start, size, is_data, lead, archive, _text(header[265:297]) == "bigdata")
                 members.append(named[name])
             elif kind == b"1" and target:  # a hard link: how tar stores a file's second name
-                members.append(target._replace(name=name))
+                named[name] = target._replace(name=name, lead=lead, archive=archive)
+                members.append(named[name])
             elif kind not in _NO_CONTENT and not name.endswith("/"):
                 others.append(name)
             size, extended = 0 if kind in b"123456" else size, {}
@@ -90,6 +102,11 @@ def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
         if reader.seek(end) != end:
             raise cut_short()
     return members, others
+
+
+def latest(members: list[Member]) -> list[Member]:
+    """Return the last copy of each file, as unpacking leaves it. Tars that were joined do not update one another."""
+    return list({(member.archive, member.name): member for member in members}.values())
 
 
 def _more_follows(reader: Reader) -> bool:

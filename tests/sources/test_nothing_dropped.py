@@ -162,7 +162,8 @@ def test_a_tar_member_of_an_unknown_type_is_listed_as_skipped(tmp_path):
     continued = tarfile.TarInfo("a.pkl")
     continued.type = b"M"  # the rest of a file that began in another volume
     source = written(tmp_path, continued.tobuf() + tar_of([("b.pkl", pickle.dumps(1))]))
-    assert [one.source for one in shardstore.convert(source, tmp_path / "s").skipped] == [f"{source}: a.pkl"]
+    (skipped,) = shardstore.convert(source, tmp_path / "s").skipped
+    assert skipped.source.endswith("data.pkl: a.pkl")
 
 
 def test_a_dgl_label_keeps_its_gradient_and_leaves_a_feature_of_its_name(tmp_path):
