@@ -46,3 +46,10 @@ class Foreign:
     kind: str  # "<adapter module>.<what>", such as "pyg.data"
     parts: dict[Any, Any]  # trees; at the top of a sample, these are its fields
     meta: dict[str, Any] = field(default_factory=dict)  # JSON; the same for samples that are alike
+
+
+@dataclass(eq=False, slots=True)
+class Undivided:
+    """What an array without axes held. It has no rows, whatever is in it, and is stored as its content."""
+
+    content: Any

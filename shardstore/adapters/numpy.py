@@ -27,9 +27,16 @@ def _plain(array: Any) -> Array:
     return array.view((np.void, array.dtype)) if array.dtype.type is np.record else array
 
 
+def _refuse_attributes(array: Any, own: set[str]) -> None:
+    if names := sorted(vars(array).keys() - own):
+        raise SourceError(
+            f"the attributes {names} of a {type(array).__name__} cannot be stored. Delete them, or put them beside it."
+        )
+
+
 def take_apart(value: Any) -> Any:
     if isinstance(value, np.dtype):
-        if value.subdtype:
+        if value.subdtype or (value.metadata and not value.itemsize):
             raise SourceError(f"the dtype {value} cannot be stored as a value. Store its name instead.")
         # A dtype without a size has no arrays.
         return Foreign("numpy.dtype", {"like": np.empty(0, value)} if value.itemsize else {"name": value.str})
@@ -37,8 +44,10 @@ def take_apart(value: Any) -> Any:
     if value is np.ma.masked:
         return Foreign("numpy.masked_constant", {})
     if cls is np.ma.MaskedArray:
+        _refuse_attributes(value, {name for name in vars(value) if name.startswith("_")})
         return masked_form(value.data, np.ma.getmaskarray(value), value._fill_value, value.hardmask)
     if cls in _SUBCLASSES.values():
+        _refuse_attributes(value, {"_getitem"})
         return subclass_form(cls.__name__, _plain(value))
     if cls is np.ndarray and value.dtype.kind == "T":
         missing = {"missing": value.dtype.na_object} if hasattr(value.dtype, "na_object") else {}
@@ -47,6 +56,12 @@ def take_apart(value: Any) -> Any:
         if any(len(field) > 2 for field in value.dtype.fields.values()):
             raise SourceError(f"the dtype {value.dtype} has both titles and objects. Remove the titles first.")
         meta = {"ndim": value.ndim, "aligned": value.dtype.isalignedstruct}
+        if value.dtype.metadata:
+            raise SourceError(
+                "a dtype with both fields of objects and metadata of its own cannot be stored. Leave the metadata "
+                "out with array.astype(numpy.lib.format.drop_metadata(array.dtype)): for a file, in transform= "
+                "(--transform) with trust=True (--trust)."
+            )
         return Foreign("numpy.fields", {name: value[name] for name in value.dtype.names}, meta)
     if isinstance(value, np.ndarray) and cls is not np.ndarray:
         raise SourceError(f"an array of the class {cls.__name__} cannot be stored. Use numpy.asarray on it first.")

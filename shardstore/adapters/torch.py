@@ -1,5 +1,6 @@
 """torch: dense, sparse and quantized tensors, and the small values that go with them."""
 
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,27 @@ def take_apart(value: Any) -> Any:
         raise SourceError(
             f"a {cls.__name__} wraps other tensors, and cannot be stored. Turn it into a plain tensor first."
         )
+    if not stock:
+        attributes = _state_of(value)
     with torch._C.DisableTorchFunctionSubclass():
         tensor = _tensor_form(value)
     return subclass_form(tensor, None if stock else f"{cls.__module__}.{cls.__qualname__}", attributes)
+
+
+def _state_of(value: Any) -> dict[str, Any]:
+    """Return what pickle would save of a subclass's instance: its attributes and slots, or what it says itself."""
+    state = value.__getstate__() or {}
+    if type(state) is tuple and len(state) == 2 and not _sets_own_state(type(value)):
+        state = {**(state[0] or {}), **state[1]}
+    if type(state) is not dict or not all(type(name) is str for name in state):
+        raise SourceError(f"the state of a {type(value).__name__} cannot be stored. Turn it into a plain tensor first.")
+    return state
+
+
+def _sets_own_state(cls: Any) -> bool:
+    import torch
+
+    return cls.__setstate__ is not torch.Tensor.__setstate__
 
 
 def _tensor_form(value: Any) -> TensorData | Foreign:
@@ -115,6 +134,8 @@ def _tensor_form(value: Any) -> TensorData | Foreign:
     if value.is_meta or value.is_nested:
         raise SourceError("a meta or nested tensor cannot be stored. Turn it into plain tensors first.")
     plain = value.detach().cpu()
+    if any(getattr(plain, "names", ())):  # torch had named tensors up to some release
+        raise SourceError("the names of a tensor's axes cannot be stored. Leave them out with rename(None).")
     if dtype in TORCH_CARRIERS and layout == "strided":
         array = plain.resolve_conj().resolve_neg().view(getattr(torch, TORCH_CARRIERS[dtype].name)).numpy()
         return TensorData(array, dtype, value.requires_grad, isinstance(value, torch.nn.Parameter))
@@ -189,7 +210,14 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
             tensor, cls = parts["tensor"], find_class(meta["class"]) if "class" in meta else None
             if cls is not None:
                 tensor = torch.Tensor._make_subclass(cls, tensor.detach(), tensor.requires_grad)
-            vars(tensor).update(parts["attributes"])
+            if _sets_own_state(type(tensor)):
+                tensor.__setstate__(parts["attributes"])
+                return tensor
+            for name, value in parts["attributes"].items():
+                if isinstance(getattr(cls, name, None), MemberDescriptorType):
+                    object.__setattr__(tensor, name, value)
+                else:
+                    vars(tensor)[name] = value
             return tensor
     return None
 

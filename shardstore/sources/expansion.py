@@ -47,6 +47,8 @@ def count_fields(dtype: np.dtype[Any]) -> int:
 def array_size(array: Array) -> int:
     """An empty array counts by its longest axis, since each of its rows can become a sample."""
     size = array.nbytes or max(array.shape, default=0)
+    if array.dtype.metadata:
+        size += weigh(dict(array.dtype.metadata)).size
     return size + MENTION * count_fields(array.dtype) if array.dtype.names else size
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import SourceError
+from ..tree.datasets import OnlyCodeKnows, as_dataset
 from . import torchfile, trusted
 from .failures import NeedsCode
 from .job import Job
@@ -45,7 +46,7 @@ def _load_either_way(job: Job, safely: Callable[[], Any], with_its_code: Callabl
     needed = False
     try:
         value = safely()
-        if not (job.trust and job.real):
+        if not (job.trust and (job.real or _has_own_samples(value))):
             return value
         del value
     except NeedsCode:
@@ -60,6 +61,15 @@ def _load_either_way(job: Job, safely: Callable[[], Any], with_its_code: Callabl
         return safely()
     job.is_real = True
     return value
+
+
+def _has_own_samples(value: Any) -> bool:
+    """Whether a value is a dataset whose samples only its file's classes can give."""
+    try:
+        as_dataset(value)
+    except SourceError as error:  # any other fault matters only if it is split
+        return isinstance(error, OnlyCodeKnows)
+    return False
 
 
 def load_torch_zip(archive: Zip, root: str, job: Job) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..adapters.scipy import from_saved_arrays
-from ..values import Array
+from ..values import Array, Undivided
 from .expansion import array_size, count_fields
 from .failures import counts, damaged, exactly, located
 from .job import Job
@@ -127,7 +127,13 @@ def read_npz(archive: Zip, job: Job) -> Iterator[Any]:
 
 
 def _load_npz(archive: Zip, job: Job) -> Any:
-    arrays = {name[:-4]: _whole(archive, name, job) for name in archive.members}
+    arrays, wrapped = {}, []
+    for name in archive.members:
+        array = _header(archive, name, job)
+        arrays[name[:-4]] = _whole(array, name, job)
+        wrapped += [name[:-4]] * (array.dtype.kind == "O" and not array.shape)
+    if job.piecewise:
+        arrays |= {name: Undivided(arrays[name]) for name in wrapped}
     value = from_saved_arrays(arrays)
     job.is_real = job.real and value is arrays  # each member is finished, but a matrix made of them is light
     return value
@@ -138,8 +144,7 @@ def _header(archive: Zip, name: str, job: Job) -> Npy:
         return Npy(archive.open(name), job)
 
 
-def _whole(archive: Zip, name: str, job: Job) -> Any:
-    array = _header(archive, name, job)
+def _whole(array: Npy, name: str, job: Job) -> Any:
     with located(name):
         value = array.whole()
         _check_end(array)

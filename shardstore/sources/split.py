@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import ShardstoreError, SourceError
 from ..record import Record
+from ..tree.datasets import as_dataset, is_dataset
 from ..tree.objects import MAPPINGS, lighten
 from ..tree.rows import count_rows
 from ..values import Foreign, TensorData
@@ -62,6 +63,9 @@ def as_items(value: Any) -> Joined | None:
 def _check_no_attributes(light: Any) -> None:
     """A container of the user's class may have attributes or a state, which no item would keep."""
     contents = contents_of(light)
+    # Those of a state_dict only say which versions of torch's layers it is for.
+    if type(light) in MAPPINGS and (lost := [name for name in getattr(light, "__dict__", ()) if name != "_metadata"]):
+        raise SourceError(f'split="items" would lose its attributes {lost[:5]}. To drop them: {_DROPPING}.')
     if type(light) is Record and contents is not light:
         mirrored = contents if type(contents) in MAPPINGS else ()  # as an attribute dict has them
         if lost := [name for name, value in vars(light).items() if value is not contents and name not in mirrored]:
@@ -111,7 +115,12 @@ def fitting_splits(obj: Any) -> dict[str, int]:
     >>> fitting_splits({"x": np.zeros((5, 2)), "y": np.zeros(5)})
     {'items': 2, 'rows': 5}
     """
-    found = {}
+    found: dict[str, int] = {}
+    if is_dataset(obj):
+        with suppress(SourceError):
+            if dataset := as_dataset(obj):
+                found = {"items": dataset.size, "rows": dataset.size}
+        return found
     with suppress(SourceError):
         if joined := as_items(obj):
             found["items"] = joined.size

@@ -60,6 +60,11 @@ def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | N
     if "zarr.json" in names:
         version, metadata = 3, _document(folder, f"{prefix}zarr.json")
         is_array, attributes = metadata["node_type"] != "group", metadata.get("attributes") or {}
+        if any(axes := metadata.get("dimension_names") or ()):
+            key = "dimension_names"
+            while attributes.get(key, axes) != axes:  # an attribute of that name comes first
+                key = f"_{key}"
+            attributes = {**attributes, key: axes}
     elif ".zarray" in names or ".zgroup" in names:
         version, is_array = 2, ".zarray" in names
         metadata = _document(folder, f"{prefix}.zarray") if is_array else {}

@@ -1,6 +1,6 @@
 """A sample to its structure and its leaves."""
 
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 from ..errors import SourceError
 from ..record import Record
 from ..values import Foreign, TensorData
+from .dtypes import metadata_text
 from .leaves import Leaf, encode
 from .nodes import Node, Nodes, compact_json, find_paths, path_text
-from .objects import MAPPINGS, SEQUENCES, SETS, is_code, lighten, name_of
+from .objects import MAPPINGS, SEQUENCES, SETS, is_code, is_member, lighten, name_of
 from .plain import SPELLINGS
 
 MAX_DEPTH = 1000
@@ -103,13 +104,15 @@ class _Flattener:
             extra = (self.refer(value.default_factory),) if cls is defaultdict else ()
             if cls is OrderedDict and vars(value):  # a state_dict's _metadata
                 extra = (self.refer(vars(value)),)
+            elif cls is Counter and vars(value):
+                raise SourceError(f"a Counter's attributes {list(vars(value))} cannot be stored. Use its copy().")
             return Node(MAPPINGS[cls], None, extra, self.refer_keys(value), self.refer_all(value.values()))
         if cls is tuple:
             return Node("tuple", None, self.refer_all(value, in_key))
         if cls in SEQUENCES:
             return Node(SEQUENCES[cls], value.maxlen if cls is deque else None, values=self.refer_all(value))
         if cls is Record:
-            return self.describe_record(value)
+            return self.describe_record(value, in_key)
         if cls is Foreign:
             meta = (value.kind, compact_json(value.meta))
             return Node("foreign", meta, (), self.refer_keys(value.parts), self.refer_all(value.parts.values()))
@@ -121,13 +124,14 @@ class _Flattener:
             return Node("code", name_of(value))
         if value.dtype.kind != "O":
             raise SourceError(f"the dtype {value.dtype} cannot be stored. Use astype(object), or split its fields.")
-        return Node("objects", value.shape, values=self.refer_all(value.flat))
+        metadata = (self.refer(metadata_text(value.dtype), True),) if value.dtype.metadata else ()
+        return Node("objects", value.shape, metadata, values=self.refer_all(value.flat))
 
-    def describe_record(self, record: Record) -> Node:
+    def describe_record(self, record: Record, in_key: bool) -> Node:
         origin, attributes = record.__origin__, vars(record)
         extras = {name: part for name in ("state", "items") if (part := getattr(origin, name)) is not None}
         meta = (origin.name, origin.how, origin.arg_names, tuple(origin.kwargs), origin.slots, tuple(extras))
-        args = self.refer_all([*origin.args, *origin.kwargs.values()])
+        args = self.refer_all([*origin.args, *origin.kwargs.values()], in_key and is_member(record))
         keys = self.refer_keys(attributes)
         return Node("object", meta, args, keys, self.refer_all([*attributes.values(), *extras.values()]))
 

@@ -64,7 +64,7 @@ def carrier(leaf_type: LeafType) -> np.dtype[Any]:
         return np.dtype(np.uint8)
     if leaf_type.family.startswith("torch"):
         return TORCH_CARRIERS[leaf_type.dtype]
-    dtype = parse_dtype(leaf_type.dtype)
+    dtype = parse_dtype(leaf_type.dtype, metadata=False)
     return dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
 
 
@@ -127,7 +127,9 @@ def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:
         return array.tolist()
     if tensors and _torch_has(array.dtype):
         return to_tensor(array, array.dtype.name)
-    if family == "scalar":
-        return array[()]
     dtype = parse_dtype(leaf_type.dtype)
-    return array.astype(dtype) if dtype.byteorder == ">" else array
+    if dtype.byteorder == ">":
+        array = array.astype(dtype)
+    elif dtype.metadata or dtype.names:
+        array = array.view(dtype)
+    return array[()] if family == "scalar" else array

@@ -3,6 +3,7 @@
 import builtins
 import copyreg
 import enum
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
@@ -13,7 +14,7 @@ import numpy as np
 from .. import adapters
 from ..errors import SourceError
 from ..record import Origin, Placeholder, Record, absorb_state, new_record
-from ..values import Foreign, TensorData
+from ..values import Foreign, TensorData, Undivided
 from .plain import SPELLINGS
 
 MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", defaultdict: "defaultdict", Counter: "counter"}
@@ -64,8 +65,45 @@ def lighten(value: Any) -> Any:
         return adapters.take_apart(value)  # StringDType, or objects among its fields
     if type(value) in _LIGHT or is_code(value) or isinstance(value, np.generic):
         return value
+    if type(value) is Undivided:
+        return lighten(value.content)
+    if type(value) is Member:
+        return new_record(value.__origin__)
     light = adapters.take_apart(value)
     return _to_record(value) if light is None else light
+
+
+def is_member(record: Record) -> bool:
+    """Whether a Record is made as an enum's member is: by a call with one plain value, and nothing else."""
+    origin = record.__origin__
+    bare = origin.how == "call" and not vars(record) and origin.state is None and origin.items is None
+    return bare and len(origin.args) == 1 and _is_hashable(origin.args[0])
+
+
+def _is_hashable(value: Any) -> bool:
+    plain = (str, bytes, int, float, bool, type(None))
+    return all(type(part) in plain for part in value) if type(value) is tuple else type(value) in plain
+
+
+class Member(Record):
+    """A Record for an enum's member that is a key. It equals its value, or nothing could look it up."""
+
+    __slots__ = ()
+
+    def __init__(self, origin: Origin) -> None:
+        self.__origin__ = origin
+
+    def to(self, *args: Any, **kwargs: Any) -> Record:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Member, (self.__origin__,)  # a key needs its hash before any state is set
+
+    def __hash__(self) -> int:
+        return hash(self.__origin__.args[0])
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__origin__ == other.__origin__ if type(other) is Member else self.__origin__.args[0] == other)
 
 
 def _to_record(value: Any) -> Record:
@@ -109,9 +147,9 @@ def _is_pure_python(cls: type) -> bool:
 
 
 class Classes:
-    """The classes that the user gave, by stored name."""
+    """The classes that the user gave, by stored name. `stored` are the names that the store is known to hold."""
 
-    def __init__(self, given: Iterable[Any] | Mapping[str, Any] = ()) -> None:
+    def __init__(self, given: Iterable[Any] | Mapping[str, Any] = (), stored: Iterable[str] = ()) -> None:
         listed = not isinstance(given, Mapping)
         if listed and (isinstance(given, str) or not isinstance(given, Iterable)):
             raise TypeError("classes must be a list of classes, or a mapping from stored name to class")
@@ -120,10 +158,26 @@ class Classes:
             if not is_code(cls) or not isinstance(name, str):
                 raise TypeError(f"classes must hold classes (under their stored names, in a mapping), not {cls!r}")
         self._named = {name or name_of(cls): cls for name, cls in pairs}
-        # A class is often saved from __main__ and imported from elsewhere later, so a bare name matches too.
-        bare = [(cls.__name__ if listed else name, cls) for name, cls in pairs]
-        counts = Counter(name for name, _ in dict.fromkeys(bare))
-        self._bare = {name: cls for name, cls in bare if counts[name] == 1}
+        # A class is often saved from __main__ and imported from elsewhere later. So one whose own name is not in
+        # the store stands for the stored class of its bare name.
+        stored = dict.fromkeys(stored)
+        spare: dict[str, dict[Any, None]] = {}
+        for name, cls in self._named.items():
+            if name not in stored:
+                spare.setdefault(cls.__name__ if listed else name, {})[cls] = None
+        self._bare = {bare: cls for bare, (cls, *others) in spare.items() if not others}
+        for bare, candidates in spare.items():
+            names = [name for name in stored if name not in self._named and name.rpartition(".")[2] == bare]
+            if len(names) * len(candidates) > 1:
+                raise ValueError(
+                    f"classes= cannot be matched by the name {bare!r}: the store has {names}, and "
+                    f"{list(map(name_of, candidates))} is given. Say which is which: classes={{{names[0]!r}: {bare}}}."
+                )
+        if listed and len({cls for _, cls in pairs}) > len(self._named):
+            raise ValueError("two of classes= have one name. Give one of them, or a mapping from stored name to class.")
+
+    def __bool__(self) -> bool:
+        return bool(self._named)
 
     def __contains__(self, cls: object) -> bool:
         return any(cls is given for given in self._named.values())
@@ -140,6 +194,18 @@ class Classes:
             return owner[member]
         found = _HARMLESS.get(name, self(name))
         return adapters.find_value(name) if found is None else found
+
+
+def imported_enum(name: str) -> Any:
+    """Return the enum of this dotted name if the program has imported it, or None. Nothing is imported or called."""
+    parts = name.split(".")
+    for cut in range(1, len(parts)):
+        found: Any = sys.modules.get(".".join(parts[:cut]))
+        for part in parts[cut:]:
+            found = getattr(found, "__dict__", {}).get(part)
+        if isinstance(found, enum.EnumType):
+            return found
+    return None
 
 
 def create(cls: Any, origin: Origin) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from .. import adapters
 from ..errors import ShardstoreError
 from ..record import Origin, new_record, placeholder
 from ..values import Foreign
+from .dtypes import with_metadata
 from .flatten import flatten
 from .layout import leaf_numbers
 from .leaves import as_array, decode
 from .nodes import Node, Nodes, constant
-from .objects import MAPPINGS, Classes, create, restore
+from .objects import MAPPINGS, Classes, Member, create, imported_enum, is_member, restore
 
 _MAPPINGS = {kind: cls for cls, kind in MAPPINGS.items()}
 # These are made whole from their children. The others start empty, which lets a child refer back to them.
@@ -40,6 +42,9 @@ class Blueprint:
         self.inputs: list[int] = []
         self._steps: list[tuple[int, bool]] = []  # node, and whether to fill rather than create it
         self._schedule(given)
+        objects = {number for number, node in enumerate(nodes) if node.kind == "object" and node.meta[1] == "call"}
+        self._keys = {id(nodes[key]) for node in nodes for key in node.keys if key in objects} if objects else set()
+        self._enums = _inner_enums(nodes, classes) if classes else {}
 
     def _needs(self, number: int, fill: bool) -> Sequence[int]:
         node = self.nodes[number]
@@ -111,8 +116,9 @@ class Blueprint:
                 return None
             case "object":
                 origin = _origin(node, args)
-                cls = self.classes(origin.name)
-                return new_record(origin) if cls is None else create(cls, origin)
+                if (cls := self.classes(origin.name)) is not None:
+                    return create(cls, origin)
+                return self._stand_in(node, origin)
             case "foreign":
                 parts = dict(zip(_keys(node, values), [values[child] for child in node.values]))
                 return adapters.build(Foreign(node.meta[0], parts, json.loads(node.meta[1])), self.classes)
@@ -120,24 +126,37 @@ class Blueprint:
                 return constant(node)
             case "code":
                 found = self.classes.value(node.meta)
+                if found is None and id(node) in self._enums:  # some Pythons pickle a member by its name
+                    found = self._enums[id(node)].__members__.get(node.meta.rpartition(".")[2])
                 return placeholder(node.meta) if found is None else found
             case "set":
                 return set()
             case "frozenset":
-                return frozenset(_keys(node, values))
+                return frozenset(_members(node, values))
             case "deque":
                 return deque(maxlen=node.meta)
             case "slice":
                 return slice(*args)
             case "objects":
-                return np.empty(len(node.values), object).reshape(node.meta).copy()
+                return np.empty(node.meta, with_metadata(object, args[0]) if args else object)
         raise Unbuildable(f"this version cannot build a {kind!r}. Upgrade shardstore.")
+
+    def _stand_in(self, node: Node, origin: Origin) -> Any:
+        record = new_record(origin)
+        if node.values or not is_member(record):
+            return record
+        if id(node) in self._enums:
+            with suppress(ValueError):  # the enum has lost this member
+                return self._enums[id(node)](*origin.args)
+        return Member(origin) if id(node) in self._keys else record
 
     def _fill(self, node: Node, target: Any, values: list[Any]) -> None:
         items = [values[child] for child in node.values]
         if node.kind in _MAPPINGS:
-            for key, item in zip(_keys(node, values), items):
+            for key, item in zip(_members(node, values) if self._keys else _keys(node, values), items):
                 target[key] = item
+        elif node.kind == "object" and id(node) in self._enums and not items:
+            pass
         elif node.kind == "object":
             attributes = dict(zip(_keys(node, values), items))
             standing_in = self.classes(node.meta[0]) is None
@@ -149,7 +168,7 @@ class Blueprint:
             else:
                 restore(target, origin, attributes)
         elif node.kind == "set":
-            target.update(_keys(node, values))
+            target.update(_members(node, values))
         elif node.kind == "objects":
             cells = target.reshape(-1)
             for position, item in enumerate(items):
@@ -160,6 +179,38 @@ class Blueprint:
 
 def _keys(node: Node, values: list[Any]) -> list[Any]:
     return [key if isinstance(key, str) else values[key] for key in node.keys]
+
+
+def _members(node: Node, values: list[Any]) -> list[Any]:
+    """Return keys that stay apart, even where an enum's member is beside its own value."""
+    keys = _keys(node, values)
+    if len(set(keys)) == len(keys):
+        return keys
+    return [new_record(key.__origin__) if type(key) is Member else key for key in keys]
+
+
+def _inner_enums(nodes: Nodes, classes: Classes) -> dict[int, Any]:
+    """Return the enum of each member within an object of a given class, by its node's id.
+
+    That class's code compares them with its own, and would take a stand-in for another member without a word.
+    """
+
+    def is_given(node: Node) -> bool:
+        if node.kind == "foreign":
+            return classes(json.loads(node.meta[1]).get("class", "")) is not None
+        return node.kind == "object" and classes(node.meta[0]) is not None
+
+    queue = [number for number, node in enumerate(nodes) if is_given(node)]
+    seen, enums = set(queue), {}
+    for number in queue:
+        node = nodes[number]
+        queue += set(node.children()) - seen
+        seen.update(node.children())
+        if node.kind in ("object", "code"):
+            found = imported_enum(node.meta[0] if node.kind == "object" else node.meta.rpartition(".")[0])
+            if found is not None:
+                enums[id(node)] = found
+    return enums
 
 
 def _origin(node: Node, args: list[Any]) -> Origin:

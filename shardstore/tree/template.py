@@ -1,6 +1,7 @@
 """Which parts of a tree `split="rows"` divides, and which go with every row."""
 
 import copy
+from array import array as PackedArray
 from collections import deque
 from collections.abc import Callable
 from pathlib import PurePath
@@ -12,14 +13,19 @@ from .. import adapters
 from ..adapters.torch import unwrapped
 from ..errors import SourceError
 from ..record import Record, new_record
-from ..values import Foreign
+from ..sizes import MIB
+from ..values import Foreign, Undivided
+from .datasets import as_dataset
 from .flatten import flatten
 from .nodes import Path, key_label, path_text
-from .objects import MAPPINGS, lighten
+from .objects import MAPPINGS, is_member, lighten
 
 _MAX_PARTS = 100_000
 _MAX_DEPTH = 64
 _MAX_RANGE = 10**8
+_MAX_COPIES = 256 * MIB
+# The sequences in these objects are no columns.
+_WITHOUT_ROWS = ("functools.partial", "numpy.random.", "random.Random", "time.struct_time")
 
 
 class _Slot(NamedTuple):
@@ -36,7 +42,11 @@ class RowTemplate:
         self._paths: list[Path] = []
         self._parts = 0
         self._indexes: list[tuple[Path, Foreign]] = []  # frames and series whose index is not the default
+        self._undivided: dict[Path, Any] | None = {}
         self._tree = self._find(tree, ())
+        if self._undivided and not self.columns:  # np.savez(file, data={...}) has its rows nowhere else
+            self._undivided = None
+            self._tree = self._find(tree, ())
         lengths = [len(unwrapped(column)) for column in self.columns]
         if not lengths:
             raise SourceError('split="rows" found no array, list or DataFrame to take rows from. Try another split.')
@@ -47,6 +57,8 @@ class RowTemplate:
             raise SourceError(f'split="rows" needs one length, but {", ".join(listed)}. Use fields= to leave some out.')
         self.count = lengths[0]
         _refuse_lost_index(self._indexes)
+        for path, content in (self._undivided or {}).items():
+            _refuse_hidden_column(path, content, self.count)
         if self._paths == [()]:
             _refuse_list_of_columns(self.columns[0])
 
@@ -56,12 +68,27 @@ class RowTemplate:
             raise SourceError(
                 f'split="rows" cannot divide {path_text(path[:4])}: it is a cycle, or has too many parts.'
             )
-        value = lighten(value)
+        if type(value) is Undivided and self._undivided is not None:
+            self._undivided[path] = value.content
+            return value
+        if (dataset := as_dataset(value)) is not None:
+            if dataset.computed and path:
+                raise SourceError(
+                    f'split="rows" cannot divide {path_text(path)}, a dataset, beside other values. '
+                    "Pick it out with transform= (--transform)."
+                )
+            return self._find(dataset.take(np.arange(dataset.size)) if dataset.size else [], path)
+        value = value.tolist() if type(value) is PackedArray else lighten(value)
         if isinstance(value, Foreign):
             columns = adapters.columns(value)
             if columns is None:
                 raise SourceError(
                     f'split="rows" cannot divide {path_text(path)}, a {value.kind}. Use split="items" or fields=.'
+                )
+            if value.kind == "pandas.series" and value.parts.get("__attrs__"):
+                raise SourceError(
+                    f'split="rows" would lose the attrs of the Series {path_text(path)}. In transform= (--transform), '
+                    "keep them with to_frame(), or drop them with to_numpy()."
                 )
             if "__index__" in value.parts:
                 self._indexes.append((path, value))
@@ -69,6 +96,8 @@ class RowTemplate:
         if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
             value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
         if isinstance(value, Record):
+            if is_member(value) or value.__origin__.name.startswith(_WITHOUT_ROWS):
+                return Undivided(value)
             value = _without_list_class(value, path)
         array = unwrapped(value)
         if type(value) is list or (isinstance(array, np.ndarray) and array.ndim):
@@ -97,10 +126,19 @@ def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
         return tuple(change(str(position), child) for position, child in enumerate(value))
     if isinstance(value, Record):
         origin = copy.copy(value.__origin__)
-        origin.args, origin.kwargs = _map_children(origin.args, change), _map_children(origin.kwargs, change)
+        if origin.how == "tuple":  # a namedtuple's fields, as protocols 0 and 1 give them
+            origin.args = (_map_children(origin.args[0], change),)
+        else:
+            origin.args = _map_children(origin.args, change)
+        origin.kwargs = _map_children(origin.kwargs, change)
         origin.items = change("items", origin.items) if isinstance(origin.items, dict) else origin.items
         record = new_record(origin)
-        origin.state = record if origin.state is value else change("state", origin.state)  # after self.__dict__ = self
+        if origin.state is value:  # after self.__dict__ = self
+            origin.state = record
+        elif type(origin.state) in (list, tuple):  # its fields by position, as a dataclass with slots gives them
+            origin.state = type(origin.state)(_map_children(tuple(origin.state), change))
+        else:
+            origin.state = change("state", origin.state)
         vars(record).update(_map_children(vars(value), change))
         return record
     return value
@@ -119,6 +157,8 @@ def _listed(values: Any) -> list[Any]:
 def _without_list_class(record: Record, path: Path) -> Any:
     """Return the items of a list subclass, which are a column, and any other Record as it is."""
     origin = record.__origin__
+    if origin.name == "array.array":
+        return PackedArray(*origin.args).tolist()
     if not isinstance(origin.items, list):
         return record
     if not vars(record) and origin.state is None:
@@ -129,6 +169,16 @@ def _without_list_class(record: Record, path: Path) -> Any:
             "row could keep. Make it a plain list with transform=, or leave it out with fields=."
         )
     return record
+
+
+def _refuse_hidden_column(path: Path, content: Any, count: int) -> None:
+    """A large value that has just as many rows was surely meant to be divided, and each row would get all of it."""
+    flat = flatten(content)
+    if count * flat.nbytes > _MAX_COPIES and any(leaf.shape[:1] == (count,) for leaf in flat.leaves):
+        raise SourceError(
+            f'split="rows" would give all of {path_text(path)} to each row, since it was saved as an array without '
+            "axes. To divide it too, pass transform=dict (--transform builtins:dict). Or use fields= (--fields)."
+        )
 
 
 def _refuse_lost_index(indexed: list[tuple[Path, Foreign]]) -> None:

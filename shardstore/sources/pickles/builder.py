@@ -186,8 +186,16 @@ class Builder(ABC):
         items = dict(zip(self.keys(flat[::2]), flat[1::2]))
         for key, value in items.items():
             mapping[key] = value
-        if type(target) is dict and len(items) != len(flat) // 2:
-            raise damaged("a dict has a key twice, as happens where one Pickler was reused for several dumps")
+        if len(items) != len(flat) // 2 and type(target) is not Record:  # a multidict does give a key twice
+            raise reused_pickler("a dict in it has a key twice")
+        return target
+
+    def add_members(self, target: set[Any], members: list[Any]) -> set[Any]:
+        """Add to a set, and return it."""
+        expected = len(target) + len(members)
+        target.update(self.keys(members))
+        if len(target) != expected:
+            raise reused_pickler("a set in it has a member twice")
         return target
 
     def extend(self, target: Any, items: list[Any]) -> None:
@@ -250,8 +258,19 @@ class DryBuilder(Builder):
     def set_items(self, target: Any, flat: list[Any]) -> Any:
         return None
 
+    def add_members(self, target: set[Any], members: list[Any]) -> set[Any]:
+        return target
+
     def extend(self, target: Any, items: list[Any]) -> None:
         pass
+
+
+def reused_pickler(sign: str) -> SourceError:
+    """Return the error for what a pickle does when it takes its own values for those of an earlier one."""
+    return SourceError(
+        f"{sign}. Either it is damaged, or one Pickler was reused for several dumps, which is not supported: load "
+        "those with one Unpickler, and save each with pickle.dump."
+    )
 
 
 def _name_of(value: Any) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from ...errors import SourceError
 from ..failures import cut_short, damaged, exactly
 from ..stream import Reader
-from .builder import Builder, DryBuilder
+from .builder import Builder, DryBuilder, reused_pickler
 from .standins import Load
 
 _LOOKAHEAD = 272  # an instruction with a one-byte length fits
@@ -222,7 +222,7 @@ class Unpickler(Builder):
             case "2":  # DUP
                 stack.append(stack[-1])
             case "\x90":  # ADDITEMS
-                exactly(marks[-1][-1], set).update(self.keys(stack))
+                self.add_members(exactly(marks[-1][-1], set), stack)
                 return marks.pop()
             case "l" | "d" | "\x91" | "i" | "o":
                 marks[-1].append(self._gather(op, stack))
@@ -238,7 +238,7 @@ class Unpickler(Builder):
         if op == "d":  # DICT
             return self.set_items({}, items)
         if op == "\x91":  # FROZENSET
-            return frozenset(self.keys(items))
+            return frozenset(self.add_members(set(), items))
         cls = self._global() if op == "i" else items.pop(0)  # INST, OBJ: Python 2's old-style classes
         return self.call(cls, tuple(items)) if items else self.new(cls, ())
 
@@ -289,7 +289,4 @@ class _Scanner(DryBuilder, Unpickler):
 
 
 def _unknown_reference() -> SourceError:
-    return SourceError(
-        "a pickle in it refers to a value outside itself. Either it is damaged, or one Pickler was reused for several "
-        "dumps, which is not supported: load those with one Unpickler, and save each with pickle.dump."
-    )
+    return reused_pickler("a pickle in it refers to a value outside itself")

@@ -59,7 +59,13 @@ def _finish_dtype(load: Load, pending: Internal, state: Any) -> np.dtype[Any]:
             dtype = np.dtype(
                 f"{dtype.str}[{exactly(multiple, int)}{as_bytes(unit)[:8].decode()}]".replace("[1generic]", "")
             )
-    return dtype
+    metadata = rest[1] if len(rest) > 1 else None
+    if type(metadata) is tuple:  # a date's has its unit beside it
+        metadata = metadata[0]
+    if metadata is None or not exactly(metadata, dict):
+        return dtype
+    load.spend_on(metadata)
+    return np.dtype(dtype, metadata=metadata)
 
 
 def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
@@ -102,12 +108,14 @@ def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple
         raise damaged("an array's shape does not match the number of its items")
     load.spend(len(items) * max(MENTION, dtype.itemsize))
     if dtype.kind == "O":
-        return objects(items).reshape(shape)
+        return objects(items).reshape(shape).view(dtype) if dtype.metadata else objects(items).reshape(shape)
     load.spend_on(items)
     if dtype.kind == "T":
         if not {str, float, type(None)}.issuperset(map(type, items)):
             raise damaged("an array of strings holds something else")
         return forms.take_apart(np.array(items, dtype).reshape(shape))
+    if dtype.metadata:  # which cannot be stored, and a transform needs the array in order to leave it out
+        raise needs_code("numpy.ndarray.__setstate__ for fields of objects with metadata")
     if dtype.names is None:
         raise damaged("an array of subarrays has no fields")
     array = np.zeros(len(items), dtype)
