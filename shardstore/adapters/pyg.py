@@ -1,5 +1,6 @@
 """PyTorch Geometric: Data, HeteroData and their Batches."""
 
+import json
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -12,6 +13,7 @@ from ..errors import SourceError
 from ..extras import require
 from ..values import Array, FindClass, Foreign, TensorData
 from . import Path
+from .pyg_subclass import GUARDED, UnknownClass, settle_axes
 
 DATA = "torch_geometric.data.data.Data"
 HETERO_DATA = "torch_geometric.data.hetero_data.HeteroData"
@@ -30,7 +32,7 @@ _BOOKKEEPING = {
     "_inc_dict": "__offsets__",
     "_num_nodes": "__nodes__",
 }
-_RESERVED = {*_BOOKKEEPING.values(), "__private__", "__dict__"}
+RESERVED = {*_BOOKKEEPING.values(), "__private__", "__dict__"}
 _STORAGE_INTERNALS = {"_mapping", "_parent", "_key"}
 _GRAPH_INTERNALS = {
     "_store",
@@ -42,8 +44,9 @@ _GRAPH_INTERNALS = {
 }
 
 # The attributes from which PyG infers counts, before it tries any with "node" or "edge" in the name.
+NODE_ATTRIBUTES = {"x", "feat", "pos", "batch", "node_type", "n_id", "tf"}
 _COUNTED = {
-    "nodes": {"x", "feat", "pos", "batch", "node_type", "n_id", "tf"},
+    "nodes": NODE_ATTRIBUTES,
     "edges": {"edge_index", "edge_weight", "edge_attr", "edge_type", "e_id"},
 }
 _COUNT_HINTS = {*_COUNTED["nodes"], *_COUNTED["edges"], "adj", "adj_t"}
@@ -74,9 +77,9 @@ def _hides_counts(attributes: State) -> bool:
 
 def _storage_parts(storage: State, meta: dict[str, Any]) -> dict[Any, Any]:
     parts = dict(storage["_mapping"])
-    if not _RESERVED.isdisjoint(parts):
+    if not RESERVED.isdisjoint(parts):
         raise SourceError(
-            f"a graph has an attribute named as one of {sorted(_RESERVED)}, which are reserved. Rename it."
+            f"a graph has an attribute named as one of {sorted(RESERVED)}, which are reserved. Rename it."
         )
     if _hides_counts(parts):
         meta["irregular"] = True
@@ -90,6 +93,11 @@ def _storage_parts(storage: State, meta: dict[str, Any]) -> dict[Any, Any]:
 def graph_form(name: str, state: State, batch: bool = False, attributes_of: Callable[[Any], State] = vars) -> Foreign:
     """Return the light form of a graph of this class, or of a Batch of those. `attributes_of` opens its storages."""
     meta: dict[str, Any] = {} if name in (DATA, HETERO_DATA) else {"class": name}
+    guard: Any = state.get("__inc__")
+    if type(getattr(guard, "stored_meta", None)) is str:  # it was read from a store without its class
+        stored = json.loads(guard.stored_meta)
+        meta = {key: stored[key] for key in ("class", "axes") if key in stored}
+        state = {key: value for key, value in state.items() if key not in GUARDED}
     if "_store" in state:
         kind, parts = "pyg.data", _storage_parts(attributes_of(state["_store"]), meta)
     else:
@@ -101,12 +109,18 @@ def graph_form(name: str, state: State, batch: bool = False, attributes_of: Call
         meta |= {"nodes": list(nodes), "edges": [list(key) for key in edges]}
         stores = {key: _storage_parts(attributes_of(storage), meta) for key, storage in (nodes | edges).items()}
         shared = _storage_parts(attributes_of(state["_global_store"]), {})
-        if not (stores.keys().isdisjoint(shared) and _RESERVED.isdisjoint(stores)):
+        if not (stores.keys().isdisjoint(shared) and RESERVED.isdisjoint(stores)):
             raise SourceError("a graph has a node type and an attribute of the same name. Rename one of them.")
         kind, parts = "pyg.hetero", stores | shared
     if not _GRAPH_INTERNALS.issuperset(state):
         parts["__dict__"] = {key: value for key, value in state.items() if key not in _GRAPH_INTERNALS}
     return Foreign("pyg.batch" if batch else kind, parts, meta)
+
+
+def graph_types(graph: Foreign) -> list[Any]:
+    """Return the node and edge types of a PyG graph's light form: its parts that are dicts of attributes."""
+    keys = [*graph.meta.get("nodes", ()), *map(tuple, graph.meta.get("edges", ()))]
+    return [key for key in keys if key in graph.parts] if graph.kind.startswith("pyg.") else []
 
 
 def take_apart(value: Any) -> Any:
@@ -155,7 +169,7 @@ def _storage(cls: Any, graph: Any, parts: dict[Any, Any], key: Any = None) -> An
     state["_mapping"], state["_parent"] = parts, weakref.ref(graph)
     if key is not None:
         state["_key"] = key
-    if not _RESERVED.isdisjoint(parts):
+    if not RESERVED.isdisjoint(parts):
         state.update({name: parts.pop(part) for name, part in _BOOKKEEPING.items() if part in parts})
         state.update(parts.pop("__private__", {}))
     return storage
@@ -181,24 +195,30 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
         return None
     library, meta, parts = _library(), foreign.meta, dict(foreign.parts)
     hetero = "nodes" in meta
-    cls = library.HeteroData if hetero else library.Data
-    if "class" in meta:
-        cls = find_class(meta["class"]) or find_value(meta["class"]) or cls
+    given = "class" in meta and (find_class(meta["class"]) or find_value(meta["class"]))
+    cls = given or (library.HeteroData if hetero else library.Data)
+    if not issubclass(cls, library.BaseData) or issubclass(cls, library.HeteroData) != hetero:
+        raise ValueError(f"classes= gives it {cls.__name__}, and it is a {'HeteroData' if hetero else 'Data'}")
     if foreign.kind == "pyg.batch":
         cls = _batch_class(cls)
     graph = object.__new__(cls)
     state, storage = vars(graph), library.storage
     state.update(library.hetero_constants if hetero else library.data_constants)
     state.update(parts.pop("__dict__", ()))
-    if not hetero:
+    if hetero:
+        for name, keys, kind in (
+            ("_node_store_dict", meta["nodes"], storage.NodeStorage),
+            ("_edge_store_dict", map(tuple, meta["edges"]), storage.EdgeStorage),
+        ):
+            state[name] = {key: _storage(kind, graph, dict(parts.pop(key)), key) for key in keys if key in parts}
+        state["_global_store"] = _storage(storage.BaseStorage, graph, parts)
+    else:
         state["_store"] = _storage(storage.GlobalStorage, graph, parts)
-        return graph
-    for name, keys, kind in (
-        ("_node_store_dict", meta["nodes"], storage.NodeStorage),
-        ("_edge_store_dict", map(tuple, meta["edges"]), storage.EdgeStorage),
-    ):
-        state[name] = {key: _storage(kind, graph, dict(parts.pop(key)), key) for key in keys if key in parts}
-    state["_global_store"] = _storage(storage.BaseStorage, graph, parts)
+    if given:
+        settle_axes(graph, meta["class"], meta.get("axes", ()))
+    elif "class" in meta:
+        guard = UnknownClass(json.dumps(meta))
+        state.update(dict.fromkeys(GUARDED if foreign.kind == "pyg.batch" else GUARDED[:1], guard))
     return graph
 
 
@@ -218,7 +238,7 @@ def measure(
         stores = [(key if what == "nodes" else f"({', '.join(key)})",) for key in meta[what]]
     total = np.zeros(len(next(iter(shapes.values()))), np.int64)
     for store in stores:
-        names = [path[-1] for path in shapes if path[:-1] == store and path[-1] not in _RESERVED]
+        names = [path[-1] for path in shapes if path[:-1] == store and path[-1] not in RESERVED]
         if f"num_{what}" in names:
             if shapes[*store, f"num_{what}"].shape[1]:
                 return None

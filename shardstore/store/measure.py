@@ -64,7 +64,7 @@ class _Outline:
 
     def load(self, wanted: Callable[[ColumnSpec], bool]) -> Table:
         def choose(layout: Layout) -> tuple[list[int], list[int]]:
-            needed = layout.needed(self.view.assembler.fields)
+            needed = self.view.assembler.needed(layout)
             values = [number for number in needed if wanted(layout.columns[number])]
             return values, [number for number in needed if number not in values]
 

@@ -3,18 +3,22 @@
 import math
 import operator
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..errors import printable
 from ..files import PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
 from ..permute import derive_key, permutation
 from ..sizes import parse_size, whole_number
 from ..tree.assemble import Assembler
-from ..tree.nodes import key_label
-from ..tree.objects import Classes
+from ..tree.fields import is_position, lacking, names_of
+from ..tree.nodes import graph_library, key_label
+from ..tree.objects import Classes, lighten
+from ..tree.outline import fields_are_in_values, outline
 from ..tree.schema import Field
 from .catalog import Catalog, damage_report
 from .manifest import read_manifest
@@ -34,7 +38,7 @@ class Store:
         return len(self._view)
 
     def __repr__(self) -> str:
-        return f"<Store {self._view.catalog.name}: {len(self):,} samples>"
+        return printable(f"<Store {self._view.catalog.name}: {len(self):,} samples>")
 
     def __getitem__(self, index: int | slice) -> Any:
         """Return a sample as it went in. A slice gives a subset."""
@@ -121,10 +125,29 @@ def field_names(fields: Iterable[Any] | str | None) -> list[str] | None:
         return None
     if not isinstance(fields, Iterable):
         raise TypeError(f"fields must be a list, such as [{fields!r}]")
-    names = [fields] if isinstance(fields, str) else [key_label(name) for name in fields]
+    names = [key_label(fields)] if isinstance(fields, str | bytes) else [key_label(name) for name in fields]
+    if isinstance(fields, set | frozenset):  # it has no order of its own, and ranks must agree on one
+        names.sort(key=lambda name: (int(name) if is_position(name) else 0, name))
     if not names:
         raise ValueError("fields must name at least one field, or be None for all of them")
-    return names
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and is_position(name)]:
+        raise ValueError(f"fields names the position {repeated[0]} twice. Name it once, and copy it in a transform.")
+    return list(dict.fromkeys(names))
+
+
+def _check_fields(catalog: Catalog, names: list[str]) -> None:
+    keys = catalog.schema.keys
+    if keys is None or not len(catalog) or not (unknown := [name for name in names if name not in keys]):
+        return
+    # The manifest lists the top level alone. A sample shows the rest: the attributes of a graph's types, say.
+    whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
+    table, row = whole.load_range(0, 1).locate(0)
+    nodes = whole.assembler.recipe(table, row).nodes
+    first = lighten(whole.assembler.sample(table, row)) if fields_are_in_values(nodes) else outline(nodes)
+    inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if graph_library(nodes[0]) else ()
+    if unknown := [name for name in lacking(first, unknown) if name not in inner]:
+        known = list(dict.fromkeys([*keys, *names_of(first)]))[:50]
+        raise ValueError(printable(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {known}."))
 
 
 def _store_paths(url: Any) -> Sequence[PathLike]:
@@ -157,7 +180,7 @@ def open(
 
     Args:
         url: A store's folder or URL, or a list of them.
-        fields: The top-level fields to keep. No others are read.
+        fields: The top-level fields to keep, in this order. No others are read.
         classes: Restored as pickle would, without `__init__`: a list, or a mapping from stored name to class.
             Objects of any other class come back as a `Record`.
         cache_dir: Keep what is read of the shards in this folder, compressed, for every process of this node.
@@ -175,8 +198,7 @@ def open(
         cache = Cache(cache_dir, limit)
         stores = [(with_cache(folder, cache), manifest) for folder, manifest in stores]
     catalog = Catalog(stores)
-    keys = catalog.schema.keys
-    if names and keys is not None and len(catalog) and (unknown := [name for name in names if name not in keys]):
-        raise ValueError(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {list(keys[:50])}.")
-    assembler = Assembler(None if names is None else frozenset(names), known_classes, catalog.name)
+    if names:
+        _check_fields(catalog, names)
+    assembler = Assembler(names, known_classes, catalog.name)
     return Store(View(catalog, range(len(catalog)), assembler))

@@ -64,7 +64,7 @@ class View:
         return self if self.ascending else replace(self, selection=np.sort(self.selection))
 
     def _chosen_fields(self, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
-        return layout.needed(self.assembler.fields), ()
+        return self.assembler.needed(layout), ()
 
     def load(self, starts: Array, stops: Array, space: Workspace = PLAIN) -> Samples:
         """Return the samples of these runs, in order, in memory that nothing else refers to."""

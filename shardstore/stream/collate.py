@@ -39,7 +39,8 @@ class Collator:
             plan = self._plans.get(recipes, lambda: (_Plan(recipes, self._assembler.classes), weight))
             if type(samples) is Table and samples.layout.structure is None:
                 self._last = (samples.layout, recipes[0], plan)
-        return plan.make(Members(self._assembler, samples, groups))
+        batch = plan.make(Members(self._assembler, samples, groups))
+        return self._assembler.narrowed(batch) if plan.late else batch
 
 
 def _is_opaque(node: Node, classes: Classes) -> bool:
@@ -55,6 +56,10 @@ def _is_opaque(node: Node, classes: Classes) -> bool:
     # A state means what the class says. That of a frozen dataclass with slots is just the list of its fields.
     fields = getattr(getattr(cls, "__setstate__", None), "__module__", None) == "dataclasses"
     return ("state" in extras and not fields) or (bool(node.args) and not container)
+
+
+def _are_alike_leaves(nodes: list[Node]) -> bool:
+    return all(node.kind == "leaf" and node.meta.dtype == nodes[0].meta.dtype for node in nodes)
 
 
 def _is_number_list(nodes: Nodes, node: Node) -> bool:
@@ -92,6 +97,8 @@ class _Plan:
             nodes.append(merged)
         self._blueprint = Blueprint(tuple(nodes), classes)
         self._makers = [makers[number] for number in self._blueprint.inputs]
+        # Leaves that were stacked from their columns still have all their fields. Samples that were built do not.
+        self.late = recipes[0].late and _are_alike_leaves([recipe.nodes[0] for recipe in recipes])
         root = nodes[0]
         flat = root.kind == "dict" and list(root.values) == self._blueprint.inputs
         self._names = root.keys if flat and all(isinstance(key, str) for key in root.keys) else None

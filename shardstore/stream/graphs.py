@@ -1,18 +1,19 @@
 """Graphs to one batched graph: straight from the columns where the library's stock rules apply, else by the library."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from ..adapters.dgl import import_dgl
 from ..adapters.pyg import find_value
+from ..adapters.pyg_subclass import ask_for_class
 from ..extras import require
 from ..tree.nodes import Nodes, Path, graph_library
 from ..tree.objects import Classes
 from .dgl_columns import DglColumns
 from .members import Members, Numbers, Unusual
 from .pyg_columns import PygColumns
+from .pyg_gaps import fill_gaps
 from .stacking import ragged
 
 
@@ -25,13 +26,10 @@ class GraphBatcher:
         self._dgl = graph_library(graph) == "dgl"
         self._columns: PygColumns | DglColumns | None = None
         self._untried = True
-        name = json.loads(graph.meta[1]).get("class")
-        if name and not self._dgl and not (classes(name) or find_value(name)):
-            warnings.warn(
-                f"graphs of the class {name} are batched by PyG's stock rules, which is wrong if the class has its own "
-                "__inc__ or __cat_dim__. Pass it: shardstore.open(url, classes=[...]).",
-                stacklevel=1,
-            )
+        for nodes, number in zip(structures, numbers):
+            meta = json.loads(nodes[number].meta[1])
+            if not self._dgl and "class" in meta and not (classes(meta["class"]) or find_value(meta["class"])):
+                raise ask_for_class(meta)
 
     def __call__(self, members: Members) -> Any:
         try:
@@ -54,6 +52,7 @@ class GraphBatcher:
             batch = import_dgl().batch
         else:
             batch = require("torch_geometric.data", "pyg", "A batch of PyG graphs").Batch.from_data_list
+            graphs = fill_gaps(graphs, self._path)
         try:
             return batch(graphs)
         except MemoryError:

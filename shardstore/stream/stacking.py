@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..adapters.torch import to_tensor
+from ..errors import printable
 from ..tree.column import Column
 from ..tree.leaves import LeafType, carrier, decode, is_numeric
 from ..tree.nodes import Path, path_text
@@ -22,8 +23,9 @@ Maker = Callable[[Members], Any]
 def ragged(path: Path, cause: str) -> ValueError:
     """Return the error for samples that do not fit together."""
     return ValueError(
-        f"{path_text(path)} cannot be stacked into a batch: {cause}. Pass collate= to batch such samples your own "
-        "way, leave the field out with open(fields=), or use batch_size=None for samples that are batches already."
+        f"{printable(path_text(path))} cannot be stacked into a batch: {printable(cause)}. Pass collate= to batch "
+        "such samples your own way, leave the field out with open(fields=), or use batch_size=None for samples that "
+        "are batches already."
     )
 
 

@@ -1,25 +1,28 @@
 """A row of a table to a sample."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from itertools import compress
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..errors import ShardstoreError
+from ..errors import ShardstoreError, SourceError, printable
 from ..lru import Lru
 from ..sizes import MIB
-from ..values import Array
+from ..values import Array, Foreign
 from .column import Column
+from .fields import Fields, keep, may_need
 from .flatten import Flat
-from .layout import POOLED, Form
+from .layout import POOLED, Form, Layout
 from .leaves import Leaf, LeafType, as_array, carrier, decode
-from .nodes import Nodes, select_fields
-from .objects import Classes
+from .nodes import Nodes
+from .objects import Classes, lighten
+from .outline import fields_are_in_values, select_fields
 from .pool import unpack_leaves
-from .rebuild import Blueprint, Unbuildable
+from .rebuild import Blueprint, Unbuildable, materialize
 from .rows import Slab
 from .table import Samples, Table
 
@@ -29,6 +32,10 @@ R = TypeVar("R")
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
 
+class _OtherFields(ValueError):
+    """The chosen fields do not fit a sample."""
+
+
 def _explained(function: Callable[P, R]) -> Callable[P, R]:
     """Checksums do not prove that a store makes sense, nor that the user's classes fit it."""
 
@@ -36,10 +43,14 @@ def _explained(function: Callable[P, R]) -> Callable[P, R]:
     def run(*arguments: P.args, **options: P.kwargs) -> R:
         try:
             return function(*arguments, **options)
-        except (Unbuildable, *_MISFITS) as error:
+        except _OtherFields:
+            raise
+        except (Unbuildable, SourceError, *_MISFITS) as error:
             store = next(one.store for one in arguments if isinstance(one, Assembler | Recipe))
             if isinstance(error, Unbuildable):
                 raise error.named(store) from error.__cause__
+            if isinstance(error, SourceError):
+                raise _OtherFields(printable(f"{store}: {error}")) from None
             raise ShardstoreError(
                 f"{store}: a stored sample cannot be rebuilt ({error!r:.200}). Check that classes= and the "
                 "installed libraries fit what was stored. If they do, the store was not written by shardstore."
@@ -55,15 +66,16 @@ class Recipe:
     nodes: Nodes  # with the chosen fields only
     columns: dict[int, int]
     blueprint: Blueprint
-    pooled: dict[int, LeafType]
+    pooled: dict[int, LeafType]  # all that the pool holds, in order. A leaf that was left out has a negative number.
     foreign: frozenset[int]  # nodes inside graphs, frames and the like, whose arrays never become tensors
     store: str  # for messages
+    late: bool  # the fields are chosen once the sample or the batch is built
 
 
 class Assembler:
     """Builds samples, with the fields and classes that a store was opened with."""
 
-    def __init__(self, fields: frozenset[str] | None, classes: Classes, store: str) -> None:
+    def __init__(self, fields: Fields | None, classes: Classes, store: str) -> None:
         self.fields, self.classes, self.store = fields, classes, store
         self._recipes = Lru(8 * MIB)
 
@@ -71,19 +83,48 @@ class Assembler:
         """Return the recipe for one sample."""
         structure = table.layout.structure
         text = table.layout.form or "" if structure is None else table.columns[structure].value(row)[1].tobytes()
+        return self._recipe(text)
+
+    def _recipe(self, text: str | bytes) -> Recipe:
         return self._recipes.get(text, lambda: (self._compile(text), 20 * len(text)))
+
+    def needed(self, layout: Layout) -> Sequence[int]:
+        """Return the columns to read."""
+        if self.fields is None or (layout.linked and layout.form is None):
+            return range(len(layout.columns))
+        if layout.form is None:
+            paths = [spec.path for spec in layout.columns]
+            return list(compress(range(len(paths)), may_need(paths, self.fields)))
+        used = {*self._recipe(layout.form).columns.values(), layout.pool}
+        return [number for number in range(len(layout.columns)) if number in used]
 
     @_explained
     def _compile(self, text: str | bytes) -> Recipe:
         form = Form.parse(text)
-        nodes = form.nodes if self.fields is None else select_fields(form.nodes, self.fields)
-        pooled = {number: form.nodes[number].meta for number, column in form.columns.items() if column == POOLED}
+        late = self.fields is not None and fields_are_in_values(form.nodes)
+        nodes, stored = form.nodes, {number: number for number in form.columns}
+        if self.fields is not None and not late:
+            nodes, stored = select_fields(nodes, self.fields)
+        columns, numbers = (
+            {new: form.columns[old] for new, old in stored.items()},
+            {old: new for new, old in stored.items()},
+        )
+        pooled = {
+            numbers.get(old, ~old): form.nodes[old].meta for old, column in form.columns.items() if column == POOLED
+        }
         foreign = [child for node in nodes if node.kind == "foreign" for child in node.children()]
         inside = set(foreign)
         for number in foreign:
             foreign += set(nodes[number].children()) - inside
             inside.update(nodes[number].children())
-        return Recipe(nodes, form.columns, Blueprint(nodes, self.classes), pooled, frozenset(inside), self.store)
+        return Recipe(nodes, columns, Blueprint(nodes, self.classes), pooled, frozenset(inside), self.store, late)
+
+    @_explained
+    def narrowed(self, value: Any) -> Any:
+        """Return the chosen fields of what a `late` recipe built: a sample, or a batch of leaves."""
+        light = lighten(value)
+        kept = keep(light, self.fields or ())
+        return value if kept is light else materialize(kept, self.classes) if type(kept) is Foreign else kept
 
     @_explained
     def arrays(self, table: Table, row: int, recipe: Recipe, copy: bool = False) -> dict[int, Array]:
@@ -108,7 +149,10 @@ class Assembler:
             decode(recipe.nodes[number].meta, array, tensors and number not in recipe.foreign)
             for number, array in self.arrays(table, row, recipe, copy).items()
         ]
-        return recipe.blueprint.build(leaves)
+        values = recipe.blueprint.build(leaves)
+        if recipe.late:
+            values[0] = self.narrowed(values[0])
+        return values
 
     def sample(self, samples: Samples, row: int, *, tensors: bool = False, copy: bool = False) -> Any:
         """Return one sample."""

@@ -13,7 +13,7 @@ from .column import Column
 from .flatten import Flat
 from .layout import POOL, POOLED, STRUCTURE, ColumnSpec, Form, Layout, leaf_numbers
 from .leaves import LeafType
-from .nodes import Nodes, Path, find_paths, top_level_fields
+from .nodes import Nodes, Path, class_names, find_paths, top_level_fields
 from .pool import pack_leaf
 from .rows import Slab
 from .schema import Schema, Tally
@@ -139,8 +139,8 @@ class TableBuilder:
         schema = Schema.of(
             (_tally(pile.spec, column) for pile, column in values.items()),
             (key for nodes in self._forms for key in top_level_fields(nodes)),
-            (node.meta[0] for nodes in self._forms for node in nodes if node.kind == "object"),
-            sum(_largest(columns[number]) for number in layout.needed(frozenset())),
+            (name for nodes in self._forms for name in class_names(nodes)),
+            sum(_largest(column) for spec, column in zip(specs, columns) if linked or _is_common(spec)),
         )
         return Table(layout, self.count, dict(enumerate(columns))), schema, max(map(len, self._forms))
 
@@ -186,6 +186,11 @@ class TableBuilder:
 def _is_linked(nodes: Nodes) -> bool:
     children = [child for node in nodes for child in node.children()]
     return len(set(children)) < len(children) or not set(leaf_numbers(nodes)) <= find_paths(nodes).keys()
+
+
+def _is_common(spec: ColumnSpec) -> bool:
+    """Whether a column is read whatever `fields=` is."""
+    return not spec.path or spec.path[0].startswith("__")
 
 
 def _largest(column: Column) -> int:

@@ -64,14 +64,6 @@ class Layout:
     def pool(self) -> int | None:
         return self.columns.index(POOL) if POOL in self.columns else None
 
-    def needed(self, fields: frozenset[str] | None) -> list[int]:
-        """Return the columns to read for these top-level fields, and the bookkeeping of graphs and frames."""
-        return [
-            number
-            for number, spec in enumerate(self.columns)
-            if fields is None or self.linked or not spec.path or spec.path[0] in fields or spec.path[0].startswith("__")
-        ]
-
     def to_json(self) -> dict[str, Any]:
         columns = [{"role": spec.role, "path": spec.path, **spec.type._asdict()} for spec in self.columns]
         return {"columns": columns, "form": self.form, "linked": self.linked}

@@ -3,7 +3,6 @@
 import json
 import reprlib
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,30 +134,13 @@ def top_level_fields(nodes: Nodes) -> list[str]:
     return [name for name in found if nodes[0].kind != "foreign" or adapters.is_field(nodes[0].meta[0], name)]
 
 
-def select_fields(nodes: Nodes, fields: frozenset[str]) -> Nodes:
-    """Return a structure whose root has only these fields."""
-    table = list(nodes)
-    table[0] = _prune(nodes, nodes[0], fields)
-    for label, child in branches(nodes, nodes[0]):
-        if label is None and child:  # the items of a dict subclass, say
-            table[child] = _prune(nodes, nodes[child], fields)
-    return tuple(table)
-
-
-def _prune(nodes: Nodes, node: Node, fields: frozenset[str]) -> Node:
-    if node.kind == "objects":
-        return node._replace(kind="list", meta=None, values=_prune(nodes, node._replace(kind="list"), fields).values)
-    kept = [label is None or label in fields for label, _ in branches(nodes, node)]
-    if node.kind == "foreign":  # it cannot be built without its other parts
-        kept = [keep or not adapters.is_field(node.meta[0], key) for keep, key in zip(kept, node.keys)]
-    values = kept[len(kept) - len(node.values) :]
-    args = [True] if node.kind == "defaultdict" else kept[: len(node.args)]
-    meta = node.meta
-    if node.kind == "object":
-        keywords = args[len(args) - len(meta[3]) :]
-        meta = (*meta[:2], tuple(compress(meta[2], args)), tuple(compress(meta[3], keywords)), *meta[4:])
-    keys = tuple(compress(node.keys, values)) if node.values else node.keys
-    return Node(node.kind, meta, tuple(compress(node.args, args)), keys, tuple(compress(node.values, values)))
+def class_names(nodes: Nodes) -> Iterator[str]:
+    """Yield the stored names of the classes of a structure's objects, and of its subclasses of a library's classes."""
+    for node in nodes:
+        if node.kind == "object":
+            yield node.meta[0]
+        elif node.kind == "foreign" and "." in (name := json.loads(node.meta[1]).get("class", "")):
+            yield name
 
 
 def nodes_to_json(nodes: Nodes) -> list[Any]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from .dtypes import parse_dtype
+from .fields import ATTRIBUTES, Fields, is_position, may_need
 from .leaves import LeafType
 from .nodes import Path, path_text
 
@@ -98,15 +100,33 @@ class Schema:
             self.complete and other.complete,
         )
 
-    def selected(self, fields: frozenset[str] | None) -> list[Tally]:
-        return [tally for tally in self.tallies if fields is None or not tally.path or tally.path[0] in fields]
+    def selected(self, fields: Fields | None) -> list[Tally]:
+        """Return the tallies of all that may have to be read for these fields."""
+        paths = [tally.path for tally in self.tallies]
+        return list(self.tallies if fields is None else compress(self.tallies, may_need(paths, fields)))
 
-    def fields(self, fields: frozenset[str] | None = None) -> dict[str, Field]:
+    def fields(self, fields: Fields | None = None) -> dict[str, Field]:
         """Return the fields by dotted path, those of one top-level field together."""
-        order = {key: position for position, key in enumerate(self.keys or ())}
+        keys = self.keys or ()
+        names = [
+            keys[int(name)] if name not in keys and is_position(name) and -len(keys) <= int(name) < len(keys) else name
+            for name in (keys if fields is None else fields)
+        ]
+        if fields is not None:
+            batched = any(tally.path[:1] == ("__slices__",) for tally in self.tallies)
+            names += ["batch", "ptr"] * batched + [ATTRIBUTES]
+        order = {name: position for position, name in enumerate(dict.fromkeys(names))}
+        inner = order.keys() - {*keys, ATTRIBUTES} if self.keys else set()  # the attributes of a graph's types
+
+        def rank(path: Path) -> int | None:
+            if path and path[0] not in order and fields is not None:
+                return order[path[-1]] if path[-1] in inner and not path[0].startswith("__") else None
+            return order.get("".join(path[:1]), 0)
+
         groups: dict[str, list[Field]] = {}
-        for tally in sorted(self.selected(fields), key=lambda tally: order.get("".join(tally.path[:1]), 0)):
-            groups.setdefault(path_text(tally.path), []).append(tally.field())
+        for tally in sorted(self.tallies, key=lambda tally: rank(tally.path) or 0):
+            if rank(tally.path) is not None:
+                groups.setdefault(path_text(tally.path), []).append(tally.field())
         ranked = {name: sorted(group, key=lambda variant: -variant.samples) for name, group in groups.items()}
         return {name: replace(first, variants=tuple(rest)) for name, (first, *rest) in ranked.items()}
 

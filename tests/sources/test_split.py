@@ -84,7 +84,7 @@ def test_processed_files_give_their_graphs(tmp_path, make, count):
     graphs = [make(size + 2) for size in range(count)]
     InMemoryDataset.save(graphs, str(tmp_path / "1.pt"))
     torch.save(InMemoryDataset.collate(graphs), tmp_path / "2.pt")
-    torch.save((*InMemoryDataset.collate(graphs), {"num_node_labels": 2}), tmp_path / "3.pt")
+    torch.save((*InMemoryDataset.collate(graphs), {}), tmp_path / "3.pt")
     for saved in light(tmp_path):
         assert_same(samples(saved), graphs)
 
@@ -134,8 +134,8 @@ def test_items_that_each_hold_the_whole_are_refused():
 @pytest.mark.parametrize(
     ("value", "fields", "split", "expected"),
     [
-        ({"a": 1, 2: 2, b"c": 3}, ["c", "2"], None, {2: 2, b"c": 3}),
-        ((1, 2, 3), ["2", "0"], "rows", (1, 3)),
+        ({"a": 1, 2: 2, b"c": 3}, ["c", "2"], None, {b"c": 3, 2: 2}),
+        ((1, 2, 3), ["2", "0"], "rows", (3, 1)),
         (pd.DataFrame({"a": [1], "b": [2]}, [7]), ["b"], "rows", pd.DataFrame({"b": [2]}, [7])),
         (np.ones(2, [("a", "i1"), ("b", "f8")]), ["b"], None, np.ones(2, [("b", "f8")])),
         (Data(x=torch.ones(1), y=2), ["y"], None, Data(y=2)),
@@ -145,7 +145,7 @@ def test_items_that_each_hold_the_whole_are_refused():
         ({"k": {"a": 1}, "l": {"a": 2}}, ["l"], "items", {"l": {"a": 2}}),
     ],
 )
-def test_fields_are_kept_in_source_order(form, value, fields, split, expected):
+def test_fields_are_kept_in_the_order_asked_for(form, value, fields, split, expected):
     assert_same(materialize(select(form(value), fields, split)), expected)
 
 

@@ -75,7 +75,7 @@ SHARED = [np.arange(3)]
 @pytest.mark.parametrize(
     ("sample", "fields", "expected"),
     [
-        ({"a": 1, "b": {"a": 2}, 3: 4}, [3, "b"], {"b": {"a": 2}, 3: 4}),
+        ({"a": 1, "b": {"a": 2}, 3: 4}, [3, "b"], {3: 4, "b": {"a": 2}}),
         ({"a": SHARED, "b": SHARED}, ["b"], {"b": SHARED}),
         ((np.ones(2), "label"), [1], ("label",)),
         (SimpleNamespace(a=1, b=None), "b", SimpleNamespace(b=None)),

@@ -1,12 +1,13 @@
 """Batches of graphs, against PyG's and DGL's own batching."""
 
-import warnings
+import pickle
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.loader import DataLoader
 
 import shardstore
 from shardstore import ShardDataset
@@ -170,12 +171,75 @@ def test_pyg_graphs_with_chosen_fields(tmp_path):
     check_pyg([(range(len(SIZES)), batch)], [Data(x=graph.x, edge_index=graph.edge_index) for graph in graphs])
 
 
-def test_a_subclass_that_was_not_given_is_not_batched_in_silence(tmp_path):
-    _, store = stored(tmp_path / "s", UNUSUAL["own __inc__"])
-    with pytest.warns(UserWarning, match=r"Pair are batched by PyG's stock rules.*classes="):
-        batches_of(tmp_path / "s")
-    with warnings.catch_warnings(action="error"):
-        batches_of(store)
+def test_a_subclass_that_was_not_given_is_batched_by_nobody(tmp_path):
+    graphs, _ = stored(tmp_path / "s", UNUSUAL["own __inc__"])
+    store = shardstore.open(tmp_path / "s")
+    assert store[0][1].num_nodes == 3
+    torch.save([graph.clone() for _, graph in store], tmp_path / "again.pt")
+    copied = shardstore.convert(tmp_path / "again.pt", tmp_path / "copy", split="items")
+    loaders = [
+        ShardDataset(store, batch_size=2),
+        ShardDataset(copied, batch_size=2, collate=Batch.from_data_list),
+        DataLoader(copied, batch_size=2),
+        DataLoader(ShardDataset(copied), batch_size=2),
+        DataLoader(pickle.loads(pickle.dumps(list(copied))), batch_size=2),
+    ]
+    for loader in loaders:
+        with pytest.raises(ValueError, match=r"Pair cannot be joined.*classes=\{'.*Pair': Data\}"):
+            list(loader)
+    check_pyg([(range(11), *ShardDataset(shardstore.open(tmp_path / "copy", classes=[Pair]), batch_size=11))], graphs)
+
+
+def test_a_subclass_behind_a_plain_graph_is_refused_too(tmp_path):
+    with pytest.raises(ValueError, match="Pair cannot be joined"):
+        list(ShardDataset(write(tmp_path / "s", [plain(2, 1), plain(2, 1, Pair)]), batch_size=2))
+
+
+def test_the_stock_rules_can_be_declared_right(tmp_path):
+    graphs, _ = stored(tmp_path / "s", COMMON["subclass"])
+    with without_pygs_batching():
+        batches = batches_of(shardstore.open(tmp_path / "s", classes={"Molecule": Data}))
+    check_pyg(batches, [Data(**graph.to_dict()) for graph in graphs])
+    with pytest.raises(shardstore.ShardstoreError, match="gives it HeteroData"):
+        shardstore.open(tmp_path / "s", classes={"Molecule": HeteroData})[0]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)])
+def test_a_graph_without_a_type_has_no_nodes_or_edges_of_it(tmp_path, order):
+    graphs = [HeteroData() for _ in order]
+    for number, graph in enumerate(graphs):
+        graph["author"].x = torch.ones(2, 3)
+        if number:
+            graph["venue"].x, graph["city"].num_nodes = torch.full((number, 1), number), number
+            graph["author", "at", "venue"].edge_index = torch.tensor([[1], [number - 1]])
+    [batch] = ShardDataset(write(tmp_path / "s", [graphs[number] for number in order]), batch_size=3)
+    authors, venues = batch["author", "at", "venue"].edge_index
+    places = [place for place, number in enumerate(order) if number]
+    assert batch["author"].batch[authors].tolist() == batch["venue"].batch[venues].tolist() == places
+    assert batch["venue"].ptr.diff().tolist() == batch["city"].ptr.diff().tolist() == list(order)
+
+
+def test_a_graph_without_edges_needs_no_attributes_of_edges(tmp_path):
+    graphs = [Data(x=torch.ones(1, 3)), plain(2, 3, edge_attr=torch.ones(3, 4), num_nodes=2)]
+    [batch] = ShardDataset(write(tmp_path / "s", graphs), batch_size=2)
+    assert_same((batch.edge_index, batch.edge_attr), (graphs[1].edge_index + 1, graphs[1].edge_attr))
+    assert [(graph.num_nodes, graph.num_edges) for graph in batch.to_data_list()] == [(1, 0), (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "name"),
+    [
+        ({}, {"target": torch.ones(1)}, "target"),
+        ({"target": torch.ones(1)}, {}, "target"),
+        ({}, {"edge_attr": torch.ones(1)}, "edge_attr"),
+        ({"more": {"a": 1}}, {"more": {"a": 1, "b": 2}}, r"more\.b"),
+        ({"views": [torch.ones(1)]}, {"views": [torch.ones(1), torch.ones(1)]}, "views"),
+    ],
+)
+def test_an_attribute_that_only_some_graphs_have_is_refused(tmp_path, first, second, name):
+    store = write(tmp_path / "s", [plain(2, 1, **first), plain(2, 1, **second)])
+    with pytest.raises(ValueError, match=f"^{name} cannot be stacked"):
+        list(ShardDataset(store, batch_size=2))
 
 
 def dgl_plain(n, e, idtype=torch.int64):
