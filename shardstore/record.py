@@ -166,6 +166,8 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
         if cls is not Record and callable(getattr(cls, "to", None)):
             # PyG moves a graph in place; a shallow copy leaves the original where it is.
             result = done[id(value)] = move(copy.copy(value) if hasattr(cls, "stores") else value)
+            if cls.__module__ == "torch" and getattr(value, "__dict__", None):  # Tensor.to drops a tensor's attributes
+                vars(result).update(vars(value))
         elif isinstance(value, tuple):
             moved = [visit(item) for item in value]
             result = tuple.__new__(cls, moved) if any(new is not old for new, old in zip(moved, value)) else value

@@ -203,8 +203,8 @@ def test_no_text_of_a_file_reaches_the_terminal_as_a_control_code(tmp_path):
     with open("class.pkl", "wb") as file:
         file.write(b"\x80\x04\x8c\x01m\x8c" + bytes([len(name)]) + name + b"\x93)\x81}\x8c\x01aK\x01sb.")
     store = shardstore.convert("class.pkl", f"class{evil}")
-    texts += [run("peek", "class.pkl"), run("info", f"class{evil}"), repr(store[0])]
-    for mistake in (lambda: store[0].absent, store[0]):
+    texts += [run("peek", "class.pkl"), run("info", f"class{evil}"), repr(store), repr(store[0])]
+    for mistake in (lambda: store[0].absent, store[0], lambda: shardstore.open(f"class{evil}", fields=["z"])):
         with pytest.raises((AttributeError, TypeError, ValueError)) as caught:
             mistake()
         texts.append(str(caught.value))
