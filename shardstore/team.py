@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from .errors import ShardstoreError
 from .ranks import Place, group_place, resolve_device, variable
+from .sizes import MIB
 
 T = TypeVar("T")
+_MESSAGE_BYTES = 16 * MIB
 
 
 class Team:
@@ -26,11 +28,11 @@ class Team:
             if dist.get_rank(group) < 0:
                 raise ValueError("this process is not a member of the group that it passed")
             self.place = Place(dist.get_rank(group), dist.get_world_size(group))
-            backend = str(dist.get_backend(group))
-            if "nccl" in backend and (backend == "nccl" or (device is not None and device.type == "cuda")):
-                self._device = resolve_device(
-                    device if device is not None and device.type == "cuda" else torch.device("cuda")
-                )
+            # Not get_backend, which is "undefined" where init_process_group was left to choose.
+            backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+            on_gpu = device is not None and device.type == "cuda"
+            if backends.get("cuda") == "nccl" and (on_gpu or "cpu" not in backends):
+                self._device = resolve_device(device if device is not None and on_gpu else torch.device("cuda"))
         elif (variable("WORLD_SIZE") or 1) > 1:
             raise ValueError(
                 f"WORLD_SIZE is {variable('WORLD_SIZE')}, but the ranks cannot reach one another yet. "
@@ -41,6 +43,16 @@ class Team:
         """Return every rank's value, in the order of the ranks."""
         if self.place.world == 1:
             return [value]
+        # NCCL sends through GPU memory, so a large value goes a piece at a time.
+        data, size = pickle.dumps(value), max(1, _MESSAGE_BYTES // self.place.world)
+        lengths, pieces = zip(*self._all_gather((len(data), data[:size])))
+        received = list(map(bytearray, pieces))
+        for start in range(size, max(lengths), size):
+            for whole, piece in zip(received, self._all_gather(data[start : start + size])):
+                whole += piece
+        return [pickle.loads(received.pop(0)) for _ in lengths]
+
+    def _all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.place.world
         with contextlib.nullcontext() if self._device is None else torch.cuda.device(self._device):
             dist.all_gather_object(values, value, group=self._group)
@@ -76,25 +88,40 @@ class Team:
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace a tensor with its sum over the ranks."""
-        self._in_place(tensor, lambda sent: dist.all_reduce(sent, group=self._group))
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Replace a tensor with rank 0's."""
-
-        def send(sent: torch.Tensor) -> None:
-            first = 0 if self._group is None else dist.get_global_rank(self._group, 0)
-            dist.broadcast(sent.view(-1).view(torch.uint8), first, group=self._group)  # every backend has bytes
-
-        if tensor.layout == torch.strided:
-            self._in_place(tensor, send)
-        elif self.place.world > 1:  # a sparse tensor's size in bytes may differ between the ranks
-            mine: Any = None if self.place.rank else tensor.detach().cpu()
-            with torch.no_grad():
-                tensor.copy_(self.exchange(mine)[0])
-
-    def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
         if self.place.world > 1 and tensor.numel():
-            sent = tensor.detach().to(self._device or "cpu").contiguous()
-            operation(sent)
+            sent = tensor.to(self._device or "cpu").contiguous()
+            dist.all_reduce(sent, group=self._group)
             if sent.data_ptr() != tensor.data_ptr():
-                tensor.detach().copy_(sent)
+                tensor.copy_(sent)
+
+    @torch.no_grad()
+    def broadcast(self, *tensors: torch.Tensor) -> None:
+        """Replace tensors with rank 0's. Small ones share a message."""
+        if self.place.world == 1:
+            return
+        bucket: list[torch.Tensor] = []
+        size = 0
+        for tensor in tensors:
+            if tensor.layout != torch.strided:  # a sparse tensor's size in bytes may differ between the ranks
+                first: Any = self.exchange(None if self.place.rank else tensor.detach().cpu())[0]
+                if self.place.rank:
+                    tensor.copy_(first)
+            elif tensor.numel():
+                bucket.append(tensor)
+                size += tensor.nbytes
+            if size >= _MESSAGE_BYTES:
+                self._broadcast_bytes(bucket)
+                bucket, size = [], 0
+        if bucket:
+            self._broadcast_bytes(bucket)
+
+    def _broadcast_bytes(self, tensors: list[torch.Tensor]) -> None:
+        """Every backend has bytes. Only a tensor that differs is written to, as autograd counts each write."""
+        dense = [tensor.detach().to(self._device or "cpu").resolve_conj().contiguous() for tensor in tensors]
+        mine = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
+        sent = torch.cat(mine)
+        dist.broadcast(sent, 0 if self._group is None else dist.get_global_rank(self._group, 0), group=self._group)
+        if self.place.rank:
+            for tensor, old, new in zip(tensors, mine, sent.split([len(each) for each in mine])):
+                if not torch.equal(old, new):
+                    tensor.copy_(new.clone().view(tensor.dtype).view(tensor.shape))

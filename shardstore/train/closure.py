@@ -1,18 +1,19 @@
 """The loss and gradient over all samples of all ranks, one batch in memory at a time."""
 
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..sizes import whole_number
 from ..stream.dataset import FullPass, ShardDataset
-from .minimize import minimize
+from .caller import find_caller
+from .minimize import minimize, not_finite_at_start
+from .objective import Evaluation, Objective, Problem
 from .shares import Shares
-from .totals import Part, Totals, global_terms
+from .snapshots import Values
 from .vector import Vector
 
 
@@ -20,11 +21,11 @@ class FullBatch:
     """A closure for LBFGS. Calling it fills `.grad` and returns the global loss: the same bits on every rank.
 
     Args:
-        model: A plain module. Rank 0's parameters and buffers are copied to the other ranks.
+        model: A plain module. Rank 0's parameters and buffers are copied to the other ranks at each evaluation.
         loss_fn: Returns a batch's loss, or a dict with "loss" and other terms.
         dataset: Its samples are each visited once, in a fixed order, whatever its tail, shuffle and epoch.
         reduction: "sum" adds the batches' losses. "mean" takes each as a mean, and weights it by `count(batch)`.
-        count: By default the samples in the batch. It is required for pre-made batches.
+        count: By default the batch's rows. It is required for pre-made batches, and where a batch has no one length.
         penalty: Returns a term that is added once, such as a weight decay.
         group: The ranks that share the work; by default all.
 
@@ -58,31 +59,49 @@ class FullBatch:
                 'reduction="mean" over pre-made batches needs count=, a function that returns how many values a '
                 "batch's mean is over. If each sample counts once, pass count=lambda batch: 1."
             )
-        self._model, self._loss_fn, self._count, self._penalty = model, loss_fn, count, penalty
-        self._mean = reduction == "mean"
-        self._warned = False
         self.metrics: dict[str, float] = {}
         tensors = [*model.parameters(), *model.buffers()]
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy parameters: run one batch through it first")
-        self._shares = Shares(data, group, tensors[0].device if tensors else data.options.device)
-        self._team = self._shares.team
+        shares = Shares(data, group, tensors[0].device if tensors else data.options.device)
         shapes = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
-        self._team.check_same("models or reductions", (shapes, reduction), "Build the same on each.")
-        for tensor in tensors:
-            self._team.broadcast(tensor)
+        shares.team.check_same(
+            "models, reductions or penalties", (shapes, reduction, penalty is None), "Build the same on each."
+        )
+        shares.team.broadcast(*tensors)
+        self._problem = Problem(model, loss_fn, shares, reduction == "mean", count, penalty)
+        self._objective = Objective(self._problem)
+        self._best: _Point | None = None
 
     def __call__(self) -> torch.Tensor:
-        """Fill `.grad`, and return the global loss."""
-        gradient = self._gradient()
-        gradient.store_as_gradients()
-        return torch.tensor(self.metrics["loss"], dtype=torch.float64, device=gradient.flat.device)
+        """Fill `.grad`, and return the global loss.
+
+        Where either is not finite, the line search of torch's LBFGS is made to take a shorter step. Any other caller
+        gets a FloatingPointError, with the parameters put back to the best point so far.
+        """
+        searching, flat, to_clear = find_caller()
+        self.metrics, gradient, fault = self._objective(differentiate=True, replay=searching)
+        loss, trained = self.metrics["loss"], list(map(id, gradient.parameters))
+        with torch.inference_mode(False):
+            for parameter in (*self._objective.parameters(), *to_clear):
+                parameter.grad = None  # an optimizer would follow a frozen parameter's old one
+            if self._best is not None and self._best.trained != trained:
+                self._best = None
+            if fault and not searching:
+                self._give_up(fault)
+            if fault:  # it rejects an infinite loss, and halves its step where it has no slope to interpolate with
+                loss = math.inf
+                gradient.flat.fill_(math.nan)
+            elif self._best is None or loss < self._best.loss:
+                self._best = _Point(loss, trained, Values(gradient.parameters))
+            gradient.store_as_gradients(contiguous=flat)
+            return torch.tensor(loss, dtype=torch.float64, device=gradient.flat.device)
 
     closure = __call__
 
     def evaluate(self) -> dict[str, float]:
         """Return the global terms at the current parameters, without touching `.grad`. Autograd stays on."""
-        self._run(differentiate=False)
+        self.metrics = self._objective(differentiate=False).metrics
         return dict(self.metrics)
 
     def minimize(self, max_iter: int = 1000, until: Callable[[dict[str, float]], Any] | None = None) -> Any:
@@ -93,60 +112,37 @@ class FullBatch:
         """
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
-        self._team.check_same("frozen parameters", self._trained(), "Set requires_grad alike on each.")
-        point = Vector(self._parameters())
-        return minimize(
-            self._team, point, self._gradient, lambda: self.metrics, whole_number(max_iter, "max_iter", 1), until
+        team, parameters = self._problem.shares.team, list(self._problem.model.parameters())
+        team.check_same("frozen parameters", [p.requires_grad for p in parameters], "Set requires_grad alike on each.")
+        objective = Objective(self._problem)
+
+        def evaluate() -> Evaluation:
+            evaluation = objective(differentiate=True, replay=True)
+            if objective.outside.leaves:  # there is no optimizer to say whether they are unknowns or constants
+                raise ValueError(
+                    "minimize trains the model's parameters, but the loss uses other tensors that require a gradient, "
+                    f"of the shapes {[list(leaf.shape) for leaf in objective.outside.leaves[:8]]}. To train one, make "
+                    "it a Parameter of the model. To keep it fixed, call requires_grad_(False) on it; if the loss "
+                    "needs derivatives by it, use tensor.detach().requires_grad_() inside the loss."
+                )
+            self.metrics = evaluation.metrics
+            return evaluation
+
+        point = Vector([parameter for parameter in parameters if parameter.requires_grad])
+        return minimize(team, point, evaluate, whole_number(max_iter, "max_iter", 1), until)
+
+    def _give_up(self, fault: str) -> NoReturn:
+        if self._best is None:
+            raise not_finite_at_start(fault)
+        self._best.values.restore()
+        raise FloatingPointError(
+            f"{fault} at these parameters, so they were put back to the best point so far, where the loss was "
+            f"{self._best.loss:.6g}. Go on with a new optimizer that takes shorter steps: LBFGS finds them itself with "
+            'line_search_fn="strong_wolfe".'
         )
 
-    def _trained(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._model.parameters()]
 
-    def _parameters(self) -> list[torch.nn.Parameter]:
-        parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        if not parameters:
-            raise ValueError("the model has no parameter that requires a gradient")
-        return parameters
-
-    def _gradient(self) -> Vector:
-        gradient = self._run(differentiate=True)
-        assert gradient is not None
-        return gradient
-
-    def _run(self, *, differentiate: bool) -> Vector | None:
-        totals = Totals()
-
-        def add_batch(batch: Any, samples: int) -> None:
-            if weight := self._weight(batch, samples):
-                totals.add_batch(self._loss_fn(batch), weight)
-
-        def work() -> Part:
-            if differentiate:  # in here, so that a rank that cannot make it does not leave the others waiting
-                totals.gradient = Vector(self._parameters())
-            with torch.enable_grad():
-                self._shares.visit(add_batch)
-                if self._penalty is not None:
-                    penalty = self._penalty()  # on every rank, in case it communicates or draws random numbers
-                    if self._team.place.rank == 0:
-                        totals.add_penalty(penalty)
-            return totals.part(self._trained() if differentiate else None)
-
-        self.metrics, divisor = global_terms(self._team.together(work), self._mean)
-        if (gradient := totals.gradient) is not None:
-            gradient.flat /= divisor
-            gradient.add(totals.penalty_gradient)
-            self._team.add_up(gradient.flat)
-        if not math.isfinite(self.metrics["loss"]) and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the full-batch loss is {self.metrics['loss']}: LBFGS may ruin the parameters.", stacklevel=4
-            )
-        return gradient
-
-    def _weight(self, batch: Any, samples: int) -> float:
-        if not self._mean:
-            return 1.0
-        weight = float(samples if self._count is None else self._count(batch))
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"count(batch) must return a number that is not negative, not {weight}")
-        return weight
+class _Point(NamedTuple):
+    loss: float
+    trained: list[int]  # the parameters' ids
+    values: Values

@@ -27,7 +27,7 @@ def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None
 
     def work() -> list[Any]:
         results: list[Any] = []
-        shares.visit(lambda batch, _: results.append(_keep(fn(batch))))
+        shares.visit(lambda batch, *_: results.append(_keep(fn(batch))))
         return [_join(results)] if results else []
 
     return _join([result for results in shares.team.together(work) for result in results])

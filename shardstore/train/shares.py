@@ -1,6 +1,7 @@
 """A dataset divided among a team, so that each sample is visited once."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +21,11 @@ class Shares:
         if not data.samples:
             raise ValueError("the dataset has no samples")
 
-    def visit(self, work: Callable[[Any, int], None]) -> None:
-        """Call `work` with each of this rank's batches and its number of samples."""
-        with contextlib.closing(self._data.share(self.team.place)) as batches:
-            for batch, samples in batches:
-                work(batch, samples)
+    def visit(self, work: Callable[[Any, int, int], None], rank: int | None = None, steps: int | None = None) -> None:
+        """Call `work` with each batch of a rank, by default this one, its number of samples and its step."""
+        place, step = self.team.place if rank is None else self.team.place._replace(rank=rank), 0
+        with contextlib.closing(self._data.share(place)) as batches:
+            for batch, samples in itertools.islice(batches, steps):
+                work(batch, samples, step)
+                step += 1  # enumerate would hold the batch
                 del batch  # or it would live on while the next is made

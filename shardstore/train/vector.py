@@ -25,13 +25,18 @@ class Vector:
     def add(self, values: Iterable[torch.Tensor | None], weight: float = 1.0) -> None:
         for part, value in zip(self.parts, values):
             if value is not None:
-                part.add_(value.to(part.device, part.dtype), alpha=weight)
+                part.add_(value.to(part.device).to(part.dtype), alpha=weight)  # in two steps: MPS has no float64
 
-    def store_as_gradients(self) -> None:
+    def is_finite(self) -> bool:
+        """Return whether all values are, in their parameters' dtypes."""
+        return all(part.to(p.dtype).isfinite().all() for p, part in zip(self.parameters, self.parts))
+
+    def store_as_gradients(self, *, contiguous: bool) -> None:
+        layout = torch.contiguous_format if contiguous else torch.preserve_format
         for parameter, part in zip(self.parameters, self.parts):
-            parameter.grad = torch.empty_like(parameter).copy_(part)
+            parameter.grad = torch.empty_like(parameter, memory_format=layout).copy_(part.to(parameter.dtype))
 
     @torch.no_grad()
     def store_as_values(self) -> None:
         for parameter, part in zip(self.parameters, self.parts):
-            parameter.copy_(part)
+            parameter.copy_(part.to(parameter.dtype))

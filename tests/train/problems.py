@@ -47,6 +47,13 @@ def mean_closure(model, store, batch_size=8, **options):
     return shardstore.FullBatch(model, lambda batch: mean_error(model, batch), data, reduction="mean", **options)
 
 
+def logarithm(store, loss=lambda weight: (weight.log() + 3).square()):
+    """One weight, whose first step down from 0.5 leaves the loss's domain."""
+    model = torch.nn.ParameterList([torch.tensor(0.5, dtype=torch.float64)])
+    data = shardstore.ShardDataset(store, batch_size=64)
+    return model, shardstore.FullBatch(model, lambda batch: loss(model[0]), data, reduction="mean")
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 

@@ -177,14 +177,6 @@ def test_minimize_names_its_extra(store, monkeypatch):
         mean_closure(network(), store).minimize()
 
 
-def test_a_loss_that_is_not_finite_warns_once(store, recwarn):
-    model = network()
-    closure = summed(model, lambda batch: model(batch["x"]).sum() * torch.nan, store)
-    assert closure().isnan()
-    assert closure().isnan()
-    assert [str(warning.message)[:26] for warning in recwarn] == ["the full-batch loss is nan"]
-
-
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 
 import shardstore
 from shardstore import FullBatch, ShardDataset, gather
@@ -71,6 +72,11 @@ def _failure(call):
     return "no error"
 
 
+def _shared_decay(model):
+    """Both its forward and its backward communicate."""
+    return torch.distributed.nn.functional.all_reduce(decay(model) / dist.get_world_size())
+
+
 def _failures(folder, rank):
     model, data = network(), ShardDataset(folder / "rows", batch_size=8)
     closure = mean_closure(model, folder / "rows")
@@ -84,6 +90,7 @@ def _failures(folder, rank):
             twins[layer].requires_grad_(False)
         return mean_closure(twins, folder / "rows")
 
+    mine = torch.ones(1 + rank, requires_grad=True)
     calls = {
         "frozen": freezing(rank % 2),
         "all frozen": freezing(0, 1) if rank == 1 else freezing(),
@@ -97,6 +104,9 @@ def _failures(folder, rank):
         "batch sizes": lambda: mean_closure(model, folder / "rows", 8 + rank),
         "models": lambda: mean_closure(torch.nn.Linear(3, 1 + rank), folder / "rows"),
         "methods": closure.evaluate if rank else closure,
+        "penalty": FullBatch(model, faulty, data, reduction="sum", penalty=lambda: _shared_decay(model)),
+        "start": FullBatch(model, lambda b: model(b["x"]).sum() / (rank - 1), data, reduction="sum").minimize,
+        "outside": FullBatch(model, lambda b: model(b["x"]).sum() * mine.sum(), data, reduction="sum"),
         "ddp": lambda: mean_closure(torch.nn.parallel.DistributedDataParallel(model), folder / "rows"),
     }
     failures = {name: _failure(call) for name, call in calls.items()}
@@ -117,10 +127,66 @@ def _scores(model, batch):
     return model(batch["x"])[:, 0], batch["y"][:, 0] > 0
 
 
+def _rare_unknowns(model, unknowns, batch):
+    """Only the last rank meets the first unknown, and only the first rank the second. Their shapes are alike."""
+    error = model(batch["x"].clone().requires_grad_()) - batch["y"]
+    for unknown, wanted in zip(unknowns, (batch["id"] == 100, batch["id"] < 20)):
+        error = error + unknown * wanted[:, None] if wanted.any() else error
+    return error.square().mean()
+
+
+def _unknowns(rank):
+    return torch.nn.Parameter(torch.tensor(1.0 + rank).double()), torch.tensor(2.0 + rank).double().requires_grad_()
+
+
+def _like_one_process(folder, rank):
+    seen, data = {}, ShardDataset(folder / "rows", batch_size=8)
+    model, unknowns = network(), _unknowns(rank)
+    closure = FullBatch(model, lambda batch: _rare_unknowns(model, unknowns, batch), data, reduction="mean")
+    seen["unknowns"] = float(closure()), flat(each.grad for each in (*model.parameters(), *unknowns))
+
+    closure = mean_closure(model, folder / "rows", penalty=lambda: _shared_decay(model))
+    model.load_state_dict(network(5 + rank).state_dict())
+    seen["loaded"] = outcome(closure, model)
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout(0.2), torch.nn.Linear(3, 1)).double()
+    torch.manual_seed(rank)
+    torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe").step(
+        mean_closure(model, folder / "rows")
+    )
+    seen["normed"] = flat(model.state_dict().values()).tolist()
+
+    model, closure = problems.logarithm(folder / "rows")
+    torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe").step(closure)
+    model, other = problems.logarithm(folder / "rows")
+    seen["backed off"] = closure.evaluate()["loss"], other.minimize().fun, other.evaluate()["loss"]
+
+    with (
+        mock.patch("shardstore.team._MESSAGE_BYTES", 3000),
+        mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as sent,
+    ):
+        seen["pieces"] = gather(lambda batch: batch["x"].repeat(1, 10), data)
+    seen["largest"] = max(len(pickle.dumps(call.args[1])) for call in sent.call_args_list)
+    return seen
+
+
+def _check_like_one_process(seen, first):
+    model, unknowns, rows = network(), _unknowns(0), problems.rows()
+    loss = _rare_unknowns(model, unknowns, rows)
+    assert_close(seen["unknowns"], (loss.item(), flat(torch.autograd.grad(loss, [*model.parameters(), *unknowns]))))
+    model = network(5)
+    assert_close(seen["loaded"], in_memory(mean_error(model, rows)["loss"] + decay(model), model))
+    assert seen["normed"] == first["normed"]
+    assert max(seen["backed off"]) < 1e-6
+    assert torch.equal(seen["pieces"], rows["x"].repeat(1, 10))
+    assert seen["largest"] < 1100
+
+
 def on_three_ranks(folder):
     rank = dist.get_rank()
     seen = {"failures": _failures(folder, rank)}  # first, so that all the rest shows the group to be usable
     seen["fit"] = _fit(folder / "batches7")
+    seen["like one"] = _like_one_process(folder, rank)
     model = network(rank)
     model.register_buffer("flags", torch.full((3, 2), rank > 0).T)
     model.register_buffer("adjacency", torch.eye(3).triu(rank).to_sparse())
@@ -145,7 +211,7 @@ def folder(tmp_path_factory):
 
 def _check_failures(failures, rank):
     relayed = "" if rank == 1 else "RuntimeError: rank 1 failed: "
-    for name in ("closure", "minimize", "until", "gather"):
+    for name in ("closure", "minimize", "until", "gather", "penalty"):
         assert failures[name].startswith(f"{relayed}ZeroDivisionError"), name
     assert failures["damage"].startswith("CorruptStoreError")
     assert failures["scipy"].endswith("MemoryError: no room")
@@ -157,6 +223,8 @@ def _check_failures(failures, rank):
     assert "no parameter that requires a gradient" in failures["all frozen"]
     assert "different frozen parameters" in failures["frozen minimize"]
     assert failures["no scipy"].startswith("MissingExtraError")
+    assert failures["start"].startswith("FloatingPointError")
+    assert "do not have the same ones" in failures["outside"]
     assert failures["ddp"].startswith("TypeError")
     assert "model.module" in failures["ddp"]
 
@@ -169,6 +237,7 @@ def test_three_ranks_under_torchrun(folder):
     model, rows = network(), problems.rows()
     for rank, seen in enumerate(ranks):
         _check_failures(seen["failures"], rank)
+        _check_like_one_process(seen["like one"], ranks[0]["like one"])
         assert seen["buffers"] == (False, torch.eye(3).tolist())
         assert_close(seen["mean"], in_memory(mean_error(model, rows)["loss"] + decay(model), model))
         assert seen["auc"] == problems.auc(*_scores(model, rows))

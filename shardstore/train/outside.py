@@ -1,0 +1,108 @@
+"""Leaves that a loss uses and its model does not hold, such as the unknown of an inverse problem.
+
+A batch's own tensors, and those that `loss_fn` makes, are leaves too. But each of those serves one call of `loss_fn`,
+so the ones to train are those that come twice.
+"""
+
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..team import Team
+from .rows import Contents
+from .snapshots import seed_generators
+
+PENALTY = -1  # in place of a step
+_ATTEMPTS = 32  # with other random draws each, as a layer may be skipped at random
+
+Rerun = Callable[[int, Collection[int]], list[torch.Tensor]]
+
+
+@dataclass
+class _Sighting:
+    step: int
+    company: int  # how many such leaves the step had
+    twice: bool = False
+
+
+class Outside:
+    """`leaves` lists the same ones in the same order on every rank."""
+
+    def __init__(self, team: Team) -> None:
+        self.leaves: list[torch.Tensor] = []
+        self._team = team
+        self._seen: Any = WeakIdKeyDictionary()
+        self._checked: set[tuple[int, int]] = set()
+
+    def note(self, leaves: list[torch.Tensor], step: int, batch: Any) -> None:
+        """Take the leaves of one step's loss that are not trained."""
+        for leaf in leaves:
+            if leaf not in self._seen:
+                self._seen[leaf] = _Sighting(step, len(leaves))
+            elif isinstance(leaf, torch.nn.Parameter) or not any(leaf is own for own in Contents(batch).arrays):
+                self._seen[leaf] = _Sighting(step, len(leaves), twice=True)
+
+    def forget(self, parameters: list[torch.Tensor]) -> None:
+        """Drop sightings of leaves that have since joined the model or been frozen."""
+        known = set(map(id, parameters))
+        for leaf in [leaf for leaf in self._seen if id(leaf) in known or not leaf.requires_grad]:
+            del self._seen[leaf]
+
+    def unsettled(self) -> bool:
+        """Return whether a leaf has outlived its batch. A loss that the caller keeps does that to its leaves too."""
+        return any(seen.twice or (seen.step, seen.company) not in self._checked for seen in self._seen.values())
+
+    def settle(self, rerun: Rerun) -> bool:
+        """Add the leaves that come twice, on all ranks together, and return whether there were any.
+
+        `rerun(rank, steps)` computes those steps of that rank again, notes their leaves and returns the last one's.
+        """
+        team, before = self._team, len(self.leaves)
+        once = {(seen.step, seen.company) for seen in self._seen.values() if not seen.twice} - self._checked
+        steps = {step for step, _ in once}
+        team.together(partial(rerun, team.place.rank, steps - {PENALTY}))
+        if any(team.exchange(PENALTY in steps)):  # it may communicate
+            team.together(partial(rerun, team.place.rank, {PENALTY}))
+        self._checked |= once
+        if team.place.world == 1:
+            self._adopt(list(self._seen))
+        else:
+            self._match(rerun)
+        return len(self.leaves) > before
+
+    def _match(self, rerun: Rerun) -> None:
+        """All ranks compute a batch that uses a leaf. Their graphs are alike, which shows each rank its own copy."""
+        team, failures = self._team, 0
+        for seed in itertools.count():
+            steps = team.exchange(next((seen.step for seen in self._seen.values() if seen.twice), None))
+            claim = next(((rank, step) for rank, step in enumerate(steps) if step is not None), None)
+            if claim is None:
+                return
+            leaves: list[torch.Tensor] = []
+            for _ in range(2):
+                forms = team.together(partial(self._probe, partial(rerun, claim[0], {claim[1]}), seed, leaves))
+            failures = 0 if forms[0] else failures + 1
+            if failures == _ATTEMPTS or any(form != forms[0] for form in forms):
+                raise ValueError(
+                    "the loss uses parameters that are not the model's, and the ranks do not have the same ones. "
+                    "Make them attributes of the model, or detach() those that are not to be trained."
+                )
+            self._adopt(leaves)
+
+    def _probe(self, run: Callable[[], list[torch.Tensor]], seed: int, leaves: list[torch.Tensor]) -> list[Any]:
+        seed_generators(seed)
+        leaves[:] = filter(self._came_twice, run())
+        return [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+    def _came_twice(self, leaf: torch.Tensor) -> bool:
+        return leaf in self._seen and bool(self._seen[leaf].twice)
+
+    def _adopt(self, leaves: list[torch.Tensor]) -> None:
+        for leaf in filter(self._came_twice, leaves):
+            self.leaves.append(leaf)
+            del self._seen[leaf]

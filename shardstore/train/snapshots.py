@@ -1,0 +1,43 @@
+"""What an evaluation changes, kept so that it can be put back."""
+
+import random
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+
+class Values:
+    """A copy of some tensors."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._pairs = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, value in self._pairs:
+            if tensor.shape == value.shape and not torch.equal(tensor, value := value.to(tensor)):
+                tensor.copy_(value)
+
+
+class Draws:
+    """The state of Python's, numpy's and torch's global generators, with those of the GPUs that hold `tensors`."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
+        self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        torch.set_rng_state(self._states[2])
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators of the CPU."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
