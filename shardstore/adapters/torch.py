@@ -1,5 +1,6 @@
 """torch: dense, sparse and quantized tensors, and the small values that go with them."""
 
+from functools import cache
 from types import MemberDescriptorType
 from typing import Any
 
@@ -108,7 +109,16 @@ def take_apart(value: Any) -> Any:
         attributes = _state_of(value)
     with torch._C.DisableTorchFunctionSubclass():
         tensor = _tensor_form(value)
-    return subclass_form(tensor, None if stock else f"{cls.__module__}.{cls.__qualname__}", attributes)
+    name = _absent_classes().get(value) if stock else f"{cls.__module__}.{cls.__qualname__}"
+    return subclass_form(tensor, name, attributes)
+
+
+@cache
+def _absent_classes() -> Any:
+    """The stored class of each tensor that was built without it, which it keeps if it is stored again."""
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    return WeakIdKeyDictionary()
 
 
 def _state_of(value: Any) -> dict[str, Any]:
@@ -210,6 +220,8 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
             tensor, cls = parts["tensor"], find_class(meta["class"]) if "class" in meta else None
             if cls is not None:
                 tensor = torch.Tensor._make_subclass(cls, tensor.detach(), tensor.requires_grad)
+            elif "class" in meta:
+                _absent_classes()[tensor] = meta["class"]
             if _sets_own_state(type(tensor)):
                 tensor.__setstate__(parts["attributes"])
                 return tensor

@@ -11,39 +11,14 @@ import numpy as np
 from ..errors import ShardstoreError, SourceError
 from ..record import Record
 from ..tree.datasets import as_dataset, is_dataset
+from ..tree.fields import contents_of, described
 from ..tree.objects import MAPPINGS, lighten
 from ..tree.rows import count_rows
-from ..values import Foreign, TensorData
 from .expansion import weigh
 from .graphs import Joined, joined_graphs
 from .limits import OBJECT_BYTES, allowance
 
 _DROPPING = "transform=list (--transform builtins:list), or dict for a mapping"
-
-
-def described(light: Any) -> str:
-    """Return what a value is, as in "this is a tensor"."""
-    if type(light) is Foreign:
-        return f"a {light.kind}"
-    if type(light) is Record:
-        return f"a {light.__origin__.name}"
-    if type(light) is TensorData:
-        return "a tensor"
-    return "an array" if isinstance(light, np.ndarray) else f"a {type(light).__name__}"
-
-
-def contents_of(light: Any) -> Any:
-    """Return the list, tuple or dict that an object of a container class holds, or the object."""
-    if type(light) is not Record:
-        return light
-    origin = light.__origin__
-    if origin.items is not None:
-        return origin.items
-    if origin.how == "tuple" or (origin.how == "new" and origin.args and not vars(light)):
-        return origin.args[0] if origin.how == "tuple" else origin.args
-    if vars(light).keys() == {"data"} and type(light.data) in (list, dict):  # as UserList and UserDict are
-        return light.data
-    return light
 
 
 def as_items(value: Any) -> Joined | None:
@@ -70,11 +45,13 @@ def _check_no_attributes(light: Any) -> None:
         mirrored = contents if type(contents) in MAPPINGS else ()  # as an attribute dict has them
         if lost := [name for name, value in vars(light).items() if value is not contents and name not in mirrored]:
             raise SourceError(
-                f'split="items" would lose its attributes {lost[:5]}. Put them into the items with transform=, or '
-                f"drop them: {_DROPPING}."
+                f'split="items" would lose its attributes {lost[:5]}. Put them into the items with transform= '
+                f"(--transform), or drop them: {_DROPPING}."
             )
         if not isinstance(light.__origin__.state, NoneType | dict | Record):  # an attribute dict is its own state
-            raise SourceError(f'split="items" would lose its state. Leave out split=, or drop the state: {_DROPPING}.')
+            raise SourceError(
+                f'split="items" would lose its state. Leave out split= (--split), or drop the state: {_DROPPING}.'
+            )
 
 
 def _check_sharing(light: Any, joined: Joined) -> None:
@@ -88,7 +65,7 @@ def _check_sharing(light: Any, joined: Joined) -> None:
             if total * (joined.size / (position + 1) if total > 16 * whole.size else 1) > limit:
                 raise SourceError(
                     f"its items share so much that storing each by itself would take over {OBJECT_BYTES[1]} times "
-                    "the space. Leave out what they share with fields=, or leave out split=."
+                    "the space. Leave out what they share with fields= (--fields), or leave out split= (--split)."
                 )
 
 
@@ -102,7 +79,8 @@ def items(obj: Any) -> Iterator[Any]:
     if joined is None:
         raise SourceError(
             f'split="items" needs a list, a tuple, a dict or joined graphs, and this is {described(lighten(obj))}. '
-            'Use split="rows" for arrays and tables, transform= to reach a list inside it, or no split.'
+            'Use split="rows" (--split rows) for arrays and tables, transform= (--transform) to reach a list '
+            "inside it, or no split."
         )
     _check_no_attributes(lighten(obj))
     _check_sharing(obj, joined)

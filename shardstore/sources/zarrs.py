@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import SourceError
 from ..extras import require
-from ..files import Folder, folder_at, is_remote
+from ..files import Connection, Folder, folder_at, is_remote
 from .clutter import natural_key
 from .failures import NO_DATA, damaged, exactly, located, needs_code
 from .job import Job
@@ -121,16 +121,19 @@ def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None
     """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
     job.note("Zarr")
     zarr = require("zarr", "zarr", "reading Zarr")
-    options = {"storage_options": dict(storage_options)} if storage_options and is_remote(location) else {}
+    if is_remote(location):
+        fs, root = Connection(location, storage_options).filesystem()
+        store = zarr.storage.FsspecStore.from_mapper(fs.get_mapper(root), read_only=True)
+    else:
+        store = zarr.storage.LocalStore(location, read_only=True)
     arrays: dict[Path, Any] = {}
     attributes = {}
     for path, version, own in _nodes(folder_at(location, storage_options), (), job):
         name = "/".join(path)
         if own:
             attributes[f"/{name}"] = own
-        store = location if is_remote(location) else zarr.storage.LocalStore(location, read_only=True)
         with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
-            arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version, **options)
+            arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
         raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")

@@ -4,6 +4,7 @@ Some samples are a list of them, or columns: an array with a row for each, or a 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +48,16 @@ def is_dataset(value: Any) -> bool:
     fields = getattr(value, "__dict__", None)
     if type(fields) is not dict:
         return False
-    picks = "dataset" in fields and "indices" in fields and (len(fields) == 2 or _is_object(fields["dataset"]))
+    picks = "dataset" in fields and "indices" in fields and _picks_from(fields["dataset"], fields)
     return picks or ("datasets" in fields and "cumulative_sizes" in fields) or _class_of(value) in _STOCK
 
 
-def _is_object(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not hasattr(value, "dtype") and hasattr(type(value), "__getitem__")
+def _picks_from(source: Any, fields: dict[str, Any]) -> bool:
+    """A batch may have these two fields as well, with a name or a number for each of its rows."""
+    if type(source) is not list and not hasattr(unwrapped(source), "ndim"):
+        return hasattr(source, "__dict__") and hasattr(type(source), "__getitem__")
+    length = length_hint(unwrapped(source))
+    return length > 0 and (len(fields) == 2 or length != length_hint(unwrapped(fields["indices"])))
 
 
 def _class_of(value: Any) -> str:

@@ -55,7 +55,9 @@ class _Flattener:
         try:
             for value, in_key, self.depth in self.queue:  # noqa: B020 - the queue grows meanwhile
                 if self.depth > MAX_DEPTH:
-                    raise SourceError(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it with transform=.")
+                    raise SourceError(
+                        f"it is nested more than {MAX_DEPTH} levels deep. Flatten it with transform= (--transform)."
+                    )
                 nodes.append(self.describe(value, in_key))
         except SourceError as error:
             path = find_paths(nodes).get(len(nodes))

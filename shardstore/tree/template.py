@@ -54,7 +54,9 @@ class RowTemplate:
             listed = [f"{path_text(path)} has {length:,} rows" for path, length in zip(self._paths, lengths)]
             odd = next(i for i, length in enumerate(lengths) if length != lengths[0])
             listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
-            raise SourceError(f'split="rows" needs one length, but {", ".join(listed)}. Use fields= to leave some out.')
+            raise SourceError(
+                f'split="rows" needs one length, but {", ".join(listed)}. Use fields= (--fields) to leave some out.'
+            )
         self.count = lengths[0]
         _refuse_lost_index(self._indexes)
         for path, content in (self._undivided or {}).items():
@@ -83,7 +85,8 @@ class RowTemplate:
             columns = adapters.columns(value)
             if columns is None:
                 raise SourceError(
-                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}. Use split="items" or fields=.'
+                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}. '
+                    'Use split="items" (--split items) or fields= (--fields).'
                 )
             if value.kind == "pandas.series" and value.parts.get("__attrs__"):
                 raise SourceError(
@@ -150,7 +153,9 @@ def _is_plain(value: Any) -> bool:
 
 def _listed(values: Any) -> list[Any]:
     if type(values) is range and values[_MAX_RANGE:]:
-        raise SourceError(f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields=.")
+        raise SourceError(
+            f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields= (--fields)."
+        )
     return list(values)
 
 
@@ -166,7 +171,8 @@ def _without_list_class(record: Record, path: Path) -> Any:
     if origin.items:
         raise SourceError(
             f'split="rows" cannot divide {path_text(path)}, a {origin.name}: it is a list with attributes, which no '
-            "row could keep. Make it a plain list with transform=, or leave it out with fields=."
+            "row could keep. Make it a plain list with transform= (--transform), or leave it out with "
+            "fields= (--fields)."
         )
     return record
 
@@ -208,5 +214,6 @@ def _refuse_list_of_columns(column: Any) -> None:
     if len(lengths) == 1 and len(arrays[0]) > len(arrays) and len({(a.shape, a.dtype) for a in arrays}) > 1:
         raise SourceError(
             f"this list holds {len(arrays)} arrays of {len(arrays[0]):,} rows each. To take rows across them, make it "
-            'a tuple (transform=tuple, or --transform builtins:tuple). For a sample per array, use split="items".'
+            "a tuple (transform=tuple, or --transform builtins:tuple). For a sample per array, use "
+            'split="items" (--split items).'
         )
