@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -66,14 +67,7 @@ class Store:
     @property
     def skipped(self) -> list[Skipped]:
         """The files that conversion left out, as (source, reason). One that a later append took is not listed."""
-        skipped: dict[str, Skipped] = {}
-        for conversion in self._view.catalog.conversions():
-            skipped.update((item.source, item) for item in conversion.skipped)
-            for source in conversion.sources:
-                skipped.pop(source.key, None)
-                if source.error:
-                    skipped[source.key] = Skipped(source.key, source.error)
-        return list(skipped.values())
+        return self._view.catalog.skipped()
 
     def subset(self, indices: Iterable[int] | slice) -> "Store":
         """Return these samples, in this order. `indices` may also be a slice or a mask."""
@@ -136,8 +130,12 @@ def field_names(fields: Iterable[Any] | str | None) -> list[str] | None:
 
 
 def _check_fields(catalog: Catalog, names: list[str]) -> None:
-    keys = catalog.schema.keys
-    if keys is None or not len(catalog) or not (unknown := [name for name in names if name not in keys]):
+    if catalog.schema.keys is None or not len(catalog):
+        return
+    keys = [
+        key for key in catalog.schema.keys if not re.fullmatch(r"#\d+", key)
+    ]  # those stand for keys without a label
+    if not (unknown := [name for name in names if name not in keys]):
         return
     # The manifest lists the top level alone. A sample shows the rest: the attributes of a graph's types, say.
     whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
@@ -188,7 +186,7 @@ def open(
         storage_options: For fsspec.
     """
     urls = _store_paths(url)
-    names, known_classes = field_names(fields), Classes(classes)
+    names = field_names(fields)
     folders = [folder_at(one, storage_options) for one in urls]
     if cache_size is not None and cache_dir is None:
         raise ValueError("cache_size needs a cache_dir")
@@ -200,5 +198,5 @@ def open(
     catalog = Catalog(stores)
     if names:
         _check_fields(catalog, names)
-    assembler = Assembler(names, known_classes, catalog.name)
+    assembler = Assembler(names, Classes(classes, catalog.schema.classes), catalog.name)
     return Store(View(catalog, range(len(catalog)), assembler))

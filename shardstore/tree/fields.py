@@ -231,6 +231,8 @@ def may_need(paths: Sequence[Path], fields: Fields) -> list[bool]:
     wanted |= set() if tops & {*fields} else {"array"}  # all of a recarray
     return [
         not path
-        or any(name in wanted or name.startswith("__") for name in path[: 3 if path[0] in ("ndata", "edata") else 2])
+        or any(
+            name in wanted or name.startswith(("__", "#")) for name in path[: 3 if path[0] in ("ndata", "edata") else 2]
+        )
         for path in paths
     ]

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,10 @@ _BRIEF = _Brief()
 
 def key_label(key: Any) -> str:
     """Return the text by which `fields=` and messages name a key."""
+    if isinstance(key, Enum):
+        key = key.value
+    elif isinstance(key, Record) and key.__origin__.how == "call" and len(key.__origin__.args) == 1:
+        key = key.__origin__.args[0]  # an enum's member, without its class
     if isinstance(key, bytes):
         return key.decode("latin-1")
     if isinstance(key, tuple):
@@ -81,15 +86,18 @@ def _label(nodes: Sequence[Node], key: int | str, position: int) -> str:
         node = nodes[key]
         if node.kind in ("const", "none"):
             return key_label(constant(node) if node.kind == "const" else None)
-        if node.kind == "tuple" and all(part < len(nodes) and nodes[part].kind == "const" for part in node.args):
-            return key_label(tuple(constant(nodes[part]) for part in node.args))
+        if all(part < len(nodes) and nodes[part].kind == "const" for part in node.args):
+            if node.kind == "tuple":
+                return key_label(tuple(constant(nodes[part]) for part in node.args))
+            if node.kind == "object" and node.meta[1] == "call" and len(node.args) == 1:  # an enum's member
+                return key_label(constant(nodes[node.args[0]]))
     return f"#{position}"
 
 
 def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, int]]:
     """Yield a node's children other than keys, each with its label. None marks a wrapper that has no name."""
     names = node.meta[2] if node.kind == "object" else ("__dict__",) if node.kind == "ordereddict" else ()
-    for position, child in enumerate(() if node.kind == "defaultdict" else node.args):
+    for position, child in enumerate(() if node.kind in ("defaultdict", "objects") else node.args):
         yield names[position] if position < len(names) else str(position), child
     for position, child in enumerate(node.values):
         if position < len(node.keys):
@@ -135,10 +143,12 @@ def top_level_fields(nodes: Nodes) -> list[str]:
 
 
 def class_names(nodes: Nodes) -> Iterator[str]:
-    """Yield the stored names of the classes of a structure's objects, and of its subclasses of a library's classes."""
+    """Yield the stored names in a structure that `classes=` may be asked for."""
     for node in nodes:
         if node.kind == "object":
             yield node.meta[0]
+        elif node.kind == "code" and not node.meta.startswith("builtins."):
+            yield node.meta
         elif node.kind == "foreign" and "." in (name := json.loads(node.meta[1]).get("class", "")):
             yield name
 

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import OrderedDict, UserDict, deque, namedtuple
+from enum import Enum
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +19,8 @@ from shardstore.store.reader import view_of
 from tests.stores import assert_same, write
 
 Row = namedtuple("Row", "y weight x")
-CLASSES = [SimpleNamespace, UserDict, Row]
+Key = Enum("Key", {"IMAGE": "image", "LABEL": "label"})
+CLASSES = [SimpleNamespace, UserDict, Row, Key]
 ONE, TWO, EDGE = torch.ones(2, 1), torch.full((2, 1), 2.0), torch.tensor([[0], [1]])
 TABLE = np.array([(1, 2.5, 3), (4, 5.5, 6)], [("a", "i1"), ("b", "f8"), ("c", "i2")])
 CA = np.array([(3, 1), (6, 4)], [("c", "i2"), ("a", "i1")])
@@ -46,6 +48,7 @@ CASES = {
     "dict": ({"a": 1, "b": 2, "c": 3}, ["c", "a", "c"], {"c": 3, "a": 1}),
     "ordered dict": (OrderedDict(a=1, b=2), ["b", "a"], OrderedDict(b=2, a=1)),
     "user dict": (UserDict(a=1, b=2, c=3), ["c", "a"], UserDict(c=3, a=1)),
+    "enum keys": ({Key.LABEL: 1, "a": 2, Key.IMAGE: 3}, ["image", Key.LABEL], {Key.IMAGE: 3, Key.LABEL: 1}),
     "tuple": (("y", 0.5, "x"), [2, 0], ("x", "y")),
     "from the end": (("y", 0.5, "x"), [-1, 0], ("x", "y")),
     "set of fields": (("y", 0.5, "x"), {2, 0}, ("y", "x")),
