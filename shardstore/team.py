@@ -74,7 +74,8 @@ class Team:
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 kind, summary, trace = failure
-                relayed = kind(f"rank {rank} failed: {summary}")
+                message = f"rank {rank} failed: {summary}"
+                relayed = kind(*message.split("\n")) if issubclass(kind, ShardstoreError) else kind(message)
                 relayed.add_note(f"On rank {rank}:\n{trace}")
                 raise relayed
         return [result if rank == self.place.rank else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]

@@ -87,7 +87,8 @@ class FullBatch:
                 parameter.grad = None  # an optimizer would follow a frozen parameter's old one
             if self._best is not None and self._best.trained != trained:
                 self._best = None
-            if fault and not searching:
+            # No shorter step helps where the direction itself is not finite, as LBFGS's gets in half precision.
+            if fault and not (searching and all(parameter.isfinite().all() for parameter in gradient.parameters)):
                 self._give_up(fault)
             if fault:  # it rejects an infinite loss, and halves its step where it has no slope to interpolate with
                 loss = math.inf
@@ -137,8 +138,8 @@ class FullBatch:
         self._best.values.restore()
         raise FloatingPointError(
             f"{fault} at these parameters, so they were put back to the best point so far, where the loss was "
-            f"{self._best.loss:.6g}. Go on with a new optimizer that takes shorter steps: LBFGS finds them itself with "
-            'line_search_fn="strong_wolfe".'
+            f"{self._best.loss:.6g}. Go on with a new optimizer that takes shorter steps. LBFGS finds them itself with "
+            'line_search_fn="strong_wolfe", given parameters of float32 or float64.'
         )
 
 

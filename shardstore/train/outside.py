@@ -65,9 +65,9 @@ class Outside:
         team, before = self._team, len(self.leaves)
         once = {(seen.step, seen.company) for seen in self._seen.values() if not seen.twice} - self._checked
         steps = {step for step, _ in once}
-        team.together(partial(rerun, team.place.rank, steps - {PENALTY}))
+        team.together(lambda: len(rerun(team.place.rank, steps - {PENALTY})))  # the leaves are not to be sent
         if any(team.exchange(PENALTY in steps)):  # it may communicate
-            team.together(partial(rerun, team.place.rank, {PENALTY}))
+            team.together(lambda: len(rerun(team.place.rank, {PENALTY})))
         self._checked |= once
         if team.place.world == 1:
             self._adopt(list(self._seen))

@@ -52,6 +52,12 @@ class RowCounter:
         self._of_fields = False  # whether a batch has shown that, as a list, it is [x, y] and not one of samples
 
     def __call__(self, batch: Any, samples: int) -> int:
+        if type(batch) is dict and self._rows_first:  # the commonest batch, and the smallest
+            for value in batch.values():
+                if type(value) is not torch.Tensor or value.is_nested or not value.ndim or value.shape[0] != samples:
+                    break
+            else:
+                return samples
         contents = Contents(batch)
         if contents.irregular:
             _refuse("it holds graphs or nested tensors", "batch.num_graphs or batch.num_nodes")

@@ -25,7 +25,8 @@ class Vector:
     def add(self, values: Iterable[torch.Tensor | None], weight: float = 1.0) -> None:
         for part, value in zip(self.parts, values):
             if value is not None:
-                part.add_(value.to(part.device).to(part.dtype), alpha=weight)  # in two steps: MPS has no float64
+                moved = value if value.device == part.device else value.to(part.device)  # first: MPS has no float64
+                part.add_(moved.to(part.dtype), alpha=weight)
 
     def is_finite(self) -> bool:
         """Return whether all values are, in their parameters' dtypes."""

@@ -33,6 +33,8 @@ def test_nccl_is_recognised_in_a_group_that_chose_its_own_backend(config, device
 class NoFloat64(torch.Tensor):
     """Like a tensor on MPS, it must be moved before it is cast."""
 
+    device = torch.device("mps")
+
     def to(self, *arguments):
         assert torch.float64 not in arguments
         return self.as_subclass(torch.Tensor).to(*arguments)

@@ -78,3 +78,15 @@ def test_batch_norm_keeps_no_nan(store):
     with pytest.raises(FloatingPointError):
         FullBatch(model, lambda batch: model(batch["x"].log()).sum(), data, reduction="sum")()
     assert model[0].running_mean.tolist() == [0, 0, 0]
+
+
+def test_a_direction_that_is_not_finite_does_not_reach_the_model(store):
+    model = torch.nn.ParameterList([torch.ones(2, dtype=torch.float64)])
+    closure = FullBatch(model, lambda _: model[0].pow(4).sum(), ShardDataset(store, batch_size=64), reduction="sum")
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+    optimizer.step(closure)
+    before = closure.evaluate()["loss"]
+    optimizer.state[model[0]]["ro"][0] = math.nan  # as after an overflow
+    with pytest.raises(FloatingPointError, match="put back"):
+        optimizer.step(closure)
+    assert closure.evaluate()["loss"] <= before
