@@ -1,33 +1,32 @@
 """Which of the files that the user named are a conversion's sources."""
 
-import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 
-from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, folder_at, is_remote
+from ..errors import DestinationError, ShardstoreError, SourceError
+from ..files import PathLike, is_remote
 from ..sources.find import Source, find_sources, source_paths
 from ..sources.listing import key_of
 from ..store.commit import Destination
-from ..store.manifest import read_manifest
 from ..store.reader import Store
-from ..store.records import Skipped
+from ..store.records import Skipped, SourceRecord, path_digest
+from .extract import Extraction
 from .history import History
 
 
 def choose_sources(
-    given: PathLike | Iterable[PathLike], destination: Destination, storage_options: Mapping[str, Any] | None
+    given: PathLike | Iterable[PathLike], destination: Destination, extraction: Extraction
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
     if isinstance(given, Store):
         raise TypeError("to convert a store, pass its path. To copy a subset, add its samples to a shardstore.Writer.")
     paths = source_paths(given)
     named = set(map(key_of, paths))
-    dest = destination.folder.url
+    dest, met = destination.folder.url, []
     if key_of(dest) in named:
         raise ValueError(f"{dest} is both a source and the destination. Choose another folder for the store.")
     try:
-        sources, clutter = find_sources(paths, storage_options, exclude=dest)
+        sources, clutter = find_sources(paths, extraction.storage_options, dest, lambda: met.append(dest))
     except SourceError as error:
         if not is_remote(dest):
             try:
@@ -35,20 +34,63 @@ def choose_sources(
             except ShardstoreError as obstacle:  # the arguments may be swapped
                 raise SourceError(*error.lines, f"Also, {obstacle}") from None
         raise
-    return without_own_stores(sources, clutter, named, storage_options)
+    if met and destination.overwrite and (manifest := destination.inspect()) is not None:
+        _check_nothing_is_lost(History(destination.folder, manifest, extraction), sources)
+    sources, stores = without_own_stores(sources, named, extraction)
+    return sources, clutter + stores
+
+
+def _check_nothing_is_lost(history: History, sources: Sequence[Source]) -> None:
+    """A destination among the sources may be meant as one of them, unless they are what it was made from."""
+    missing = _missing(history, sources)
+    if missing or history.has_writer_samples:
+        raise DestinationError(
+            f"{history.url} is both a source and the destination: it lies among the sources, and holds samples from "
+            f"{missing[0].name if missing else 'a Writer'}, which the others lack. To keep those, pass append=True "
+            "(--append) instead, or choose another destination. To drop them, delete the store first."
+        )
+
+
+def _missing(history: History, sources: Sequence[Source]) -> list[SourceRecord]:
+    """Return a store's sources that are not among these, in any version. The files behind a store stand for it."""
+    there = {match.record for match in history.match(sources) if match}
+    missing = [held for number, held in enumerate(history.held) if number not in there]
+    behind = [
+        number in there for number, held in enumerate(history.held) if not held.is_own and held.record.kind != "store"
+    ]
+    has_files = bool(behind) and all(behind)
+    return [held.record for held in missing if held.is_own and not (held.record.kind == "store" and has_files)]
 
 
 def without_own_stores(
-    sources: list[Source], skipped: list[Skipped], named: set[str], storage_options: Mapping[str, Any] | None
+    sources: list[Source], named: Container[str], extraction: Extraction
 ) -> tuple[list[Source], list[Skipped]]:
     """Leave out a store that lies among the files that it was made from: every sample would be there twice."""
-    keys, kept = {source.key for source in sources}, []
+    if not any(source.is_store and source.key not in named for source in sources):
+        return sources, []
+    at_path = {path_digest(source.key): source for source in sources}
+    alike: dict[tuple[str, int], list[Source]] = defaultdict(list)
     for source in sources:
-        if source.is_store and source.key not in named:
-            with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
-                folder = folder_at(source.location, storage_options)
-                if History(folder, read_manifest(folder)).made_from(keys):
-                    skipped.append(Skipped(source.name, "a store that was made from these sources"))
-                    continue
+        alike[source.relative.rpartition("/")[2], source.size].append(source)
+    kept, skipped = [], []
+    for source in sources:
+        try:
+            history = History.of(source, extraction) if source.is_store and source.key not in named else None
+        except ShardstoreError:  # reading it will say what is wrong
+            history = None
+        if history is not None:
+            records = [held.record for held in history.held]
+            beside = [at_path[record.path] for record in records if at_path.get(record.path, source) is not source]
+            marks = {(record.name.rpartition("/")[2], record.size) for record in records}
+            others = {*beside, *(one for mark in marks for one in alike.get(mark, ()))} - {source}
+            ordered = sorted(others, key=lambda one: one.key)
+            if others and not history.has_writer_samples and not _missing(history, ordered):
+                skipped.append(Skipped(source.name, "a store that was made from these sources"))
+                continue
+            if beside:
+                raise SourceError(
+                    f"{source.name}: it is a store that holds {beside[0].name}, which is among the sources too, and "
+                    "other samples besides. Taking both would repeat samples: name the one or the other."
+                )
         kept.append(source)
     return kept, skipped

@@ -1,8 +1,11 @@
 """One source to its samples: each object goes through `transform`, then `fields`, then `split`."""
 
+import contextlib
+import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from ..errors import CorruptStoreError, NoStoreError, SourceError
@@ -13,10 +16,12 @@ from ..sources.read import read_objects
 from ..sources.split import fitting_splits, items
 from ..store.reader import open, view_of
 from ..store.records import SPLITS
-from ..tree.assemble import unpack_samples
+from ..tree.datasets import as_dataset
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
 from ..tree.rows import Slab, split_rows
+from .differences import items_in
+from .outline import ROWS_SEEN, Outline, outline_of
 
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 
@@ -32,6 +37,9 @@ class Notes:
     skipped: list[Skipped] = field(default_factory=list)
     # The split to suggest, if any, and the samples that it makes of the first object. None until that is seen.
     fits: dict[str, int] | None = None
+    outlines: dict[Outline, str] = field(default_factory=dict)  # under split="rows": with the first member of each
+    member: str = ""  # of an archive, that is being read
+    on_read: Callable[[int, bytes], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,25 +60,40 @@ class Extraction:
 
     def samples(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         """Yield a source's samples. Any failure is a SourceError that names the source."""
-        try:
-            if source.is_store and (self.split, self.fields, self.transform) == (None, None, None):
-                store = open(source.location, storage_options=self.storage_options)
-                for samples in view_of(store).scan():
-                    yield from unpack_samples(samples, source.name)
-                return
+        for samples in self.by_object(source, notes):
+            yield from samples
+
+    def by_object(self, source: Source, notes: Notes) -> Generator[Iterator[Flat | Slab], None, None]:
+        """Yield the samples of one object after another. An object is transformed when they are asked for."""
+        if source.is_store and (self.split, self.fields, self.transform) == (None, None, None):
+            yield self._copied(source)
+            return
+        with _as_source():
             for held in map(_boxed, self._objects(source, notes)):
-                try:
-                    yield from self._split(held, notes)
-                except SourceError as error:
-                    kind = SourceError if self.transform is None else TransformError
-                    raise kind(f"{source.name}: {error}") from error.__cause__
-                except (RecursionError, MemoryError) as error:
-                    raise SourceError(
-                        f"{source.name}: it is too large or too deep to split ({error!r}). "
-                        "Use fewer workers, or save it in smaller, flatter objects."
-                    ) from None
-        except (CorruptStoreError, NoStoreError) as error:
-            raise SourceError(str(error)) from None
+                yield self._samples_of(held, source, notes)
+
+    def _copied(self, source: Source) -> Iterator[Flat | Slab]:
+        with _as_source():
+            yield from items_in(view_of(open(source.location, storage_options=self.storage_options)))
+
+    def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
+        try:
+            samples, structures = self._split(held, notes), []
+            for item in islice(samples, ROWS_SEEN if self.split == "rows" else 0):
+                structures.append(item.nodes)
+                yield item
+                del item
+            yield from samples
+            if structures and (outline := outline_of(structures, notes.member or source.relative)):
+                notes.outlines.setdefault(outline, notes.member)
+        except SourceError as error:
+            kind = SourceError if self.transform is None else TransformError
+            raise kind(f"{source.name}: {error}") from error.__cause__
+        except (RecursionError, MemoryError) as error:
+            raise SourceError(
+                f"{source.name}: it is too large or too deep to split ({error!r}). "
+                "Use fewer workers, or save it in smaller, flatter objects."
+            ) from None
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
         if source.is_store:
@@ -82,6 +105,8 @@ class Extraction:
             piecewise=self.split == "rows" and self.transform is None,
             storage_options=self.storage_options,
             on_skip=notes.skipped.append,
+            on_read=notes.on_read,
+            on_member=functools.partial(setattr, notes, "member"),
         )
 
     def _split(self, held: list[Any], notes: Notes) -> Iterator[Flat | Slab]:
@@ -93,6 +118,13 @@ class Extraction:
                 raise SourceError(f"the transform raised {_describe(error)}") from error
             if held[0] is None:
                 raise SourceError("the transform returned None. It must return the object to store.")
+        if self.split and (dataset := as_dataset(held[0])):  # fields= is about its samples, whichever the split
+            for piece in dataset.pieces():
+                if type(piece) is list:
+                    yield from (flatten(select(sample, self.fields, None)) for sample in items(piece))
+                else:
+                    yield from split_rows(select(piece, self.fields, "rows"))
+            return
         value = select(held.pop(), self.fields, self.split)
         if self.split == "rows":
             yield from split_rows(value)
@@ -102,6 +134,15 @@ class Extraction:
             if notes.fits is None:
                 notes.fits = _suggestion(value)
             yield flatten(value)
+
+
+@contextlib.contextmanager
+def _as_source() -> Iterator[None]:
+    """A damaged store is a bad source like any other."""
+    try:
+        yield
+    except (CorruptStoreError, NoStoreError) as error:
+        raise SourceError(*error.lines) from None
 
 
 def _describe(error: Exception) -> str:

@@ -1,94 +1,141 @@
-"""What a store's earlier conversions mean for a new one."""
+"""The sources that a store was made from: the one record that reruns, appends and verifying ask."""
 
-from collections.abc import Callable, Container, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ..errors import SourceError
-from ..files import Folder
+from ..files import Folder, folder_at
 from ..sources.find import Source
-from ..store.manifest import Manifest
-from ..store.records import Skipped, read_conversion
-from .fingerprint import Known, is_unchanged
+from ..store.catalog import Catalog
+from ..store.manifest import Manifest, read_manifest
+from ..store.records import Conversion, SourceRecord, read_conversions
+from ..store.view import View
+from .checksums import Checksum, changed
+from .differences import Stored, whole_view
+from .extract import Extraction, Notes
+from .matching import Match, match_sources
+from .replay import gives_the_same
+from .seeding import Generators
+
+MEANING = ("split", "fields", "transform")  # the options that decide what the samples are
+
+
+class Held(NamedTuple):
+    """A source whose samples a store holds, from sample `first` on."""
+
+    record: SourceRecord
+    options: dict[str, Any]
+    first: int | None
+    is_own: bool  # or else it is behind a store that was a source
 
 
 class History:
-    """The conversions that made a store."""
+    """The conversions that made a store. `extraction` has what reading a source again takes."""
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
-        self._conversions = [read_conversion(folder, reference) for reference in manifest.records]
-        self._taken = [taken for conversion in self._conversions for taken in conversion.sources]
+    def __init__(self, folder: Folder, manifest: Manifest, extraction: Extraction) -> None:
+        self.url, self.samples, self.extraction = folder.url, manifest.samples, extraction
+        self._catalog = Catalog([(folder, manifest)])
+        self.conversions = list(read_conversions(folder, manifest))
+        self.held = [held for own in self.conversions for held in _held(own, True)]
+        self.has_writer_samples = sum(held.record.samples for held in self.held) != manifest.samples
+        self.held += [held for own in self.conversions for one in own.inherited for held in _held(one, False)]
 
-    def made_from(self, keys: Container[str]) -> bool:
-        """Whether any of these sources is in the store."""
-        return any(taken.key in keys for taken in self._taken)
+    @classmethod
+    def of(cls, source: Source, extraction: Extraction) -> "History":
+        """Return the history of a store that is a source."""
+        folder = folder_at(source.location, extraction.storage_options)
+        return cls(folder, read_manifest(folder), extraction)
 
-    def new_sources(self, sources: Sequence[Source]) -> list[Source]:
-        """Return the sources that an append should take. One that failed before is tried again."""
-        known, new = Known([taken for taken in self._taken if not taken.error]), []
-        for source in sources:
-            taken = known.find(source)
-            if taken is None:
-                new.append(source)
-            elif not is_unchanged(source, taken):
-                raise SourceError(
-                    f"{source.name}: it has changed since it went into {self._folder.url}, and appending it again "
-                    "could repeat samples. Leave it out, give it another name if it is all new data, or convert all "
-                    "the store's sources anew with overwrite=True (--overwrite)."
-                )
-        return new
+    def match(self, sources: Sequence[Source]) -> list[Match | None]:
+        """Return each source's place in `held`, if it has one."""
+        return match_sources(sources, [held.record for held in self.held], self.extraction.storage_options, self._has)
 
-    def failed(self) -> list[Skipped]:
+    def _has(self, source: Source, number: int) -> bool:
+        held = self.held[number]
+        if held.first is None or (held.options["transform"] is None) != (self.extraction.transform is None):
+            return False
+        if held.options["transform"]:
+            return self.replays(source, held)
+        with contextlib.suppress(SourceError):
+            return self.difference(source, held, Notes(fits={})) is None
+        return False
+
+    def failed(self) -> list[SourceRecord]:
         """Return the sources that could not be read when they were last tried."""
-        latest = {taken.key: taken for taken in self._taken}
-        return [Skipped(taken.key, taken.error) for taken in latest.values() if taken.error]
+        latest = {record.path: record for conversion in self.conversions for record in conversion.sources}
+        return [record for record in latest.values() if record.error]
 
-    def other_split(self, split: str | None, *, adding: bool) -> str | None:
-        """Return a warning if the store's samples were split in another way."""
-        before = [conversion.options["split"] for conversion in self._conversions]
-        if not before or split in before:
-            return None
-        if not adding:
-            return (
-                f"Its sources went in with split={before[-1]!r}, and an append does not convert them again. "
-                f"For split={split!r}, pass overwrite=True (--overwrite) instead."
-            )
-        return f"The store's earlier sources had split={before[-1]!r}, and these have split={split!r}."
+    def meanings(self) -> list[dict[str, Any]]:
+        """Return each `split`, `fields` and `transform` that sources went in with. Copying a store is none."""
+        found: list[dict[str, Any]] = []
+        for own in self.conversions:
+            for conversion in (*own.inherited, own):
+                meaning = {name: conversion.options[name] for name in MEANING}
+                is_copy = not any(meaning.values()) and all(one.kind == "store" for one in conversion.sources)
+                found += [] if is_copy or meaning in found else [meaning]
+        return found
 
-    def other_option(self, options: dict[str, Any]) -> str | None:
-        """Name one of these options that the store was not made with."""
-        for conversion in self._conversions:
-            for name, value in options.items():
-                if (before := conversion.options.get(name)) != value:
-                    return "its transform was another" if name == "transform" else f"it was made with {name}={before!r}"
+    def view(self, held: Held) -> View:
+        """Return a source's samples."""
+        assert held.first is not None
+        return whole_view(self._catalog).subset(range(held.first, held.first + held.record.samples))
+
+    def _as_then(self, held: Held) -> Extraction:
+        return replace(self.extraction, split=held.options["split"], fields=held.options["fields"])
+
+    def replays(self, source: Source, held: Held) -> bool:
+        """Whether the transform makes of a source's first object what it made then."""
+        return gives_the_same(self._as_then(held), source, held.record.seeds, self.view(held))
+
+    def difference(self, source: Source, held: Held, notes: Notes) -> str | None:
+        """Compare every value of a source with the store, and say what differs first."""
+        stored, total = Stored(self.view(held)), held.record.samples
+        generators = None if self.extraction.transform is None else Generators(self.extraction.transform)
+        with contextlib.ExitStack() as stack:
+            if generators:
+                stack.enter_context(generators.kept())
+                stack.enter_context(generators.seeded(held.record.seeds, []))
+            for item in self._as_then(held).samples(source, notes):
+                if field := stored.difference(item):
+                    return f"sample {(held.first or 0) + total - stored.left:,} of the store differs in {field}"
+                if stored.surplus:
+                    return f"it has more samples than the {total:,} that the store holds of it"
+        return f"it has fewer samples than the {total:,} that the store holds of it" if stored.left else None
+
+    def stored_order(self, fields: list[str] | None) -> list[str] | None:
+        """Return named fields in the order of the samples that a record of version 1 has of them, if there is one."""
+        if fields and not all(map(str.isdecimal, fields)):
+            for conversion in self.conversions:
+                if conversion.version == 1 and set(conversion.options["fields"] or ()) == set(fields):
+                    return list(conversion.options["fields"])
         return None
 
-    def can_append(self, sources: Sequence[Source], options: dict[str, Any]) -> bool:
-        """Whether an append would add some of these sources, as samples like those that are there."""
-        try:
-            return not self.other_option(options) and bool(self.new_sources(sources))
-        except SourceError:
-            return False
 
-    def difference(
-        self, sources: Sequence[Source], options: dict[str, Any], retry: Callable[[str], bool]
-    ) -> str | None:
-        """Say why converting these sources would not give this store. None if it would. `retry` judges an error."""
-        if sum(taken.samples for taken in self._taken) != self._manifest.samples or not self._conversions:
-            return "it holds samples from a Writer"
-        if other := self.other_option(options):
-            return other
-        known, matched = Known(self._taken), []
-        for source in sources:
-            taken = known.find(source)
-            if taken is None:
-                return f"{source.name} is not in it"
-            if not is_unchanged(source, taken):
-                return f"{source.name} has changed since"
-            if taken.error and retry(taken.error):
-                return f"{source.name} was skipped"
-            matched.append(taken)
-        held = [taken for taken in self._taken if not taken.error]
-        if extra := set(held) - set(matched):
-            return f"it also holds {min(extra).key}"
-        return None if held == [taken for taken in matched if not taken.error] else "its sources came in another order"
+def inheritance(
+    sources: Iterable[tuple[Source, SourceRecord]], extraction: Extraction, options: dict[str, Any], first: int
+) -> Iterator[Conversion]:
+    """Yield the conversions behind the stores among these sources, which went in with `options` from sample `first`."""
+    in_place = not (options["split"] or options["transform"])
+    for source, record in sources:
+        if source.is_store and not record.error:
+            conversions = History.of(source, extraction).conversions
+            if Checksum(source, extraction.storage_options).finish() != record.checksum:
+                raise changed(source)
+            for one in (one for own in conversions for one in (own, *own.inherited)):
+                yield Conversion(
+                    {name: options[name] or one.options[name] for name in MEANING},
+                    first + one.first if in_place and one.first is not None else None,
+                    [theirs for theirs in one.sources if not theirs.error],
+                    [],
+                )
+        first += record.samples
+
+
+def _held(conversion: Conversion, is_own: bool) -> Iterator[Held]:
+    first = conversion.first
+    for record in conversion.sources:
+        if not record.error:
+            yield Held(record, conversion.options, first, is_own)
+        first = None if first is None else first + record.samples

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
 from types import FunctionType
 from typing import Any
@@ -57,8 +57,10 @@ def _expanded_size(source: Source) -> int:
     return source.size
 
 
-def run_tasks(runner: Runner, tasks: Sequence[Task], workers: int, report: Report, insist: bool) -> list[Outcome]:
-    """Return each task's outcome. Unless told to `insist`, work here if the transform cannot be sent."""
+def run_tasks(
+    runner: Runner, tasks: Sequence[Task], workers: int, report: Report, insist: bool
+) -> Generator[Outcome, None, None]:
+    """Yield each task's outcome, in order. Unless told to `insist`, work here if the transform cannot be sent."""
     try:
         job = (dumps_for_worker(runner), _main_definitions() if runner.extraction.trust else {}) if workers else None
     except Exception as error:
@@ -68,9 +70,10 @@ def run_tasks(runner: Runner, tasks: Sequence[Task], workers: int, report: Repor
             ) from error
         job = None
     if job is None:
-        return [runner(task, report) for task in tasks]
+        yield from (runner(task, report) for task in tasks)
+        return
     outcomes: dict[int, Outcome] = {}
-    waiting = list(enumerate(tasks))[::-1]
+    waiting, done = list(enumerate(tasks))[::-1], 0
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(contextlib.closing(_Worker())) for _ in range(workers)]
         busy: dict[Any, tuple[_Worker, int]] = {}
@@ -92,7 +95,9 @@ def run_tasks(runner: Runner, tasks: Sequence[Task], workers: int, report: Repor
                     idle.append(busy.pop(pipe)[0])
                 else:
                     report(*message)
-    return [outcomes[number] for number in range(len(tasks))]
+            while done in outcomes:
+                yield outcomes.pop(done)
+                done += 1
 
 
 def _main_definitions() -> dict[str, bytes]:

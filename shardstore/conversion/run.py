@@ -4,29 +4,34 @@ import contextlib
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import DestinationError, SourceError
+from ..errors import CorruptStoreError, DestinationError, SourceError
 from ..files import PathLike, folder_at, writing
 from ..sizes import whole_number
 from ..sources.find import Source
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
 from ..store.reader import Store, field_names, open
-from ..store.records import Conversion, Skipped
+from ..store.records import Conversion, Seeds, Skipped, digest
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
 from .choose import choose_sources
 from .company import Company, company
 from .extract import Extraction, TransformError
-from .fingerprint import digest, function_digest
-from .history import History
+from .history import History, inheritance
+from .outline import Outline, RowsCheck
 from .pool import count_workers, run_tasks
+from .published import published_files
+from .replay import gives_the_same
+from .rerun import Rerun
+from .seeding import Generators
 from .summary import Summary, counted, progress_bar, wants_progress
 from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
+from .transforms import identify
 
 
 def convert(
@@ -80,13 +85,19 @@ def convert(
     summary = job.run(distributed, shown)
     if summary is not None and shown:
         print(summary, file=sys.stderr)
-    elif summary is not None:
-        if summary.failed:
-            message = f"skipped {counted(len(summary.failed), 'source')} that could not be read: see Store.skipped"
-            warnings.warn(message, stacklevel=2)
-        if summary.warning:
-            warnings.warn(summary.warning, stacklevel=2)
+    elif summary is not None and summary.failed:
+        message = f"skipped {counted(len(summary.failed), 'source')} that could not be read: see Store.skipped"
+        warnings.warn(message, stacklevel=2)
     return open(dest, storage_options=storage_options)
+
+
+class _Plan(NamedTuple):
+    """What rank 0 decides for all."""
+
+    options: ShardOptions
+    tasks: list[Task]
+    seeds: Seeds
+    fields: list[str] | None
 
 
 @dataclass
@@ -109,17 +120,21 @@ class ConversionJob:
         ShardOptions.of(format, None if self.destination.append else codec, shard_size)
         self._folder = self.destination.folder
         self._summary = Summary(self._folder.url)
+        self._stored_rows: tuple[Outline, str] | None = None
 
     def run(self, distributed: bool, shown: bool) -> Summary | None:
         """Convert, and return the summary on rank 0."""
         started = time.perf_counter()
         with company(distributed) as ranks, contextlib.ExitStack() as stack:
-            options, tasks = ranks.led(lambda: self._plan(stack))
-            if tasks:
+            plan = ranks.led(lambda: self._plan(stack))
+            if tasks := plan.tasks:
                 try:
-                    shares = ranks.together(lambda: self._work(options, tasks, ranks, shown))
+                    shares = ranks.together(lambda: self._work(plan, ranks, shown))
                     outcomes = [shares[number % ranks.world][number // ranks.world] for number in range(len(tasks))]
-                    ranks.led(lambda: self._commit(options, outcomes))
+                    ranks.led(lambda: self._commit(plan, outcomes))
+                    if self.extraction.transform is not None:
+                        drawn = (record.seeds for outcome in outcomes for record in outcome.records or ())
+                        Generators(self.extraction.transform).advance(drawn)
                 except DestinationError:
                     if not ranks.rank:  # the writer that won may have gone on from this one's shards
                         self.destination.tidy()
@@ -131,15 +146,16 @@ class ConversionJob:
         self._summary.seconds = time.perf_counter() - started
         return None if ranks.rank else self._summary
 
-    def _plan(self, stack: contextlib.ExitStack) -> tuple[ShardOptions, list[Task]]:
-        destination, extraction, summary = self.destination, self.extraction, self._summary
-        sources, summary.clutter = choose_sources(self.sources, destination, extraction.storage_options)
+    def _plan(self, stack: contextlib.ExitStack) -> _Plan:
+        destination = self.destination
+        sources, self._summary.clutter = choose_sources(self.sources, destination, self.extraction)
+        self._clutter = published_files(self._summary.clutter, sources) if self._summary.clutter else []
         stack.enter_context(destination)
         options = ShardOptions.of(*self.shard_arguments, destination.base)
         self._recipe = {
-            "split": extraction.split,
-            "fields": extraction.fields,
-            "transform": None if extraction.transform is None else function_digest(extraction.transform),
+            "split": self.extraction.split,
+            "fields": self.extraction.fields,
+            "transform": identify(self.extraction.transform),
             "format": options.format,
             "codec": str(options.codec),
             "shard_size": options.shard_size,
@@ -148,20 +164,45 @@ class ConversionJob:
             sources = self._still_to_do(sources, destination.found)
             if not sources:
                 destination.tidy()  # a run that was killed just after its commit has not
-                return options, []
-        groups = list(group_sources(sources, options.shard_size))
-        prints = [digest(self._recipe, extraction.trust, [(one.key, one.stamp) for one in group]) for group in groups]
+                return _Plan(options, [], (), None)
+        transform, tasks, before = self.extraction.transform, [], 0
         with writing(self._folder):
             # A rerun must find the saved progress even after a later source was mended or removed.
             destination.begin(digest(self._recipe, sources[0].key))
-            own, shared = destination.prefix, destination.shared_prefix
-            tasks = [
-                Task(f"{own}-{number:05d}", f"{UNFINISHED}/{shared}-{number:05d}.json", *task)
-                for number, task in enumerate(zip(prints, groups))
-            ]
-            finished = (shard.name for task in tasks for shard in saved_outcome(self._folder, task).written.shards)
-            destination.discard_leftovers(set(finished))
-        return options, tasks
+            for number, group in enumerate(group_sources(sources, options.shard_size)):
+                names = (
+                    f"{destination.prefix}-{number:05d}",
+                    f"{UNFINISHED}/{destination.shared_prefix}-{number:05d}.json",
+                )
+                versions = [(one.key, one.relative, one.stamp) for one in group]
+                # A source's position decides its seeds, and no two sources may get the same.
+                fingerprint = digest(self._recipe, self.extraction.trust, versions, transform is not None and before)
+                tasks.append(Task(*names, fingerprint, group, (self._first, before)))
+                before += len(group)
+            destination.discard_leftovers(self._finished_shards(tasks, options))
+        return _Plan(options, tasks, () if transform is None else Generators(transform).peek(), self.extraction.fields)
+
+    @property
+    def _first(self) -> int:
+        return 0 if self.destination.base is None else self.destination.base.samples
+
+    def _finished_shards(self, tasks: Sequence[Task], options: ShardOptions) -> set[str]:
+        """Return what an earlier run left for this one: nothing, if the transform has come to give other values."""
+        saved = [saved_outcome(self._folder, task) for task in tasks]
+        done = [(one, outcome) for one, outcome in zip(tasks, saved) if outcome.records and outcome.written.shards]
+        if done and self.extraction.transform is not None:
+            task, outcome = done[0]
+            source, record = next(pair for pair in zip(task.sources, outcome.records or ()) if pair[1].samples)
+            stored = outcome.view(self._folder, options.format).subset(range(record.samples))
+            try:
+                is_same = gives_the_same(self.extraction, source, record.seeds, stored)
+            except CorruptStoreError:
+                is_same = False
+            if not is_same:
+                for task in tasks:
+                    self._folder.remove(task.progress)
+                return set()
+        return {shard.name for outcome in saved for shard in outcome.written.shards}
 
     def _still_to_do(self, sources: list[Source], found: Manifest) -> list[Source]:
         """Return the sources to add to the store that is there, or raise if it is in the way."""
@@ -169,55 +210,72 @@ class ConversionJob:
         def worth_a_retry(error: str) -> bool:
             return self.on_error != "skip" or (self.extraction.trust and "trust=True" in error)
 
-        history, summary = History(self._folder, found), self._summary
-        summary.total = found.samples
+        history, summary = History(self._folder, found, self.extraction), self._summary
+        if fields := history.stored_order(self.extraction.fields):
+            self.extraction, self._recipe["fields"] = replace(self.extraction, fields=fields), fields
+        rerun, summary.total = Rerun(history, sources, self._recipe), found.samples
         if self.destination.append:
-            new = history.new_sources(sources)
+            new = rerun.new_sources()
             summary.known = len(sources) - len(new)
-            summary.warning = history.other_split(self.extraction.split, adding=bool(new))
+            self._stored_rows = rerun.stored_rows() if new and self.extraction.split == "rows" else None
             return new
-        if difference := history.difference(sources, self._recipe, worth_a_retry):
-            raise self.destination.taken(f", and {difference}", appendable=history.can_append(sources, self._recipe))
-        summary.failed = history.failed()
-        summary.known = len({source.key for source in sources} - {one.source for one in summary.failed})
+        if difference := rerun.difference(worth_a_retry):
+            raise self.destination.taken(f", and {difference}", appendable=rerun.can_append())
+        summary.failed = [Skipped(record.name, record.error) for record in history.failed()]
+        summary.known = sum(held.is_own for held in history.held)
         return []
 
-    def _work(self, options: ShardOptions, tasks: Sequence[Task], ranks: Company, shown: bool) -> list[Outcome]:
-        mine = tasks[ranks.rank :: ranks.world]
-        runner = Runner(self._folder, self.extraction, options, self.on_error == "skip")
+    def _work(self, plan: _Plan, ranks: Company, shown: bool) -> list[Outcome]:
+        mine = plan.tasks[ranks.rank :: ranks.world]
+        extraction = replace(self.extraction, fields=plan.fields)
+        runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds)
         workers = count_workers(runner, mine, self.workers, ranks.on_this_host)
         size = sum(source.size for task in mine for source in task.sources)
-        with progress_bar(size, shown and not ranks.rank) as report:
-            return run_tasks(runner, mine, workers, report, insist=self.workers is not None)
+        with (
+            progress_bar(size, shown and not ranks.rank) as report,
+            contextlib.closing(run_tasks(runner, mine, workers, report, insist=self.workers is not None)) as outcomes,
+        ):
+            return list(outcomes if ranks.rank else self._checked(mine, outcomes))  # only rank 0 has the first rows
+
+    def _checked(self, tasks: Sequence[Task], outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+        """Yield the outcomes, and raise at the first whose rows do not belong with those before."""
+        check = RowsCheck(self._stored_rows)
+        for task, outcome in zip(tasks, outcomes):
+            for outline, (position, member) in outcome.outlines.items():
+                check.add(outline, ": ".join(filter(None, [task.sources[position].name, member])))
+            yield outcome
 
     def _after_failure(self, error: Exception, tasks: Sequence[Task]) -> None:
         """Keep the finished shards for a rerun, as an interruption does. If none is of use, leave nothing."""
         with contextlib.suppress(OSError):  # the error that led here says more
-            finished = any(saved_outcome(self._folder, task).written.shards for task in tasks)
-            # A transform may be mended in a module that its digest does not cover, and old shards would pass for new.
+            finished = len(tasks) > 1 and any(saved_outcome(self._folder, task).written.shards for task in tasks)
+            # Mending a transform may change what it makes of any object, and a rerun tries only one.
             if not finished or isinstance(error, TransformError):
                 self.destination.abandon()
             elif isinstance(error, SourceError):
                 error.args = (f"{error}\nThe finished shards are kept, and the same command goes on from them.",)
 
-    def _commit(self, options: ShardOptions, outcomes: list[Outcome]) -> None:
-        summary, base = self._summary, self.destination.base
-        shards = [shard for outcome in outcomes for shard in outcome.written.shards]
-        taken = [one for outcome in outcomes for one in outcome.taken or ()]
-        summary.failed = [Skipped(one.key, one.error) for one in taken if one.error]
-        summary.clutter += [one for outcome in outcomes for one in outcome.notes.skipped]
-        if not shards and base is None:
-            cause = f"{taken[0].key} is empty. Look at it with `shardstore peek`, or try another split."
+    def _commit(self, plan: _Plan, outcomes: list[Outcome]) -> None:
+        summary, first = self._summary, self._first
+        shards = [shard for outcome in self._checked(plan.tasks, outcomes) for shard in outcome.written.shards]
+        sources = [source for task in plan.tasks for source in task.sources]
+        records = [one for outcome in outcomes for one in outcome.records or ()]
+        summary.failed = [Skipped(source.name, one.error) for source, one in zip(sources, records) if one.error]
+        members = [one for outcome in outcomes for one in outcome.skipped]
+        summary.clutter += members
+        if not shards and self.destination.base is None:
+            cause = f"{sources[0].name} is empty. Look at it with `shardstore peek`, or try another split."
             if summary.failed:
                 cause = f"every source was skipped. {summary.failed[0]}"
             raise SourceError(f"there are no samples to store: {cause}")
-        first = 0 if base is None else base.samples
-        record = Conversion(self._recipe, first, taken, summary.clutter).encode()
+        inherited = list(inheritance(zip(sources, records), self.extraction, self._recipe, first))
+        record = Conversion(self._recipe, first, records, self._clutter + members, inherited).encode()
         with writing(self._folder):
-            self.destination.commit(options.format, shards, reduce(add, (o.written.schema for o in outcomes)), record)
+            schema = reduce(add, (outcome.written.schema for outcome in outcomes))
+            self.destination.commit(plan.options.format, shards, schema, record)
         summary.samples = sum(shard.samples for shard in shards)
         summary.total, summary.shards = first + summary.samples, len(shards)
-        summary.sources = len(taken) - len(summary.failed)
-        summary.source_bytes = sum(one.size for one in taken if not one.error)
+        summary.sources = len(records) - len(summary.failed)
+        summary.source_bytes = sum(one.size for one in records if not one.error)
         summary.stored_bytes = sum(shard.stored for shard in shards)
-        summary.fits = next((outcome.notes.fits for outcome in outcomes if outcome.notes.fits is not None), {})
+        summary.fits = next((outcome.fits for outcome in outcomes if outcome.fits is not None), {})

@@ -29,7 +29,6 @@ class Summary:
     failed: list[Skipped] = field(default_factory=list)
     clutter: list[Skipped] = field(default_factory=list)
     fits: dict[str, int] = field(default_factory=dict)
-    warning: str | None = None
 
     def __str__(self) -> str:
         if self.sources:
@@ -45,7 +44,6 @@ class Summary:
             lines = [f"{self.dest} is up to date: {counted(self.total, 'sample')}, {counted(self.known, 'source')}."]
         lines += listing("Skipped {} that could not be read:", self.failed)
         lines += listing("Skipped {} as clutter:", self.clutter)
-        lines += [self.warning] if self.warning else []
         for split, count in self.fits.items():
             lines.append(
                 f"Each object became one sample. The first has {count:,} {split}: for a sample each, "

@@ -5,31 +5,37 @@ Tasks are cut by the sources' sizes alone, so a store does not depend on how man
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..errors import CorruptStoreError, SourceError
-from ..files import Folder, stamp_of, writing
+from ..errors import CorruptStoreError, SourceError, printable
+from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.read import Shard
 from ..lru import Lru
 from ..sizes import MIB
 from ..sources.failures import without_skip_advice
 from ..sources.find import Source
-from ..store.manifest import MAX_BYTES, SHARDS, is_sealed, seal
-from ..store.records import Skipped, Taken
+from ..store.catalog import Catalog
+from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
+from ..store.records import Seeds, Skipped, SourceRecord, path_digest
 from ..store.sink import ShardOptions, ShardSink, Written
+from ..store.view import View
 from ..tree.flatten import Flat
 from ..tree.rows import Slab, count_of
 from ..tree.schema import Schema
 from ..workspace import PLAIN
+from .checksums import Checksum, unchanged
+from .differences import Stored, whole_view
 from .extract import Extraction, Notes
-from .fingerprint import content_crc
+from .outline import MAX_OUTLINES, Outline
+from .published import published_files, published_text
+from .seeding import Generators, source_seeds
 
 _MAX_SOURCES = 32_768
 _HELD_BACK = 8 * MIB
+_AS_IT_IS = contextlib.nullcontext()
 
 Report = Callable[[int, int], None]  # bytes of sources that are done, and samples
 
@@ -41,6 +47,7 @@ class Task(NamedTuple):
     progress: str  # the file that its Outcome is saved in, which a later run of the same task finds
     fingerprint: str
     sources: Sequence[Source]
+    start: tuple[int, int]  # the samples before this conversion, and its sources before these: they vary the seeds
 
 
 @dataclass
@@ -48,9 +55,15 @@ class Outcome:
     """A task's progress. It is saved after each shard, for a later run to go on from."""
 
     written: Written = field(default_factory=lambda: Written([], Schema()))
-    failed: dict[str, str] = field(default_factory=dict)  # errors, by the source's key
-    taken: list[Taken] | None = None  # once the task is done
-    notes: Notes = field(default_factory=Notes)
+    failed: dict[str, str] = field(default_factory=dict)  # errors, by the digest of the source's path
+    records: list[SourceRecord] | None = None  # once the task is done
+    skipped: list[Skipped] = field(default_factory=list)
+    fits: dict[str, int] | None = None
+    outlines: dict[Outline, tuple[int, str]] = field(default_factory=dict)  # each one's first source and member
+
+    def view(self, folder: Folder, format: str) -> View:
+        """Return the samples of the finished shards."""
+        return whole_view(Catalog([(folder, Manifest(format, 0, tuple(self.written.shards), self.written.schema))]))
 
 
 def group_sources(sources: Sequence[Source], shard_size: int) -> Iterator[Sequence[Source]]:
@@ -77,8 +90,10 @@ def saved_outcome(folder: Folder, task: Task) -> Outcome:
     return Outcome(
         Written([ShardEntry.from_json(entry) for entry in fields["shards"]], Schema.from_json(fields["schema"])),
         fields["failed"],
-        fields["taken"] and [Taken(*row) for row in fields["taken"]],
-        Notes([Skipped(*row) for row in fields["skipped"]], fields["fits"]),
+        fields["records"] and [SourceRecord.from_json(row) for row in fields["records"]],
+        [Skipped(*row) for row in fields["skipped"]],
+        fields["fits"],
+        {Outline.from_json(outline): tuple(place) for outline, place in fields["outlines"]},
     )
 
 
@@ -90,15 +105,19 @@ class Runner:
     extraction: Extraction
     options: ShardOptions
     skip_errors: bool
+    seeds: Seeds
 
     def __call__(self, task: Task, report: Report) -> Outcome:
         outcome = saved_outcome(self.folder, task)
         if not all(map(self._is_sound, outcome.written.shards)) or (outcome.failed and not self.skip_errors):
             outcome = self._start_over(task, outcome, {})
-        if outcome.taken is not None:
+        if outcome.records is not None:
             report(sum(source.size for source in task.sources), outcome.written.samples)
-        while outcome.taken is None:
-            outcome = self._attempt(task, outcome, report)
+            return outcome
+        generators = None if self.extraction.transform is None else Generators(self.extraction.transform)
+        with generators.kept() if generators else contextlib.nullcontext():
+            while outcome.records is None:
+                outcome = self._attempt(task, outcome, report, generators)
         return outcome
 
     def _is_sound(self, entry: ShardEntry) -> bool:
@@ -122,44 +141,81 @@ class Runner:
             "shards": [shard.to_json() for shard in outcome.written.shards],
             "schema": outcome.written.schema.to_json(),
             "failed": outcome.failed,
-            "taken": outcome.taken,
-            **vars(outcome.notes),
+            "records": outcome.records,
+            "skipped": outcome.skipped,
+            "fits": outcome.fits,
+            "outlines": list(outcome.outlines.items()),
         }
         with writing(self.folder):
             self.folder.publish(task.progress, seal(fields))
 
-    def _attempt(self, task: Task, outcome: Outcome, report: Report) -> Outcome:
-        """Convert the sources. If one is skipped after some of its samples went in, return a fresh start without it."""
+    def _attempt(self, task: Task, outcome: Outcome, report: Report, generators: Generators | None) -> Outcome:
+        """Convert the sources. If the shards so far turn out to hold what they must not, return a fresh start."""
+        passed = outcome.written.samples  # by an earlier run: they are read again, and passed over
+        # A transform may be random, or have been edited, so that what it gives this time does not go on from them.
+        stored = Stored(outcome.view(self.folder, self.options.format)) if generators and passed else None
         sink = ShardSink(self.folder, task.name, self.options, outcome.written, lambda: self._save(task, outcome))
-        stored = outcome.written.samples  # by an earlier run: they are read again, and passed over
-        outcome.notes = Notes()
-        taken: list[Taken] = []
-        for source in task.sources:
-            samples, crc = 0, None
+        outcome.skipped, outcome.fits, outcome.outlines = [], None, {}
+        records: list[SourceRecord] = []
+        samples = 0
+
+        def start_over() -> Outcome:
+            report(-sum(one.size for one in records), -samples - sum(one.samples for one in records))
+            return self._start_over(task, outcome, outcome.failed)
+
+        for position, source in enumerate(task.sources):
+            samples, path, checksum = 0, path_digest(source.key), None
+            summer = Checksum(source, self.extraction.storage_options)
+            notes = Notes(fits=outcome.fits, on_read=summer.on_read)
+            drawn: list[int | None] = []
+            seeds = source_seeds(self.seeds, (task.start[0], task.start[1] + position))
             try:
-                if source.key not in outcome.failed:
-                    for item in self._held_back(source, outcome.notes):
-                        count = count_of(item)
-                        if stored < count:
-                            sink.add(item, stored)
-                        samples, stored = samples + count, max(0, stored - count)
-                        report(0, count)
-                        del item  # or it would live on while the next is read
-                    crc = _checksum(source)
+                if path not in outcome.failed:
+                    with (
+                        unchanged(source, self.extraction.storage_options),
+                        generators.seeded(seeds, drawn) if generators else _AS_IT_IS,
+                    ):
+                        for item in self._held_back(source, notes):
+                            count = count_of(item)
+                            if stored and passed and stored.difference(item):
+                                return start_over()
+                            if passed < count:
+                                sink.add(item, passed)
+                            samples, passed = samples + count, max(0, passed - count)
+                            report(0, count)
+                            del item  # or it would live on while the next is read
+                        checksum = summer.finish()
+                    self._note(outcome, notes, source, position)
             except SourceError as error:
                 if not self.skip_errors:
                     self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
-                outcome.failed[source.key] = without_skip_advice(str(error)).removeprefix(f"{source.name}: ")
-                if samples or stored:  # the shards so far may hold some of it
-                    report(-sum(one.size for one in taken), -samples - sum(one.samples for one in taken))
-                    return self._start_over(task, outcome, outcome.failed)
-            taken.append(Taken(source.key, source.size, source.stamp, crc, samples, outcome.failed.get(source.key, "")))
+                cause = without_skip_advice(str(error)).removeprefix(printable(f"{source.name}: "))
+                outcome.failed[path] = published_text(cause, source)
+                if samples or passed:  # the shards so far may hold some of it
+                    return start_over()
+            if checksum is None:  # to know it again when it has been moved
+                with contextlib.suppress(SourceError):
+                    checksum = summer.finish()
+            place = source.relative, source.kind, path_digest(source.root), path
+            content = source.size, source.stamp, source.inode, checksum
+            records.append(SourceRecord(*place, *content, samples, outcome.failed.get(path, ""), tuple(drawn)))
+            samples = 0
             report(source.size, 0)
+        if passed:
+            return start_over()
         sink.flush()
-        outcome.taken = taken
+        outcome.records = records
         self._save(task, outcome)
         return outcome
+
+    @staticmethod
+    def _note(outcome: Outcome, notes: Notes, source: Source, position: int) -> None:
+        outcome.fits = notes.fits
+        outcome.skipped += published_files(notes.skipped, [source]) if notes.skipped else ()
+        for outline, member in notes.outlines.items():
+            if len(outcome.outlines) < MAX_OUTLINES:
+                outcome.outlines.setdefault(outline, (position, member))
 
     def _held_back(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         """Yield a source's samples. A small source gives all or nothing, so skipping it is cheap."""
@@ -181,11 +237,3 @@ def _copied(item: Flat | Slab) -> Flat | Slab:
     if isinstance(item, Slab):
         return Slab(item.nodes, [column.take(slice(0, item.count), PLAIN) for column in item.columns], item.count)
     return Flat(item.nodes, [leaf._replace(data=bytes(leaf.raw())) for leaf in item.leaves])
-
-
-def _checksum(source: Source) -> int | None:
-    with contextlib.suppress(OSError):
-        crc = content_crc(source)
-        if crc is None or stamp_of(os.stat(source.location)) == source.stamp:
-            return crc
-    raise SourceError(f"{source.name}: it changed while it was being read. Convert it once it is complete.")

@@ -9,11 +9,12 @@ from typing import Any
 
 from ..errors import SourceError
 from .compression import DECOMPRESSORS, decompress
-from .kinds import HEAD, is_lfs_pointer, is_old_pickle, sniff
+from .kinds import HEAD, is_lfs_pointer, is_old_pickle, other_data, sniff
 from .limits import Budget
 from .stream import Reader
 
 PROBE = 4096  # the bytes that `holds_data` wants
+TAKEN_ONCE = "which is taken once"
 
 
 def _words(text: str) -> frozenset[str]:
@@ -23,7 +24,8 @@ def _words(text: str) -> frozenset[str]:
 _COMPRESSED = _words("gz gzip bz2 xz lzma zst zstd lz4 z")
 _DATA = _words(
     "pkl pickle pckl pck pk pkz pklz p cpkl cloudpickle gpickle pbz2 pgz dill joblib jbl sav pt pth ckpt torch "
-    "npy npz dgl bin dat data tar tgz tbz2 txz zip"
+    "npy npz dgl bin dat data tar tgz tbz2 txz zip "
+    "h5 hdf5 hdf h5ad parquet pq arrow feather safetensors"  # these are not read, and must not pass for clutter
 )
 _ZIPPED_DOCUMENTS = _words("docx xlsx pptx odt ods odp jar whl epub")
 _NOT_DATA = _ZIPPED_DOCUMENTS | _words(
@@ -36,6 +38,10 @@ _HOUSEKEEPING = re.compile(
     re.IGNORECASE,
 )
 _PYG_NOTES = ("pre_filter.pt", "pre_transform.pt")
+_README_OR_LICENCE = re.compile(
+    r"(readme(-\w+|[._][a-z]{2})?|licen[cs]e(-[\w-]+(\.\d+)?)?|copying)(\.(md|markdown|txt|rst|html|pdf))?",
+    re.IGNORECASE,
+)
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -68,6 +74,17 @@ def is_housekeeping(path: str) -> bool:
     return bool(_HOUSEKEEPING.match(path.rpartition("/")[2]))
 
 
+def is_dispensable(path: str, reason: str) -> bool:
+    """Whether a file or an archive's member that was left out can be deleted with no data lost."""
+    name = re.split("/|: ", path)[-1]
+    return (
+        reason in ("hidden", "replaced by a later member of its name")
+        or reason.endswith(TAKEN_ONCE)
+        or name in _PYG_NOTES
+        or bool(_README_OR_LICENCE.fullmatch(name))
+    )
+
+
 def named_as_data(path: str) -> bool:
     """Whether the name alone makes a file data, whatever it holds."""
     suffix = _suffix(path.rpartition("/")[2])
@@ -85,7 +102,7 @@ def holds_data(path: str, head: bytes) -> bool:
         kind = sniff(head)
     if kind:
         return suffix not in _ZIPPED_DOCUMENTS
-    return is_old_pickle(head) or (is_lfs_pointer(head) and suffix not in _NOT_DATA)
+    return bool(other_data(head)) or is_old_pickle(head) or (is_lfs_pointer(head) and suffix not in _NOT_DATA)
 
 
 def find_clutter(paths: Iterable[str], probe: Callable[[str], bool]) -> dict[str, str]:

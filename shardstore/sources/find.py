@@ -1,19 +1,20 @@
 """From what the user names to a list of sources."""
 
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import ShardstoreError, SourceError
 from ..files import PathLike, is_remote, is_web, not_a_path, shown
-from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
+from .clutter import PROBE, TAKEN_ONCE, find_clutter, holds_data, is_hidden, natural_key
 from .failures import unreadable
 from .job import Skipped
 from .limits import MAX_METADATA
-from .listing import Disk, Entry, Remote, key_of
+from .listing import Disk, Entry, Remote, common_folder, key_of
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _UNFINISHED = "an unfinished store"
@@ -30,6 +31,18 @@ class Source:
     location: str = field(repr=False)  # the path or URL that opens it; may hold credentials
     is_store: bool = False
     is_zarr: bool = False
+    root: str = ""  # the folder that was given, spelled as `key` is
+    relative: str = ""  # its name below that folder
+    inode: str = ""  # stays when a local source is moved or renamed
+
+    @property
+    def kind(self) -> str:
+        return "store" if self.is_store else "zarr" if self.is_zarr else "file"
+
+    @property
+    def place(self) -> str:
+        """Its whole path, with the links below `root` not followed."""
+        return f"{self.root.rstrip('/')}/{self.relative}"
 
 
 class Found(NamedTuple):
@@ -48,6 +61,8 @@ class _Search:
         self.skipped: dict[str, str] = {}
         self.visited: set[str] = set()
         self.inside: set[str] = set()  # the files of Zarr folders and stores, which "**" matches too
+        self.met_excluded = False
+        self.given_folder: list[str] = []
 
     def run(self) -> None:
         try:
@@ -61,6 +76,8 @@ class _Search:
             if top.kind == "special":
                 raise SourceError("it is a pipe or a device, not a file. Save its data to a file first.")
             self.visit(top)
+            if top.path not in self.entries:
+                self.given_folder = [self.place.locate(top.path)[0].rstrip("/") + "/"]
             if self.skipped.get(top.path) == _UNFINISHED:
                 raise SourceError(f"it is {_UNFINISHED}. Wait for its conversion, or run that again.")
             if top.kind == "file":  # a file that is asked for by name is never clutter
@@ -78,6 +95,7 @@ class _Search:
 
     def visit(self, entry: Entry) -> None:
         if self.exclude and f"{entry.key}/".startswith(self.exclude):
+            self.met_excluded = True
             return
         if entry.kind == "special":
             self.skipped[entry.path] = "not a regular file"
@@ -132,7 +150,33 @@ def _as_one(folder: Entry, kind: str, files: list[Entry]) -> Entry:
     """Return a folder that is one source, with a size and a stamp that cover all its files."""
     stamps = [(file.path.removeprefix(folder.path), file.stamp) for file in files]
     stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
-    return folder._replace(kind=kind, size=sum(file.size for file in files), stamp=stamp)
+    return folder._replace(kind=kind, size=sum(file.size for file in files if _is_content(file)), stamp=stamp)
+
+
+def _is_content(file: Entry) -> bool:
+    return not is_hidden(file.base) or file.base in (".zarray", ".zgroup", ".zattrs")
+
+
+def _listed(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[Disk | Remote, Entry, list[Entry]]:
+    place = Remote(source.location, storage_options) if is_remote(source.location) else Disk(source.location)
+    top = place.entry(place.root)
+    return place, top, [] if source.kind == "file" else sorted(_Search(place, None).files_under(place.children(top)))
+
+
+def files_in(source: Source, storage_options: Mapping[str, Any] | None) -> list[tuple[str, str, int]]:
+    """Return the name, location and size of each file of a Zarr folder."""
+    place, top, files = _listed(source, storage_options)
+    return [
+        (file.path.removeprefix(f"{top.path}/"), place.locate(file.path)[1], file.size)
+        for file in filter(_is_content, files)
+    ]
+
+
+def current_version(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[int, str]:
+    """Return the size and the stamp that a source has at this moment."""
+    _, top, files = _listed(source, storage_options)
+    entry = top if source.kind == "file" else _as_one(top, source.kind, files)
+    return entry.size, entry.stamp
 
 
 def source_paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
@@ -151,26 +195,36 @@ def source_paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
 
 
 def find_sources(
-    sources: PathLike | Iterable[PathLike], storage_options: Mapping[str, Any] | None = None, exclude: str | None = None
+    sources: PathLike | Iterable[PathLike],
+    storage_options: Mapping[str, Any] | None = None,
+    exclude: str | None = None,
+    on_excluded: Callable[[], None] = lambda: None,
 ) -> Found:
     """Return the sources in the order given, and those of a folder or glob in natural order.
 
-    Nothing under `exclude` is taken. A source that is reached twice is taken once.
+    Nothing under `exclude` is taken: `on_excluded` hears that it was met. A source that is reached twice is taken once.
     """
     if exclude is not None:
         exclude = key_of(exclude).rstrip("/") + "/"
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
+    root_key = functools.cache(key_of)
     for text in source_paths(sources):
         search = _search(text, storage_options, exclude)
-        skipped += [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
-        for entry in search.entries.values():
-            name, location = search.place.locate(entry.path)
+        if search.met_excluded:
+            on_excluded()
+        clutter = [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
+        skipped += clutter
+        located = [search.place.locate(path) for path in search.entries]
+        above = common_folder([*search.given_folder, *(name for name, _ in [*located, *clutter])])
+        for entry, (name, location) in zip(search.entries.values(), located):
             if entry.key in found:
-                skipped.append(Skipped(name, f"the same as {found[entry.key].name}, which is taken once"))
+                skipped.append(Skipped(name, f"the same as {found[entry.key].relative}, {TAKEN_ONCE}"))
             else:
                 flags = (entry.kind == "store", entry.kind == "zarr")
-                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, location, *flags)
+                # In a chain, the archive's URL follows the member's name.
+                below = root_key(above or "."), re.sub(r"::.*://.*", "", name[len(above) :]), entry.inode
+                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, location, *flags, *below)
     return Found(list(found.values()), skipped)
 
 

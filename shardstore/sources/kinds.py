@@ -27,10 +27,14 @@ _SIGNATURES = {
 }
 _SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (kind.encode(), text) for kind, text in _SIGNATURES.items()))
 
+_SAFETENSORS = re.compile(rb'(?s:...)[\0-\5]\0{4}\{"')
+_OTHER_DATA = {
+    re.compile(rb"(?s:.{512})?\x89HDF"): "an HDF5 file",
+    re.compile(rb"PAR1"): "a Parquet file",
+    re.compile(rb"ARROW1|FEA1|\xff{4}(?s:...)\0\x10\0\0\0"): "an Arrow file",
+    _SAFETENSORS: "a safetensors file",
+}
 _OTHER_FORMATS = {
-    b"\x89HDF": "an HDF5 file",
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
     b"MATLAB": "a MATLAB file",
     b"SQLite format": "an SQLite database",
     b"7z\xbc\xaf": "a 7z archive",
@@ -55,7 +59,13 @@ def sniff(head: bytes) -> str | None:
     if is_tar_header(head):  # a tar starts with a name, which may look like anything
         return "tar"
     match = _SIGNATURE.match(head)
-    return match.lastgroup if match else None
+    # A safetensors file starts with a length, which may look like a short signature.
+    return match.lastgroup if match and not _SAFETENSORS.match(head) else None
+
+
+def other_data(head: bytes) -> str | None:
+    """Return what a file is, if it is of a common format for samples that shardstore does not read."""
+    return next((name for magic, name in _OTHER_DATA.items() if magic.match(head)), None)
 
 
 def is_old_pickle(head: bytes) -> bool:
@@ -84,9 +94,11 @@ def not_data(head: bytes) -> SourceError | None:
         return SourceError("it is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.")
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         return SourceError("it is an HTML or XML page, not the data: probably a failed download. Download it again.")
+    if name := next((name for magic, name in _OTHER_FORMATS.items() if head.startswith(magic)), other_data(head)):
+        return SourceError(
+            f"it is {name}, which shardstore does not read. Load it and use shardstore.Writer, or leave it out by "
+            "naming the other files, as with a glob."
+        )
     if not head[:16].strip(b"\0"):
         return SourceError(f"it starts with zero bytes where its data should be. {RESTORE}")
-    for magic, name in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            return SourceError(f"it is {name}, which shardstore does not read. Load it, and use shardstore.Writer.")
     return None

@@ -22,13 +22,14 @@ _VERSION_KEYS = (
 
 
 class Entry(NamedTuple):
-    """A file or folder. `key` and `stamp` are those of a `Source`."""
+    """A file or folder. `key`, `stamp` and `inode` are those of a `Source`."""
 
     path: str
     key: str
     kind: str  # "file", "folder" or "special"; then also "zarr" or "store"
     size: int
     stamp: str
+    inode: str = ""
 
     @property
     def base(self) -> str:
@@ -44,7 +45,8 @@ class Disk:
     def entry(self, path: str, key: str | None = None) -> Entry:
         status = os.stat(path)
         kind = "file" if stat.S_ISREG(status.st_mode) else "folder" if stat.S_ISDIR(status.st_mode) else "special"
-        return Entry(path, key or os.path.realpath(path), kind, status.st_size, stamp_of(status))
+        inode = f"{status.st_ino}-{status.st_mtime_ns}"  # the number alone is used again after a deletion
+        return Entry(path, key or os.path.realpath(path), kind, status.st_size, stamp_of(status), inode)
 
     def _listed(self, path: str, key: str | None = None) -> Entry:
         try:
@@ -112,3 +114,13 @@ def key_of(path: PathLike) -> str:
     """Return the one spelling of a path or URL, so that two can be compared."""
     text = os.fspath(path)
     return shown(text).rstrip("/") if is_remote(text) else text and os.path.realpath(local_path(text))
+
+
+def common_folder(names: list[str]) -> str:
+    """Return the deepest folder that holds all these paths or URLs, with its slash.
+
+    >>> common_folder(["s3://bucket/a/1.pkl", "s3://bucket/ab/2.pkl"]), common_folder(["1.pkl"])
+    ('s3://bucket/', '')
+    """
+    start = os.path.commonprefix(names)  # noqa: RUF071 - commonpath would rewrite a URL's "//"
+    return start[: start.rfind("/") + 1]

@@ -15,7 +15,7 @@ from ..sizes import MIB
 from ..tree.column import running_total
 from ..values import Array
 from .manifest import Manifest, read_manifest
-from .records import Conversion, Skipped, read_conversion
+from .records import Conversion, Skipped, read_conversion, read_conversions
 
 
 class Catalog:
@@ -66,18 +66,18 @@ class Catalog:
 
     def conversions(self) -> Iterator[Conversion]:
         for folder, manifest in self.stores:
-            for reference in manifest.records:
-                yield read_conversion(folder, reference)
+            yield from read_conversions(folder, manifest)
 
     def skipped(self) -> list[Skipped]:
         """Return the files that conversions left out, but for those that a later one took."""
-        skipped: dict[str, Skipped] = {}
+        skipped: dict[object, Skipped] = {}
         for conversion in self.conversions():
             skipped.update((item.source, item) for item in conversion.skipped)
             for source in conversion.sources:
-                skipped.pop(source.key, None)
+                skipped.pop(source.name, None)
+                skipped.pop((source.path,), None)
                 if source.error:
-                    skipped[source.key] = Skipped(source.key, source.error)
+                    skipped[source.path,] = Skipped(source.name, source.error)
         return list(skipped.values())
 
     def problems(self) -> Iterator[CorruptStoreError]:

@@ -1,27 +1,56 @@
 """What each conversion took in and what it left out."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..files import Folder
 from ..formats.damage import checking
 from ..formats.index import natural, parse_json
 from ..sources.job import Skipped as Skipped
+from ..sources.listing import common_folder
 from ..tree.nodes import compact_json
-from .manifest import FileRef
+from .manifest import FileRef, Manifest
 
 SPLITS = (None, "items", "rows")
+VERSION = 2
+
+Seeds = tuple[int | None, ...]  # for each of a transform's generators; None for one that it did not draw from
 
 
-class Taken(NamedTuple):
+def digest(*parts: Any) -> str:
+    """Return a short hash of plain values."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def path_digest(path: str) -> str:
+    """Return what a store knows a real path or a URL by."""
+    return hashlib.sha256(path.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+
+
+class SourceRecord(NamedTuple):
     """A source as it was when it was read. One that failed has no samples and an `error`."""
 
-    key: str
+    name: str  # below the folder that was given
+    kind: str  # "file", "zarr" or "store"
+    folder: str  # the `path_digest` of that folder
+    path: str  # and that of the source
     size: int
     stamp: str
-    crc: int | None  # of a local file, to know it again after a copy or a move
+    inode: str
+    checksum: str | None
     samples: int
     error: str = ""
+    seeds: Seeds = ()
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> "SourceRecord":
+        *names, size, stamp, inode, checksum, samples, error, seeds = row
+        name, kind, folder, path = map(str, names)
+        content = natural(size), str(stamp), str(inode), None if checksum is None else str(checksum)
+        drawn = tuple(None if seed is None else natural(seed) for seed in seeds)
+        return cls(name, kind, folder, path, *content, natural(samples), str(error), drawn)
 
 
 @dataclass(frozen=True)
@@ -29,26 +58,62 @@ class Conversion:
     """One run of `convert`. Its sources' samples follow one another from sample `first` on."""
 
     options: dict[str, Any]
-    first: int
-    sources: list[Taken]
+    first: int | None  # None for an inherited one whose samples were transformed or split again
+    sources: list[SourceRecord]
     skipped: list[Skipped]
+    inherited: list["Conversion"] = field(default_factory=list)  # those that made the stores among its sources
+    version: int = VERSION
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"inherited": [one.to_json() for one in self.inherited], "version": VERSION}
 
     def encode(self) -> bytes:
-        return compact_json(vars(self)).encode()
+        return compact_json(self.to_json()).encode()
+
+
+def _from_json(fields: dict[str, Any]) -> Conversion:
+    options, version = dict(fields["options"]), natural(fields.get("version", 1))
+    split, names, transform = (options[name] for name in ("split", "fields", "transform"))
+    if split not in SPLITS or not (names is None or (type(names) is list and set(map(type, names)) == {str})):
+        raise ValueError("its options are not possible")
+    if transform is not None:  # version 1 has a hash of bytecode, which says only that there was one
+        name, text = (None, None) if version == 1 else (transform["name"], transform["text"])
+        options["transform"] = {"name": name and str(name), "text": text and str(text)}
+    return Conversion(
+        options,
+        None if fields["first"] is None else natural(fields["first"]),
+        list(_upgraded(fields["sources"]) if version == 1 else map(SourceRecord.from_json, fields["sources"])),
+        [Skipped(str(source), str(reason)) for source, reason in fields["skipped"]],
+        [_from_json(one) for one in fields.get("inherited", ())],
+        version,
+    )
+
+
+def _upgraded(rows: list[Any]) -> Iterator[SourceRecord]:
+    """Version 1 has whole paths, and a CRC32C of local files alone."""
+    above = common_folder([str(row[0]) for row in rows])
+    for key, size, stamp, crc, samples, error in rows:
+        name = str(key).removeprefix(above)
+        # Only a folder has a hash for a stamp. Whether it was a store or Zarr data is not told.
+        kind = "store" if str(stamp).isalnum() else "file"
+        checksum = None if crc is None else f"crc32c:{natural(crc):08x}"
+        place = path_digest(above.removesuffix("/")), path_digest(str(key))
+        yield SourceRecord(name, kind, *place, natural(size), str(stamp), "", checksum, natural(samples), str(error))
 
 
 def read_conversion(folder: Folder, reference: FileRef) -> Conversion:
     """Return the record that a manifest refers to."""
     data = reference.read(folder)
     with checking(folder, reference.name):
-        fields = parse_json(data)
-        sources = [
-            Taken(str(key), natural(size), str(stamp), crc if crc is None else natural(crc), natural(count), str(error))
-            for key, size, stamp, crc, count, error in fields["sources"]
-        ]
-        skipped = [Skipped(str(source), str(reason)) for source, reason in fields["skipped"]]
-        options = dict(fields["options"])
-        split, names, _ = (options[name] for name in ("split", "fields", "transform"))
-        if split not in SPLITS or not (names is None or (type(names) is list and set(map(type, names)) == {str})):
-            raise ValueError("its options are not possible")
-        return Conversion(options, natural(fields["first"]), sources, skipped)
+        return _from_json(parse_json(data))
+
+
+def read_conversions(folder: Folder, manifest: Manifest) -> Iterator[Conversion]:
+    """Yield a store's records, each with its `fields` in the order in which its samples have them."""
+    order = {key: position for position, key in enumerate(manifest.schema.keys or ())}
+    for reference in manifest.records:
+        conversion = read_conversion(folder, reference)
+        if conversion.version == 1 and (names := conversion.options["fields"]):  # it kept the source's order
+            names = sorted(names, key=int if all(map(str.isdecimal, names)) else lambda name: order.get(name, 0))
+            conversion = replace(conversion, options=conversion.options | {"fields": names})
+        yield conversion

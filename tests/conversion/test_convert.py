@@ -89,7 +89,7 @@ def test_a_skipped_source_leaves_none_of_its_samples(sources, dest, transform, r
     with pytest.warns(UserWarning, match="skipped 1 source"):
         store = convert(sources, dest, split="rows", shard_size="2MB", transform=transform, on_error="skip")
     assert ids(store) == rows_of([0, 1, 3, 4, 5])
-    assert [(one.source, "truncated" in one.reason) for one in shardstore.open(dest).skipped] == [(str(bad), True)]
+    assert [(one.source, "truncated" in one.reason) for one in shardstore.open(dest).skipped] == [(bad.name, True)]
     assert len(list(dest.glob("shards/*.index"))) <= 2
 
 
@@ -135,7 +135,7 @@ def test_a_store_among_its_own_sources_is_not_taken_too(sources, dest):
     convert(sources, sources / "first.store")
     store = convert(sources, dest)
     assert len(store) == 6
-    assert [one.source for one in store.skipped] == [str(sources / "first.store")]
+    assert [one.source for one in store.skipped] == ["first.store"]
 
 
 def test_many_tiny_files_give_one_shard(tmp_path, dest):

@@ -33,7 +33,7 @@ def test_ranks_share_the_work_and_fail_together(sources, tmp_path, log):
     (batches(tmp_path / "bad", range(4)) / "batch_1.pkl").write_bytes(b"\x80\x04")
     assert torchrun(2, convert_together, tmp_path, backend=None) == [([300, 300, 300, 350], 2)] * 2
     numbers, processes = zip(*logged(log))
-    assert (sorted(numbers), len(set(processes))) == (list(range(6)), 2)
+    assert (sorted(numbers), len(set(processes))) == ([0, *range(6)], 2)  # the rerun tries one object
     shardstore.convert(sources, tmp_path / "alone", transform=watched, **SMALL)
     assert files_of(tmp_path / "shared") == files_of(tmp_path / "alone")
     with pytest.raises(shardstore.ShardstoreError, match="unfinished"):

@@ -2,23 +2,21 @@
 
 import os
 import shutil
-import sysconfig
 
 import pytest
 
 from shardstore import ShardstoreError, SourceError, Writer, convert
-from shardstore.conversion.fingerprint import function_digest
 
 from .legacy import SMALL, batch, batches, dump, files_of, ids, logged, rows_of, watched
 
 
-def test_a_rerun_returns_the_store_and_converts_nothing(sources, dest, log, format):
+def test_a_rerun_returns_the_store_and_tries_one_object(sources, dest, log, format):
     convert(sources, dest, transform=watched, format=format, **SMALL)
     before, _ = files_of(dest), logged(log)
     os.utime(sources / "batch_1.pkl", (1, 1))
     moved = sources.rename(sources.with_name("moved"))
     assert ids(convert(moved, dest, transform=watched, format=format, **SMALL)) == rows_of(range(6))
-    assert (files_of(dest), logged(log)) == (before, [])
+    assert (files_of(dest), [number for number, _ in logged(log)]) == (before, [0])
 
 
 @pytest.mark.parametrize(
@@ -49,17 +47,11 @@ def test_append_is_not_offered_for_new_sources_where_it_would_fail_or_mix_splits
     with pytest.raises(ShardstoreError, match="another destination"):
         convert(sources, dest, split="rows")
     dump(sources / "batch_5.pkl", batch(9))
-    with pytest.raises(ShardstoreError, match=r"is not in it.*another destination"):
+    with pytest.raises(ShardstoreError, match=r"has changed since.*another destination"):
         convert(sources, dest)
 
 
-def test_an_append_says_that_it_does_not_split_again(sources, dest):
-    convert(sources, dest)
-    with pytest.warns(UserWarning, match="does not convert them again"):
-        assert len(convert(sources, dest, split="rows", append=True)) == 6
-
-
-def test_a_transform_is_known_by_its_code_and_its_values(sources, dest):
+def test_a_transform_is_known_by_its_text_and_its_results(sources, dest):
     def scaled(factor):
         return lambda value: value["x"] * factor
 
@@ -68,38 +60,6 @@ def test_a_transform_is_known_by_its_code_and_its_values(sources, dest):
     for other in (scaled(3), lambda value: value["x"] + 2):
         with pytest.raises(ShardstoreError, match="transform"):
             convert(sources, dest, transform=other)
-
-
-@pytest.mark.parametrize(
-    "member",
-    [
-        lambda factor: factor,
-        lambda factor: property(lambda self: factor),
-        lambda factor: staticmethod(lambda: factor),
-        lambda factor: classmethod(lambda cls: factor),
-    ],
-    ids=["value", "property", "static method", "class method"],
-)
-def test_a_transform_is_known_by_all_that_its_class_has_or_inherits(member):
-    def digest(factor):
-        class Settings:
-            scale = member(factor)
-
-        class Transform(Settings):
-            def __init__(self):
-                self.name = "scaling"
-
-        return function_digest(Transform())
-
-    assert digest(2) == digest(2) != digest(3)
-
-
-def test_an_installed_transform_is_known_by_its_code():
-    def digest(body):
-        file = os.path.join(sysconfig.get_path("purelib"), "transforms.py")
-        return function_digest(eval(compile(f"lambda x: {body}", file, "eval")))
-
-    assert digest("x + 1") == digest("x + 1") != digest("x + 2")
 
 
 def test_append_takes_only_new_sources_in_the_format_of_the_store(sources, dest, format):
@@ -124,10 +84,12 @@ def test_append_refuses_a_changed_source(sources, dest):
         convert(sources, dest, append=True)
 
 
-def test_append_warns_of_a_forgotten_split(sources, dest):
+@pytest.mark.parametrize("new", [[], [6]])
+@pytest.mark.parametrize("options", [{}, {"split": "items"}, {"split": "rows", "fields": ["id"]}], ids=str)
+def test_append_refuses_another_split_or_other_fields(sources, dest, options, new):
     convert(sources, dest, split="rows")
-    with pytest.warns(UserWarning, match="split='rows', and these have split=None"):
-        convert(batches(sources, [6]), dest, append=True)
+    with pytest.raises(ShardstoreError, match=r"made with (split='rows'|fields=None)"):
+        convert(batches(sources, new), dest, append=True, **options)
 
 
 def test_a_skipped_source_is_reported_until_an_append_takes_it(sources, dest):

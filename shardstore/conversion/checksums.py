@@ -1,0 +1,91 @@
+"""What a source holds, in a few bytes, and whether that stays so while it is read."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from google_crc32c import extend
+
+from ..errors import SourceError
+from ..files import folder_at, is_remote, is_web, open_file, stamp_of
+from ..formats.index import SUFFIX
+from ..sizes import MIB
+from ..sources.failures import located
+from ..sources.find import Source, current_version, files_in
+from ..store.manifest import read_manifest
+
+
+class Checksum:
+    """The SHA-256 of a source. A remote file's is taken from what is downloaded anyway, as far as that is in order."""
+
+    def __init__(self, source: Source, storage_options: Mapping[str, Any] | None) -> None:
+        self._source, self._storage_options = source, storage_options
+        self._hash, self._done = hashlib.sha256(), 0
+        self._result: str | None = None
+
+    def on_read(self, offset: int, data: bytes) -> None:
+        if offset <= self._done < offset + len(data):
+            self._hash.update(memoryview(data)[self._done - offset :])
+            self._done = offset + len(data)
+
+    def finish(self) -> str:
+        """Read what has not been seen yet, and return the checksum."""
+        source = self._source
+        if self._result is not None:
+            return self._result
+        with located(source.name):
+            if source.is_store:  # an index has the SHA-256 of each file of its shard
+                folder = folder_at(source.location, self._storage_options)
+                for shard in read_manifest(folder).shards:
+                    self._hash.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
+            elif source.is_zarr:
+                for name, location, size in files_in(source, self._storage_options):
+                    self._hash.update(f"{name}\0{size}\0".encode("utf-8", "surrogatepass"))
+                    self._add(location, size, 0)
+            elif not self._done or self._done < source.size:
+                self._add(source.location, source.size, self._done)
+        self._result = self._hash.hexdigest()[:32]
+        return self._result
+
+    def _add(self, location: str, size: int, start: int) -> None:
+        with open_file(location, size, self._storage_options) as file:
+            file.seek(start)
+            while data := file.read(min(size or MIB, MIB)):
+                self._hash.update(data)
+
+
+def crc_checksum(source: Source, storage_options: Mapping[str, Any] | None) -> str:
+    """Return the checksum that records of version 1 have of a file."""
+    crc = 0
+    with located(source.name), open_file(source.location, source.size, storage_options) as file:
+        while data := file.read(min(source.size + 1, MIB)):
+            crc = extend(crc, data)
+    return f"crc32c:{crc:08x}"
+
+
+@contextlib.contextmanager
+def unchanged(source: Source, storage_options: Mapping[str, Any] | None) -> Iterator[None]:
+    """Raise if a source changes meanwhile, as its samples may then mix two versions."""
+    is_file, remote = source.kind == "file", is_remote(source.location)
+    if is_file and remote and is_web(source.location):  # it comes in one reply
+        yield
+        return
+
+    def version() -> tuple[int, str]:
+        with located(source.name):
+            if is_file and not remote:
+                return source.size, stamp_of(os.stat(source.location))
+            return current_version(source, storage_options)
+
+    # A server may spell a version in one way in a listing, and in another when asked for one file.
+    before = (source.size, source.stamp) if is_file and not remote else version()
+    yield
+    if (is_file and before[0] != source.size) or version() != before:
+        raise changed(source)
+
+
+def changed(source: Source) -> SourceError:
+    """Return the error for a source that did not hold still."""
+    return SourceError(f"{source.name}: it changed while it was being read. Convert it once it is complete.")

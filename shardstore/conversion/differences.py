@@ -1,0 +1,80 @@
+"""Samples from a source against those in a store."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..store.catalog import Catalog
+from ..store.view import View
+from ..tree.assemble import Assembler, unpack_samples
+from ..tree.flatten import Flat
+from ..tree.layout import leaf_numbers
+from ..tree.leaves import Leaf
+from ..tree.nodes import find_paths, path_text
+from ..tree.objects import Classes
+from ..tree.rows import Slab, count_of
+
+
+def whole_view(catalog: Catalog) -> View:
+    """Return all of a catalog's samples."""
+    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
+
+
+def items_in(view: View) -> Iterator[Flat | Slab]:
+    """Yield a view's samples as a writer takes them."""
+    for samples in view.scan():
+        yield from unpack_samples(samples, view.catalog.name)
+
+
+class Stored:
+    """A view's samples, which are compared in turn. `left` have not been, and `surplus` found none to compare with."""
+
+    def __init__(self, view: View) -> None:
+        self.left, self.surplus = len(view), 0
+        self._items = items_in(view)
+        self._item: Flat | Slab | None = None
+        self._used = 0
+
+    def difference(self, ours: Flat | Slab) -> str | None:
+        """Compare an item with the next samples, as far as there are any. After a difference, `left` includes it."""
+        done = 0
+        while self.left and done < count_of(ours):
+            if self._item is None or self._used == count_of(self._item):
+                self._item, self._used = next(self._items), 0
+            count = min(count_of(ours) - done, count_of(self._item) - self._used)
+            if count == 1 or not _same_rows(ours, done, self._item, self._used, count):
+                for offset in range(count):
+                    theirs = _sample(self._item, self._used + offset)
+                    if field := _differing_field(_sample(ours, done + offset), theirs):
+                        self.left -= offset
+                        return field
+            done, self._used, self.left = done + count, self._used + count, self.left - count
+        self.surplus += count_of(ours) - done
+        return None
+
+
+def _same_rows(ours: Any, start: int, theirs: Any, other_start: int, count: int) -> bool:
+    pairs = (
+        (a.part(start, start + count), b.part(other_start, other_start + count))
+        for a, b in zip(ours.columns, theirs.columns)
+    )
+    return ours.nodes == theirs.nodes and all(
+        np.array_equal(a.all_shapes(), b.all_shapes()) and np.array_equal(a.data, b.data) for a, b in pairs
+    )
+
+
+def _sample(item: Flat | Slab, row: int) -> Flat:
+    if isinstance(item, Flat):
+        return item
+    types = [item.nodes[number].meta for number in leaf_numbers(item.nodes)]
+    return Flat(item.nodes, [Leaf(leaf_type, *column.value(row)) for leaf_type, column in zip(types, item.columns)])
+
+
+def _differing_field(ours: Flat, theirs: Flat) -> str | None:
+    if ours.nodes != theirs.nodes:
+        return "its structure, keys or dtypes"
+    for number, a, b in zip(leaf_numbers(ours.nodes), ours.leaves, theirs.leaves):
+        if a.shape != b.shape or not np.array_equal(np.frombuffer(a.raw(), np.uint8), np.frombuffer(b.raw(), np.uint8)):
+            return f"the field {path_text(find_paths(ours.nodes).get(number, ()))}"
+    return None
