@@ -5,7 +5,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -17,15 +16,16 @@ from operator import attrgetter
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 
 from ..adapters.torch import take_apart, to_tensor
 from ..errors import portable_error
+from ..files import dumps_for_worker
 from ..permute import derive_key
 from ..values import TORCH_CARRIERS
 from ..workspace import PLAIN
 from .feed import Portion
+from .generators import Generators, seed_process
 
 Make = Callable[[Portion], Any]
 
@@ -73,22 +73,43 @@ def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int, main_nam
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
+    seeded = None
     with contextlib.suppress(EOFError, OSError):  # the parent is gone
         while True:
             portion = pickle.loads(pipe.recv_bytes())
             try:
-                make = pickle.loads(make) if isinstance(make, bytes) else make
-                _seed(derive_key(key, portion.step))
-                reply = _dump((make(portion), None), main_names)
+                seeded = seeded or _seeded(_unpickled(make) if isinstance(make, bytes) else make, key)
+                reply = _dump((seeded(portion), None), main_names)
             except Exception as error:
                 reply = _dump((None, portable_error(error)), main_names)
             pipe.send_bytes(reply)
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
-    torch.default_generator.manual_seed(seed)
+def _unpickled(make: bytes) -> Make:
+    try:
+        return pickle.loads(make)
+    except Exception as error:
+        raise _cannot_start("a spawned worker cannot unpickle the transform or collate function", error) from error
+
+
+def _seeded(make: Make, key: int) -> Make:
+    generators = Generators(make)
+
+    def seeded(portion: Portion) -> Any:
+        seed = derive_key(key, portion.step)
+        generators.seed(seed)
+        seed_process(seed)
+        return make(portion)
+
+    return seeded
+
+
+def _cannot_start(cause: str, error: Exception | None = None) -> RuntimeError:
+    detail = f" ({type(error).__name__}: {error})" if error else ""
+    return RuntimeError(
+        f"the ShardDataset's num_workers cannot start: {cause}{detail}. "
+        "num_workers=0 runs the transform in this process."
+    )
 
 
 class _Worker:
@@ -97,13 +118,22 @@ class _Worker:
     def __init__(self, make: Make, key: int) -> None:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context = multiprocessing.get_context("spawn" if method == "forkserver" else method)  # to be its parent
-        self._pipe, theirs = context.Pipe()
+        if multiprocessing.current_process().daemon:
+            raise _cannot_start("this process is daemonic, as a Pool's workers are, and may have no children")
+        try:
+            sent = make if method == "fork" else dumps_for_worker(make)
+        except Exception as error:
+            raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
         main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
-        arguments = (theirs, make if method == "fork" else cloudpickle.dumps(make), key, os.getpid(), main_names)
-        self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
         self._owner = os.getpid()
-        with theirs:
-            self._process.start()
+        try:
+            self._pipe, theirs = context.Pipe()
+            arguments = (theirs, sent, key, self._owner, main_names)
+            self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
+            with theirs:
+                self._process.start()
+        except Exception as error:
+            raise _cannot_start("no process could be started", error) from error
 
     def send(self, portion: Portion) -> None:
         if portion.row is not None:
