@@ -1,7 +1,6 @@
 """The loader."""
 
 import contextlib
-import inspect
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,24 +11,26 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..files import PathLike
-from ..plan.planner import Schedule
+from ..permute import derive_key
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
-from ..ranks import Place, find_place, group_place
+from ..ranks import Place, find_place, group_place, variable
 from ..sizes import parse_size, whole_number
 from ..store.reader import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
-from .board import SAMPLES_REPEAT
+from .generators import OF_THE_PROCESS, Generators
+from .misuse import refuse_batches_of_one_batch, refuse_second_sharding
 from .options import Options, parse_device, parse_limits, parse_place
 from .pipeline import Pipeline
-from .progress import Progress, WorkerProgress
+from .progress import Plan, Progress, Steps
+from .worker_progress import WorkerProgress
 
 
 class ShardDataset(IterableDataset[Any]):
     """Yields this rank's batches, ready for a model. It is the loader: it needs no DataLoader or sampler.
 
-    Where a library insists on a DataLoader, give it `batch_size=None`: its default adds an axis to every batch.
+    Where a library insists on a DataLoader, give it `batch_size=None`.
 
     Args:
         store_or_url: A `Store`, or what `open` takes.
@@ -89,10 +90,13 @@ class ShardDataset(IterableDataset[Any]):
         self._progress = Progress()
         self._worker_progress: WorkerProgress | None = None
         self._inherited: Place | None = None
+        self._warned = False
+        self._settled_epoch: int | None = None
+        self._refuse_empty_epochs((self._options.place or group_place() or Place(0, 1)).world)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has neither the process group nor its parent's stack.
-        _refuse_second_sharding(self._options.place or group_place())
+        refuse_second_sharding(self._options.place or group_place())
         return {**vars(self), "_inherited": group_place() or self._inherited}
 
     @property
@@ -108,6 +112,7 @@ class ShardDataset(IterableDataset[Any]):
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
         place = self._place()
+        self._refuse_empty_epochs(place.world)
         return self._pipeline.planner.length(self._options.batching(place.world), place.rank)
 
     def __getitem__(self, index: Any) -> NoReturn:
@@ -131,7 +136,7 @@ class ShardDataset(IterableDataset[Any]):
         """Make the next pass go on from a `state`, on any number of ranks."""
         position = decode_state(state, self._settings)
         if (worker := self._in_worker()) is not None:
-            worker.load(position, state.get("worker", {}))
+            worker.load(position, state.get("worker", {}), self._plan(self._place()))
         elif "worker" in state:
             raise ValueError("this is the state of one DataLoader worker: load it through its StatefulDataLoader")
         else:
@@ -145,34 +150,73 @@ class ShardDataset(IterableDataset[Any]):
     def _stream(self, worker: WorkerProgress | None) -> Iterator[Any]:
         # This is a generator, so a pass takes its ranks, epoch and position at its first next().
         place = self._place()
-        _refuse_second_sharding(place)
-        plan = partial(self._pipeline.planner.schedule, batching=self._options.batching(place.world), rank=place.rank)
-        current = self._progress.begin(plan) if worker is None else worker.begin(plan, self._options.shuffle)
-        if not current.steps.start % current.steps.step:  # one of a DataLoader's workers is enough
-            self._warn_of_repeats(current.schedule)
-        with contextlib.closing(self._pipeline.batches(current.schedule, current.steps)) as batches:
-            for step in current.steps:
-                ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
-                if step == current.steps[-1]:
-                    batches.close()  # callers that know the length never come back
-                current.hand_out(step)
-                yield ready.pop()
-        current.end()
+        refuse_second_sharding(place)
+        if not self._options.single:
+            refuse_batches_of_one_batch(self)
+        self._refuse_empty_epochs(place.world)
+        # Processes that were all given world_size=1 may share one model, and then need the same batches.
+        job = group_place() or self._inherited
+        alone = place.world == 1 and (job.world if job else variable("WORLD_SIZE") or 1) == 1
+        steps = (worker or self._progress).begin(self._plan(place), alone)
+        with contextlib.closing(steps):
+            self._refuse_stuck(steps)
+            self._warn_of_repeats(steps)
+            if worker is not None:
+                self._seed_worker(steps, place)
+            with contextlib.closing(self._pipeline.batches(steps.schedule, steps.numbers)) as batches:
+                for step in steps.numbers:
+                    ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
+                    if step == steps.numbers[-1]:
+                        batches.close()  # callers that know the length never come back
+                    steps.hand_out(step)
+                    yield ready.pop()
+            steps.end()
 
-    def _warn_of_repeats(self, schedule: Schedule) -> None:
-        if schedule.repeats and self._progress.board.first_time(SAMPLES_REPEAT):
+    def _plan(self, place: Place) -> Plan:
+        return partial(self._pipeline.planner.schedule, batching=self._options.batching(place.world), rank=place.rank)
+
+    def _refuse_empty_epochs(self, world: int) -> None:
+        size, samples = self._options.batch_size or 1, len(self._view)
+        if self._options.tail == "drop" and 0 < samples < size * world:
+            raise ValueError(
+                f'tail="drop" leaves every epoch empty: there are {samples:,} samples, and one step takes '
+                f"{size * world:,} (batch_size={size} on {world} rank{'s' * (world > 1)}). Lower batch_size, or use "
+                'tail="even".'
+            )
+
+    def _refuse_stuck(self, steps: Steps) -> None:
+        if steps.stuck and (self._options.shuffle or steps.schedule.first or steps.schedule.origin.legs):
+            raise RuntimeError(
+                f"this loop keeps leaving epoch {steps.schedule.origin.epoch} early, and would get the same batches "
+                "again. One of several ranks cannot move on by itself, since it cannot know that the others left too. "
+                "Call data.set_epoch(epoch) on every rank before each pass, or keep one iterator."
+            )
+
+    def _warn_of_repeats(self, steps: Steps) -> None:
+        schedule = steps.schedule
+        # Of a DataLoader's workers, one in the first pass is enough.
+        told = self._worker_progress and (steps.numbers.start % steps.numbers.step or self._progress.shared_passes > 1)
+        if schedule.repeats and not self._warned and not told:
+            self._warned = True
             warnings.warn(
                 f"{schedule.remainder.count} samples do not give {schedule.batching.world} ranks equal steps, so "
                 f'{schedule.repeats} of them repeat. tail="exact" never repeats one; "drop" leaves some out.',
                 stacklevel=3,
             )
 
+    def _seed_worker(self, steps: Steps, place: Place) -> None:
+        """A DataLoader seeds only its workers' global generators, and alike on ranks that were seeded alike."""
+        options, epoch = self._options, steps.schedule.origin.epoch
+        if options.transform is not None or options.collate is not None:
+            generators = Generators(options.transform, options.collate, OF_THE_PROCESS if place.world > 1 else None)
+            generators.seed(derive_key(torch.initial_seed(), options.seed, epoch, place.rank, steps.numbers.start))
+
     def _in_worker(self) -> WorkerProgress | None:
         """Return this copy's own progress, if it is in a DataLoader's worker."""
         info = get_worker_info()
         if info is not None and self._worker_progress is None:
             batching = self._options.batching(self._place().world)
-            self._worker_progress = WorkerProgress(self._progress.board, info.id, info.num_workers, batching)
+            self._worker_progress = WorkerProgress(self._progress, info, batching, wrapped=info.dataset is not self)
         return self._worker_progress
 
     def _place(self) -> Place:
@@ -198,7 +242,12 @@ class ShardDataset(IterableDataset[Any]):
 
 class _Sampler:
     def __init__(self, dataset: ShardDataset) -> None:
-        self.set_epoch = dataset.set_epoch
+        self._dataset = dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        settled, self._dataset._settled_epoch = self._dataset._settled_epoch, None
+        if epoch != settled:
+            self._dataset.set_epoch(epoch)
 
 
 def _next(batches: Iterator[Any], view: View) -> Any:
@@ -206,19 +255,6 @@ def _next(batches: Iterator[Any], view: View) -> Any:
         return next(batches)
     except Unbuildable as error:
         raise error.named(view.catalog.name) from error.__cause__
-
-
-def _refuse_second_sharding(place: Place | None) -> None:
-    """Accelerate leaves no mark on a dataset whose loader it has prepared, so only the stack can tell."""
-    frame = inspect.currentframe() if place and place.world > 1 else None
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            raise ValueError(
-                "Accelerate is dividing a ShardDataset among ranks that has divided itself already, which would lose "
-                "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly. "
-                "Where that is not up to you, pass rank=0, world_size=1, and leave the dividing to Accelerate."
-            )
-        frame = frame.f_back
 
 
 def pipeline_of(dataset: ShardDataset) -> Pipeline:

@@ -1,11 +1,14 @@
 """A ShardDataset inside torch's DataLoader."""
 
+import copy
 import multiprocessing
 import warnings
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardstore import ShardDataset
 from tests.stores import ids_of
@@ -44,6 +47,7 @@ def test_the_batches_are_the_same_and_set_epoch_reaches_the_workers(rows, loader
         data.set_epoch(epoch)
         assert ids_of(loader) == epochs[epoch]
         assert len(loader) == len(epochs[epoch])
+    assert ids_of(loader) == epochs[2]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -55,10 +59,8 @@ def test_a_loaded_position_serves_one_pass_of_any_number_of_workers(rows, persis
     loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=persistent)
     assert ids_of(islice(loader, 1)) == epochs[0][3:4]
     assert ids_of(loader) == epochs[0][3:]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert ids_of(DataLoader(data, batch_size=None, num_workers=3)) == epochs[0]
-    assert ids_of(data) == epochs[0]
+    assert ids_of(DataLoader(data, batch_size=None, num_workers=3)) == epochs[1]
+    assert ids_of(data) == epochs[2]
 
 
 def test_the_parent_gives_no_wrong_position(rows):
@@ -72,13 +74,65 @@ def test_the_parent_gives_no_wrong_position(rows):
     assert data.state_dict()["epoch"] == 1
 
 
-def test_a_repeated_shuffled_epoch_warns_once(rows):
-    data, epochs = pair(rows, batch_size=8)
-    loader = DataLoader(data, batch_size=None, num_workers=2, worker_init_fn=strict)
-    assert ids_of(loader) == epochs[0]
-    with pytest.raises(UserWarning, match="repeats the last one"):
-        list(loader)
-    assert ids_of(loader) == epochs[0]
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}])
+def test_epochs_advance_through_workers_and_a_look_changes_nothing(rows, options):
+    data, reference = (ShardDataset(rows, rank=1, world_size=2, batch_size=3, **SHUFFLED) for _ in range(2))
+    loader = DataLoader(data, batch_size=None, num_workers=2, **options)
+    for source in (loader, loader, data, loader):
+        torch.manual_seed(0)  # so the loader's own seed cannot tell its passes apart
+        kept = iter(source)
+        next(kept)
+        torch.manual_seed(0)
+        assert ids_of(islice(source, len(data))) == ids_of(reference)
+    assert ids_of(copy.deepcopy(data)) == ids_of(reference)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loop_that_keeps_leaving_workers_early_gets_new_orders_or_an_error(rows, persistent):
+    data, reference = (ShardDataset(rows, batch_size=2, **SHUFFLED) for _ in range(2))
+    firsts = [ids_of(reference)[:5] for _ in range(3)]
+    loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=persistent)
+    assert [ids_of(islice(loader, 5)) for _ in range(4)] == [firsts[0], *firsts]
+    data, _ = pair(rows, batch_size=2)
+    loader = DataLoader(data, batch_size=None, num_workers=1, persistent_workers=persistent)
+    with pytest.raises(RuntimeError, match="set_epoch"):
+        [next(iter(loader)) for _ in range(4)]
+
+
+@pytest.mark.filterwarnings("ignore:Length of IterableDataset", "ignore:.set_vital")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("done", [3, 13, 14])  # 13 is the last batch, and 14 the loop's end
+def test_a_stateful_loader_resumes_and_goes_on_to_the_next_epochs(rows, workers, done):
+    def new():
+        return StatefulDataLoader(pair(rows, batch_size=4)[0], batch_size=None, num_workers=workers)
+
+    (_, epochs), first, second = pair(rows, batch_size=4), new(), new()
+    list(first)
+    list(islice(first, done))
+    second.load_state_dict(first.state_dict())
+    if done == 3:
+        next(iter(second))
+    rest = ids_of(second)
+    while len(rest) < 13:
+        rest += ids_of(second)
+    assert rest == epochs[1][done:] + epochs[2]
+
+
+def test_a_loader_that_would_add_an_axis_is_refused(rows):
+    with pytest.raises(ValueError, match="batch_size=None"):
+        next(iter(DataLoader(ShardDataset(rows, batch_size=4))))
+    assert next(iter(DataLoader(ShardDataset(rows))))["id"].shape == (1,)
+    assert len(next(iter(DataLoader(ShardDataset(rows, batch_size=4), collate_fn=list)))) == 1
+
+
+def test_a_wrapper_that_starts_over_gets_the_next_epochs(rows):
+    data, epochs = pair(rows, batch_size=9)
+
+    class Thrice(IterableDataset):
+        def __iter__(self):
+            return chain(data, data, data)
+
+    assert ids_of(DataLoader(Thrice(), batch_size=None, num_workers=2)) == list(chain(*epochs))
 
 
 @pytest.mark.parametrize("built_in_worker", [False, True])

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import pickle
 import warnings
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_what_is_dropped_changes_each_epoch(rows):
     assert {len(samples) for samples in dropped} == {11}
 
 
-def test_epochs_advance_at_the_last_batch_and_an_abandoned_pass_starts_afresh(rows):
+def test_epochs_advance_at_the_last_batch_and_a_look_changes_nothing(rows):
     data, reference = (ShardDataset(rows, batch_size=40, **SHUFFLED) for _ in range(2))
     epochs = [ids_of(reference) for _ in range(4)]
     assert take([data], 1) == [epochs[0][:1]]
@@ -64,6 +65,97 @@ def test_epochs_advance_at_the_last_batch_and_an_abandoned_pass_starts_afresh(ro
     data.set_epoch(0)
     list(running)
     assert ids_of(data) == epochs[0]
+
+
+def twins(rows, **options):
+    """Return a dataset, and the first epochs of one like it."""
+    data, reference = (ShardDataset(rows, **{"batch_size": 10} | SHUFFLED | options) for _ in range(2))
+    return data, [ids_of(reference) for _ in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "wanted"),
+    [
+        ([3, 3, 3], [0, 1, 2]),
+        ([1, 1, 1, 1], [0, 0, 1, 2]),
+        ([1, 3, 1, 3, 1, None, 1, None], [0, 0, 1, 1, 2, 2, 3, 3]),
+        ([0, 1, 0, None], [0, 0, 0, 0]),
+    ],
+)
+def test_one_process_that_leaves_early_gets_new_orders(rows, lengths, wanted):
+    (data, epochs), kept = twins(rows), []
+    for length, epoch in zip(lengths, wanted):
+        kept.append(iter(data))
+        assert ids_of(islice(kept[-1], length)) == epochs[epoch][:length]
+
+
+def test_one_of_several_ranks_stays_in_step_or_asks_for_set_epoch(rows, monkeypatch):
+    data, epochs = twins(rows, rank=1, world_size=2)
+    take([data], 1), take([data], 3)
+    assert ids_of(data) == epochs[0]
+    take([data], 3), take([data], 3)
+    with pytest.raises(RuntimeError, match=r"leaving epoch 1 early.*set_epoch"):
+        take([data], 3)
+    for epoch in range(4):
+        data.set_epoch(epoch)
+        assert take([data], 3) == [epochs[epoch][:3]]
+    unshuffled = ranks(rows, 2, batch_size=2)
+    assert [take(unshuffled, 2)[0] for _ in range(5)] == [[[0, 1], [2, 3]]] * 5
+    monkeypatch.setenv("WORLD_SIZE", "2")  # processes that share one model
+    data, epochs = twins(rows, rank=0, world_size=1)
+    take([data], 3)
+    assert ids_of(data) == epochs[0]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("choose", [False, True])
+@pytest.mark.parametrize("left", [3, 1, 0])
+def test_a_look_keeps_a_loaded_position(rows, world, choose, left):
+    (data, epochs), (saved, _) = (twins(rows, rank=0, world_size=world) for _ in range(2))
+    done = len(data) - left
+    take([saved], done)
+    data.load_state_dict(saved.state_dict())
+    next(iter(data))
+    if choose:
+        data.set_epoch(0)
+        assert data.state_dict() == saved.state_dict()
+    if left or choose:
+        assert ids_of(data) == epochs[0][done:]
+    assert ids_of(data) == epochs[1]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_looks_from_inside_a_loop_change_neither_its_state_nor_its_epochs(rows, world):
+    data, epochs = twins(rows, rank=0, world_size=world)
+    for epoch in epochs[:2]:
+        seen = []
+        for batch in data:
+            seen += ids_of([batch])
+            if len(seen) < len(epoch):
+                state = data.state_dict()
+                next(iter(data))
+                assert data.state_dict() == state
+        assert seen == epoch
+
+
+def test_an_old_iterator_that_ends_does_not_turn_the_epoch_back(rows):
+    data, epochs = twins(rows)
+    old = iter(data)
+    next(old)
+    assert [ids_of(data), ids_of(data), ids_of(old), ids_of(data)] == [*epochs[:2], epochs[0][1:], epochs[2]]
+
+
+def test_dropping_a_whole_epoch_is_refused(rows, monkeypatch):
+    for options in ({"batch_size": 102}, {"batch_size": 51, "rank": 0, "world_size": 2}):
+        with pytest.raises(ValueError, match="101 samples, and one step takes 102"):
+            ShardDataset(rows, tail="drop", **options)
+    data = ShardDataset(rows, batch_size=101, tail="drop")
+    assert len(list(data)) == 1
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    for use in (len, lambda data: next(iter(data))):
+        with pytest.raises(ValueError, match="every epoch empty"):
+            use(data)
 
 
 def test_seeds_epochs_and_ranks_are_unrelated(tmp_path):

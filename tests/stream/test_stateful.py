@@ -33,9 +33,12 @@ class Job(RuleBasedStateMachine):
         self.datasets = ranks(self.store, world, **self.options)
         self.last = self.next = Point(0)
         self.loaded = self.asked = None
+        self.looked, self.left = False, 0
 
     @rule(steps=st.none() | st.integers(1, 4))
     def run(self, steps):
+        if self.left == 2:  # several ranks that keep leaving early may be asked for it
+            self.set_epoch(self.next.epoch)
         point, world, shares = self.next, len(self.datasets), take(self.datasets, steps)
         for step in range(max(map(len, shares))):
             batches = [share[step] for share in shares if step < len(share)]
@@ -50,13 +53,22 @@ class Job(RuleBasedStateMachine):
         done = self.next.ended or left < (world * self.options["batch_size"] if self.options["tail"] == "drop" else 1)
         assert done or {len(share) for share in shares} == {steps}
         assert not (self.next.ended and any(shares))
-        self.last, self.next, self.loaded = point._replace(ended=done), Point(point.epoch + done), None
-        self.asked = None
+        one = steps == 1 and any(shares)  # it was not asked for a second batch, so it may have been a look
+        self.last = point._replace(ended=done)
+        if done and not one:
+            self.next, self.loaded, self.asked, self.left = Point(point.epoch + 1), None, None, 0
+        elif (self.looked or not one) and world > 1:
+            self.left += 1
+        elif self.looked or not one:
+            self.next, self.asked = Point(point.epoch + 1), None
+            if self.loaded and point.epoch > self.loaded.epoch + self.loaded.ended:
+                self.loaded = None
+        self.looked = one
         state = self.datasets[0].state_dict()
         assert (state["epoch"], state["ended"]) == (point.epoch, done)
         # A rank with a step less moves on at its own last batch, while the others may yet break before theirs.
-        if not done and self.options["tail"] == "exact" and left < world:
-            self.set_epoch(point.epoch)
+        if self.options["tail"] == "exact" and left < world and steps:
+            self.set_epoch(point.epoch + 3)
 
     @rule()
     def make_an_iterator_and_drop_it(self):
@@ -67,12 +79,12 @@ class Job(RuleBasedStateMachine):
     def set_epoch(self, epoch):
         for data in self.datasets:
             data.set_epoch(epoch)
-        self.asked = epoch
+        self.asked, self.looked, self.left = epoch, False, 0
         if self.loaded and self.loaded.epoch == epoch:
             self.next = self.loaded
         else:
             self.next, self.loaded = Point(epoch), None
-            self.last = None  # within an abandoned epoch, the start and the last batch would both be right
+        self.last = self.next
 
     @precondition(lambda self: self.last)
     @rule()
@@ -89,7 +101,7 @@ class Job(RuleBasedStateMachine):
             data.load_state_dict(state)
         self.last = self.loaded = point
         self.next = Point(point.epoch + 1) if point.ended and point.epoch != self.asked else point
-        self.asked = None
+        self.asked, self.looked, self.left = None, False, 0
 
     @precondition(lambda self: self.last)
     @rule(world=st.integers(1, 5), steps=st.integers(1, 2))

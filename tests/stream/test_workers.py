@@ -7,11 +7,13 @@ import random
 import signal
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import shardstore
 from shardstore import ShardDataset
@@ -147,6 +149,78 @@ def test_random_transforms_differ_across_ranks_steps_and_epochs_but_not_worker_c
     numbers = draws(2)
     assert len(set(numbers)) == len(numbers) == 36
     assert draws(1) == numbers
+
+
+GLOBAL = np.random.default_rng(0)
+
+
+class Holder:
+    shared = random.Random(0)
+
+    def __init__(self):
+        self.parts = {"deep": [np.random.RandomState(0), np.random.RandomState(np.random.PCG64(2))]}
+
+    def draw(self):
+        return [self.shared.random(), GLOBAL.random(), *(part.rand() for part in self.parts["deep"])]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("loader", [None, {}, {"persistent_workers": True}])
+def test_a_transforms_own_generators_differ_across_workers_epochs_and_ranks(rows, loader):
+    from monai.transforms import Compose, RandGaussianNoise
+
+    noises = [RandGaussianNoise(prob=1.0, dtype=np.float64), Compose([RandGaussianNoise(prob=1.0, dtype=np.float64)])]
+    holder, generator, pair = Holder(), torch.Generator(), [np.random.default_rng(5) for _ in range(2)]
+
+    def transform(_, draw=np.random.default_rng(1).random):  # noqa: B008
+        if pair[0].random() != pair[1].random():
+            return []
+        own = [*holder.draw(), draw(), torch.rand((), generator=generator, dtype=float).item()]
+        return [*own, *(noise(torch.zeros(1, 1, dtype=float)).item() for noise in noises), random.random()]
+
+    def draws(workers):
+        numbers = []
+        for data in ranks(rows, 2, batch_size=13, transform=transform, num_workers=workers if loader is None else 0):
+            torch.manual_seed(0)
+            source = data if loader is None else DataLoader(data, batch_size=None, num_workers=workers, **loader)
+            numbers += [number for _ in range(2) for batch in source for number in batch]
+        return numbers
+
+    transform(None)  # or each worker would import what MONAI imports late
+    numbers = draws(2)
+    assert len(set(numbers)) == len(numbers) == 2 * 2 * 4 * 9
+    assert loader is not None or draws(1) == numbers
+
+
+def test_workers_that_cannot_start_name_the_argument_and_the_cause(rows, monkeypatch):
+    def refused(cause, transform=None):
+        with pytest.raises(RuntimeError, match=f"num_workers cannot start.*{cause}.*num_workers=0"):
+            list(ShardDataset(rows, num_workers=2, transform=transform))
+        assert not multiprocessing.active_children()
+
+    def no_fork():
+        raise BlockingIOError(11, "Resource temporarily unavailable")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(multiprocessing.current_process(), "daemon", True)
+        refused("daemonic")
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    refused("pickle.*lock", partial(print, threading.Lock()))
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "fork")
+    monkeypatch.setattr(os, "fork", no_fork)
+    refused("temporarily unavailable")
+
+
+@linux
+def test_datasets_hold_no_descriptors_even_after_a_fork(rows):
+    def one_more():
+        list(DataLoader(data := ShardDataset(rows[:2]), batch_size=None, num_workers=1))
+        return [data, *(ShardDataset(rows[:2]) for _ in range(20))]
+
+    kept = one_more()
+    before = len(os.listdir("/proc/self/fd"))
+    kept += one_more() + one_more()
+    assert len(os.listdir("/proc/self/fd")) < before + 10  # the loader's queues close in their own time
 
 
 def resources():
