@@ -1,0 +1,1 @@
+"""What makes a ShardDataset work under a training framework. Nothing else in the package imports these."""

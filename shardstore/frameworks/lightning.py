@@ -1,0 +1,206 @@
+"""The callback that Lightning adds to every Trainer, through an entry point. Without a ShardDataset it does nothing.
+
+Lightning alone would resume on the wrong batches: it loads no loader's state once `estimated_stepping_batches` has been
+read, sets a cycled dataset back to its own epoch, and sees neither epoch nor state of a dataset inside a DataLoader.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import chain, repeat
+from typing import Any
+
+_KEY = "shardstore"  # in a checkpoint: for each dataset, its state where Lightning saves none or a wrong one
+
+
+def for_lightning() -> Any:
+    """The entry point for `lightning.pytorch`."""
+    return _callback("lightning.pytorch")
+
+
+def for_pytorch_lightning() -> Any:
+    """The entry point for `pytorch_lightning`."""
+    return _callback("pytorch_lightning")
+
+
+def _callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    return type("ShardDatasetResume", (_Hooks, importlib.import_module(package).Callback), {"_package": package})
+
+
+def _flattened(loaders: Any) -> Iterator[Any]:
+    if isinstance(loaders, Mapping | list | tuple):
+        for each in loaders.values() if isinstance(loaders, Mapping) else loaders:
+            yield from _flattened(each)
+    else:
+        yield loaders
+
+
+def _datasets(loaders: Any) -> list[tuple[Any, Any]]:
+    """Return each loader that is a ShardDataset or holds one, with that dataset."""
+    module = sys.modules.get("shardstore.stream.dataset")  # other programs need not wait for its import
+    if module is None:
+        return []
+    pairs = (
+        (loader, each)
+        for loader in _flattened(loaders)
+        for each in (loader, getattr(loader, "__dict__", {}).get("dataset"))
+    )
+    return [(loader, data) for loader, data in pairs if isinstance(data, module.ShardDataset)]
+
+
+def _stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _has_workers(loader: Any, data: Any) -> bool:
+    return loader is not data and getattr(loader, "num_workers", 0) > 0
+
+
+class _Hooks:
+    _package: str
+
+    def __init__(self) -> None:
+        self._theirs: list[Any] = []  # from the checkpoint: the states that Lightning saved, and those saved here
+        self._ours: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _callback, (self._package,), vars(self)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        states = [_true_state(trainer, *pair) for pair in _datasets(trainer.train_dataloader)]
+        if any(states) and "loops" in checkpoint:
+            checkpoint[_KEY] = states
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._theirs = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+        self._ours = checkpoint.get(_KEY, [])
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        theirs, ours, self._theirs, self._ours = self._theirs, self._ours, [], []
+        if not (pairs := _datasets(trainer.train_dataloader)):
+            return
+        loop = trainer.fit_loop
+        # A DataLoader's iterator exists by now, and its workers have read ahead from the wrong place.
+        again = any(_has_workers(loader, data) or (theirs and loader is not data) for loader, data in pairs)
+        if again:
+            loop._data_fetcher.teardown()
+        try:
+            _place_datasets(trainer, pairs, theirs, ours)
+        finally:
+            if again:
+                iter(loop._data_fetcher)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        for loader, data in _datasets(trainer.train_dataloader):
+            if _forward_epochs(loader, data):  # the loader was built anew for this epoch
+                data.set_epoch(_epoch(trainer))
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        for _, data in _datasets(trainer.train_dataloader):
+            from ..stream.steering import forget_loaded
+
+            forget_loaded(data)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        for loader, data in _datasets(trainer.val_dataloaders):
+            _forward_epochs(loader, data)
+
+
+def _epoch(trainer: Any) -> int:
+    """Return what Lightning passes to `set_epoch`. After a resume, `current_epoch` can be one behind."""
+    return trainer.fit_loop.epoch_progress.current.processed
+
+
+def _cycles(trainer: Any) -> bool:
+    """Whether Lightning starts a loader over when it ends before the others."""
+    return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
+
+
+def _forward_epochs(loader: Any, data: Any) -> bool:
+    """Let Lightning's `loader.sampler.set_epoch` reach the dataset. Return whether it did not before."""
+    sampler = getattr(loader, "sampler", None)
+    if sampler is None or hasattr(sampler, "set_epoch"):
+        return False
+    sampler.set_epoch = data.sampler.set_epoch
+    return True
+
+
+def _true_state(trainer: Any, loader: Any, data: Any) -> dict[str, Any] | None:
+    """Where batches have been drawn that the model has not trained on, count the trainer's steps."""
+    from ..stream.steering import state_after
+
+    loop, workers = trainer.fit_loop, _has_workers(loader, data)
+    batches = loop.epoch_loop.batch_progress.current
+    if loader is not data and _stateful(loader):
+        return None
+    ahead = workers or batches.ready > batches.processed or getattr(loop._data_fetcher, "batches", None)
+    countable = loader is data or (loader.batch_size in (None, 1) and getattr(loader, "in_order", True))
+    if not (ahead and countable):
+        return None if workers or loader is data else data.state_dict()
+    steps, cycles = batches.processed, 0
+    if _cycles(trainer) and steps > len(data) > 0:
+        cycles, steps = divmod(steps, len(data))
+    return state_after(data, _epoch(trainer) + cycles, steps)
+
+
+def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> None:
+    """Put each dataset where the first epoch of this run begins."""
+    from ..stream.steering import settle_epoch
+
+    loop, epoch = trainer.fit_loop, _epoch(trainer)
+    batches = loop.epoch_loop.batch_progress
+    over = batches.is_last_batch and batches.current.ready == batches.current.processed
+    if over and loop.epoch_loop.restarted_on_train_batch_end:
+        # The next epoch starts. Were it longer than the last, Lightning would keep its count and cut it short.
+        batches.current.completed = max(batches.current.completed, trainer.num_training_batches)
+    saved = dict(zip(map(id, filter(_stateful, loop._combined_loader.flattened)), theirs))
+    for (loader, data), own in zip(pairs, chain(ours, repeat(None))):
+        _forward_epochs(loader, data)
+        data.set_epoch(epoch)
+        state = own or saved.get(id(loader))
+        if loop.restarting and not over and (state or batches.current.processed):
+            _resume(loader, data, state, _cycles(trainer))
+        elif loop.restarting and loader is data and state and state["epoch"] == epoch and state["ended"]:
+            data.load_state_dict(state)  # Lightning may ask for one more batch of the epoch that is over
+        settle_epoch(data, epoch)
+
+
+def _resume(loader: Any, data: Any, state: Mapping[str, Any] | None, cycled: bool) -> None:
+    if state is None:
+        raise ValueError(
+            "this checkpoint is from the middle of an epoch, and does not say how far the ShardDataset had come. "
+            "Resume from an epoch's end. A DataLoader that batches in its workers hides the position: pass the "
+            "ShardDataset itself to Lightning, with its own batch_size= and num_workers=."
+        )
+    for own in _dataset_states(state):
+        _refuse_other_steps(data, own)
+        data.set_epoch(own["epoch"] + cycled)  # a state from an epoch's end stays there only if that epoch is chosen
+    (loader if _stateful(loader) else data).load_state_dict(state)
+
+
+def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield a dataset's state, or those within a StatefulDataLoader's."""
+    if isinstance(state, Mapping):
+        if "legs" in state:
+            yield state
+        else:
+            for part in state.values():
+                yield from _dataset_states(part)
+
+
+def _refuse_other_steps(data: Any, state: Mapping[str, Any]) -> None:
+    from ..plan.state import batching_to_json, differences
+    from ..stream.steering import batching_of
+
+    if state["legs"] and (changed := differences(state["legs"][-1], batching_to_json(batching_of(data)))):
+        raise ValueError(
+            f"this checkpoint is from the middle of an epoch, and {changed}. Lightning counts an epoch's steps itself, "
+            "so it would end this one at the wrong batch. Finish the epoch as it began, or resume from a checkpoint "
+            "at an epoch's end."
+        )
