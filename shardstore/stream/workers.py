@@ -44,7 +44,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return _class_of_main, (value.__qualname__,)  # by value, it would arrive as another class
         dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
-        if dense and value.device.type == "cpu" and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
+        plain = dense and value.device.type == "cpu" and not vars(value)  # torch's own pickling keeps attributes
+        if plain and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
             data = take_apart(value)
             return to_tensor, (data.array, data.dtype, data.requires_grad)
         return super().reducer_override(value)

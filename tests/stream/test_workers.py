@@ -45,6 +45,14 @@ def test_tensors_from_a_worker_are_whole_and_the_callers_own(rows):
         batch[0].zero_()
 
 
+def test_a_tensor_from_a_worker_keeps_its_attributes(rows):
+    def transform(batch):
+        batch["x"].unit = "m"
+        return batch["x"]
+
+    assert next(iter(ShardDataset(rows, batch_size=9, transform=transform, num_workers=1))).unit == "m"
+
+
 SCRIPT = """
 import multiprocessing, sys
 import numpy as np, shardstore
