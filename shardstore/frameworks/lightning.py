@@ -68,12 +68,14 @@ class _Hooks:
     def __init__(self) -> None:
         self._theirs: list[Any] = []  # from the checkpoint: the states that Lightning saved, and those saved here
         self._ours: list[Any] = []
+        # Lightning counts an epoch that max_steps has stopped as done, and then finishes it under the next number.
+        self._counted = self._streamed = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback, (self._package,), vars(self)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        states = [_true_state(trainer, *pair) for pair in _datasets(trainer.train_dataloader)]
+        states = [_true_state(trainer, self._streamed, *pair) for pair in _datasets(trainer.train_dataloader)]
         if any(states) and "loops" in checkpoint:
             checkpoint[_KEY] = states
 
@@ -91,13 +93,15 @@ class _Hooks:
         if again:
             loop._data_fetcher.teardown()
         try:
-            _place_datasets(trainer, pairs, theirs, ours)
+            self._counted, self._streamed = _epoch(trainer), _place_datasets(trainer, pairs, theirs, ours)
         finally:
             if again:
                 iter(loop._data_fetcher)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         for loader, data in _datasets(trainer.train_dataloader):
+            if _epoch(trainer) != self._counted:
+                self._counted = self._streamed = _epoch(trainer)
             if _forward_epochs(loader, data):  # the loader was built anew for this epoch
                 data.set_epoch(_epoch(trainer))
 
@@ -131,7 +135,7 @@ def _forward_epochs(loader: Any, data: Any) -> bool:
     return True
 
 
-def _true_state(trainer: Any, loader: Any, data: Any) -> dict[str, Any] | None:
+def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, Any] | None:
     """Where batches have been drawn that the model has not trained on, count the trainer's steps."""
     from ..stream.steering import state_after
 
@@ -146,11 +150,11 @@ def _true_state(trainer: Any, loader: Any, data: Any) -> dict[str, Any] | None:
     steps, cycles = batches.processed, 0
     if _cycles(trainer) and steps > len(data) > 0:
         cycles, steps = divmod(steps, len(data))
-    return state_after(data, _epoch(trainer) + cycles, steps)
+    return state_after(data, epoch + cycles, steps)
 
 
-def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> None:
-    """Put each dataset where the first epoch of this run begins."""
+def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> int:
+    """Put each dataset where this run begins, and return the epoch that it is in."""
     from ..stream.steering import settle_epoch
 
     loop, epoch = trainer.fit_loop, _epoch(trainer)
@@ -159,6 +163,9 @@ def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any
     if over and loop.epoch_loop.restarted_on_train_batch_end:
         # The next epoch starts. Were it longer than the last, Lightning would keep its count and cut it short.
         batches.current.completed = max(batches.current.completed, trainer.num_training_batches)
+    elif over and loop.restarting and not loop.restarted_mid_epoch:
+        batches.reset_on_run()  # or the next epoch would end after one batch
+    epochs = [epoch]
     saved = dict(zip(map(id, filter(_stateful, loop._combined_loader.flattened)), theirs))
     for (loader, data), own in zip(pairs, chain(ours, repeat(None))):
         _forward_epochs(loader, data)
@@ -166,9 +173,11 @@ def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any
         state = own or saved.get(id(loader))
         if loop.restarting and not over and (state or batches.current.processed):
             _resume(loader, data, state, _cycles(trainer))
+            epochs += [own["epoch"] for own in _dataset_states(state)]
         elif loop.restarting and loader is data and state and state["epoch"] == epoch and state["ended"]:
             data.load_state_dict(state)  # Lightning may ask for one more batch of the epoch that is over
         settle_epoch(data, epoch)
+    return min(epochs)
 
 
 def _resume(loader: Any, data: Any, state: Mapping[str, Any] | None, cycled: bool) -> None:

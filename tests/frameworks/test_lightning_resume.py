@@ -54,8 +54,9 @@ def fit(tmp_path):
         ]
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         saving = {"enable_checkpointing": False} if checkpoint else {"callbacks": savers}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet, **saving, **options)
+        trainer = lightning.Trainer(accelerator="cpu", **{"max_epochs": 2} | quiet | saving | options)
         trainer.fit(model, loaders, validation, ckpt_path=checkpoint and tmp_path / f"{checkpoint}.ckpt")
+        trainer.save_checkpoint(tmp_path / "after.ckpt")
         return seen
 
     return run
@@ -136,6 +137,18 @@ def test_a_batch_whose_step_failed_comes_again(store, fit, done):
     with pytest.raises(ZeroDivisionError):
         fit(shuffled(store), fail=done)
     assert fit(shuffled(store), "failed") == whole[done:]
+
+
+@pytest.mark.parametrize("wrapper", ["bare", "workers"])
+def test_a_run_that_max_steps_stopped_finishes_its_epoch_and_goes_on_with_whole_ones(store, fit, wrapper):
+    def run(steps, checkpoint=None):
+        return [ids for (ids,) in fit(WRAPPERS[wrapper](shuffled(store)), checkpoint, max_steps=steps, max_epochs=-1)]
+
+    reference = shuffled(store)
+    epochs = [ids_of(reference) for _ in range(5)]
+    assert run(2) + run(3, "after") + run(5, "after") == epochs[0]
+    assert run(10, "after") in epochs[1:]
+    assert run(10, "epoch=0")[:3] == epochs[0][2:]
 
 
 def test_a_batch_that_lightning_fetched_ahead_comes_again(store, fit):
