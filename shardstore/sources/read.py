@@ -55,7 +55,7 @@ def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None)
         if source.is_store:
             raise SourceError("it is a store already. Read it with shardstore.open, or see `shardstore info`.")
         if source.is_zarr:
-            objects = read_zarr(source.location, job, storage_options)
+            objects = read_zarr(source, job, storage_options)
         else:
             reader = stack.enter_context(_opened(source, job, storage_options))
             objects = _read(reader, job, (source.name,), 0)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ..extras import require
 from ..files import Connection, Folder, folder_at, is_remote
 from .clutter import natural_key
 from .failures import NO_DATA, damaged, exactly, located, needs_code
+from .find import Source, files_in
 from .job import Job
 from .limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
 from .npy import outline, slab_bounds
@@ -25,6 +27,7 @@ _CODECS = {
     *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
 }
 _ATTRIBUTES = "__attrs__"
+_CHUNK_KEY = re.compile(r"[c0-9][0-9./]*")
 
 Path = tuple[str, ...]
 
@@ -117,10 +120,19 @@ def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice |
     return {**(values[()] if arrays[()] is None else {"data": values[()]}), _ATTRIBUTES: json.dumps(attributes)}
 
 
-def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+def _check_shards(arrays: dict[Path, Any], source: Source, storage_options: Mapping[str, Any] | None) -> None:
+    """zarr-python takes an empty shard for an absent one, and gives the fill value. A real one has an index."""
+    sharded = [path for path, array in arrays.items() if array is not None and array.shards]
+    prefixes = ["".join(f"{part}/" for part in path) for path in sharded]
+    for name, _, size in files_in(source, storage_options) if prefixes else ():
+        if not size and any(name.startswith(start) and _CHUNK_KEY.fullmatch(name, len(start)) for start in prefixes):
+            raise damaged(f"its shard {name} is empty")
+
+
+def read_zarr(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
     """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
     job.note("Zarr")
-    zarr = require("zarr", "zarr", "reading Zarr")
+    zarr, location = require("zarr", "zarr", "reading Zarr"), source.location
     if is_remote(location):
         fs, root = Connection(location, storage_options).filesystem()
         store = zarr.storage.FsspecStore.from_mapper(fs.get_mapper(root), read_only=True)
@@ -134,6 +146,7 @@ def read_zarr(location: str, job: Job, storage_options: Mapping[str, Any] | None
             attributes[f"/{name}"] = own
         with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
             arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
+    _check_shards(arrays, source, storage_options)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
         raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")

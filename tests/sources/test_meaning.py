@@ -185,6 +185,14 @@ def test_zarr_dimension_names_are_kept(tmp_path):
     }
 
 
+def test_an_absent_zarr_shard_is_fill_and_an_empty_one_is_damage(tmp_path):
+    zarr.open_group(tmp_path, mode="w").create_array("x", data=np.array([0, 0, 1, 1]), chunks=(1,), shards=(2,))
+    assert read(tmp_path)[0]["x"].tolist() == [0, 0, 1, 1]
+    (tmp_path / "x/c/1").write_bytes(b"")
+    with pytest.raises(shardstore.SourceError, match="shard x/c/1 is empty"):
+        read(tmp_path)
+
+
 def test_an_array_without_axes_goes_whole_with_every_row(tmp_path, monkeypatch):
     def rows(**options):
         return list(shardstore.convert(tmp_path / "a.npz", tmp_path / "s", split="rows", overwrite=True, **options))
