@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import adapters
+from ..errors import printable
 from ..tree.assemble import Recipe, pooled_columns
 from ..tree.layout import ColumnSpec, Layout
 from ..tree.leaves import carrier
@@ -49,8 +50,8 @@ def measure(view: View, names: Sequence[str]) -> Array:
     if len(view) and (unknown := [name for name in names if name not in found]):
         fields = [name for name, field in catalog.schema.fields(view.assembler.fields).items() if field.shape]
         raise ValueError(
-            f'batch_limit cannot count {unknown[0]!r} in {catalog.name}. It counts "nodes" and "edges" of graphs, '
-            f'"bytes", or the length of a field: {fields[:30]}.'
+            f'batch_limit cannot count {unknown[0]!r} in {printable(catalog.name)}. It counts "nodes" and "edges" of '
+            f'graphs, "bytes", or the length of a field: {fields[:30]}.'
         )
     return sizes
 

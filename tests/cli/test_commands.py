@@ -96,7 +96,7 @@ def test_advice_names_flags_and_no_name_is_respelled_as_one(tmp_path):
     name = "run workers=4 trust=True .pkl"
     uneven = dump(tmp_path / name, {"x": np.zeros(2), "a split= b": np.zeros(3)}).relative_to(tmp_path)
     message = run("convert", uneven, "new", "--split", "rows", status=1)
-    assert all(part in message for part in (name, "a split= b"))
+    assert all(part in message for part in (name, "a split= b", "(--fields)"))
     uneven.write_bytes(uneven.read_bytes()[:100])
     assert "(convert --on-error skip)." in run("peek", uneven, status=1)
 
