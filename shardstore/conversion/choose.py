@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
-from ..errors import DestinationError, ShardstoreError, SourceError
+from ..errors import DestinationError, ShardstoreError, SourceError, printable
 from ..files import PathLike, is_remote
 from ..sources.find import Source, find_sources, source_paths
 from ..sources.listing import key_of
@@ -24,7 +24,9 @@ def choose_sources(
     named = set(map(key_of, paths))
     dest, met = destination.folder.url, []
     if key_of(dest) in named:
-        raise ValueError(f"{dest} is both a source and the destination. Choose another folder for the store.")
+        raise ValueError(
+            printable(f"{dest} is both a source and the destination. Choose another folder for the store.")
+        )
     try:
         sources, clutter = find_sources(paths, extraction.storage_options, dest, lambda: met.append(dest))
     except SourceError as error:
