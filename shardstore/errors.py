@@ -2,7 +2,8 @@
 
 import pickle
 import traceback
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 
 def printable(*lines: str) -> str:
@@ -16,21 +17,52 @@ def printable(*lines: str) -> str:
 
 
 class ShardstoreError(Exception):
-    """Something is wrong with data or with a store. The message says where, why and what to do.
+    """Something is wrong with data or with a store. Its fields are joined into a message only when it is shown.
 
-    Each argument is one line of it. A line break inside of one is taken for a part of a name, and is escaped.
+    Attributes:
+        place: Where, from the outside in: a file, then a member or a field.
+        cause: What was found.
+        advice: The ways out, as whole sentences.
+        details: Further lines, such as one for each bad file.
+
+    >>> print(SourceError("it has 3 rows", place="y", advice="Use fields= to leave it out.").within("7.pkl"))
+    7.pkl: y: it has 3 rows. Use fields= to leave it out.
     """
 
-    def __init__(self, *lines: str) -> None:
-        super().__init__(printable(*lines))
+    def __init__(
+        self, cause: str, *details: str, place: str | Sequence[str] = (), advice: str | Sequence[str] = ()
+    ) -> None:
+        super().__init__(printable(cause))
+        self.place = _parts(place)
+        self.cause = cause
+        self.advice = _parts(advice)
+        self.details = details
+
+    def within(self, *place: str) -> Self:
+        """Put an outer place before this error's own, and return the error."""
+        self.place = (*place, *self.place)
+        return self
+
+    def advising(self, *advice: str) -> Self:
+        """Add a way out that only the caller knows of, and return the error."""
+        self.advice = (*self.advice, *advice)
+        return self
 
     @property
     def lines(self) -> list[str]:
-        """The message, for an error that adds to it."""
+        """The message, line by line."""
         return str(self).split("\n")
 
+    def __str__(self) -> str:
+        cause = self.cause if self.cause.endswith((".", ":", "?")) else f"{self.cause}."
+        return printable(" ".join([": ".join([*self.place, cause]), *self.advice]), *self.details)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self.lines), vars(self)
+        return type(self), (self.cause,), vars(self)
+
+
+def _parts(text: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(filter(None, [text] if isinstance(text, str) else text))
 
 
 class SourceError(ShardstoreError):

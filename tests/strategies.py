@@ -11,7 +11,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from shardstore.values import TORCH_CARRIERS
+from shardstore.base.values import TORCH_CARRIERS
 
 
 class Pair(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..machine import peak_memory
+from ..base.machine import peak_memory
+from ..base.sizes import MIB, format_size
+from ..distributed.rank import decode_threads
 from ..plan.position import Position
-from ..ranks import decode_threads
-from ..sizes import MIB, format_size
 from ..store.catalog import Catalog
 from ..store.reader import Store, view_of
 from ..stream.dataset import ShardDataset, pipeline_of

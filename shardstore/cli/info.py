@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from ..base.sizes import format_size
+from ..columns.schema import MAX_FIELDS
 from ..errors import printable
-from ..sizes import format_size
 from ..store.reader import Store, view_of
-from ..tree.schema import MAX_FIELDS
 
 _MAX_ROWS = 60
 

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from ..base.sizes import parse_size
 from ..errors import printable
 from ..files import shown
-from ..sizes import parse_size
 
 _JSON = re.compile(r"""(--[\w-]+=)?\s*'?\{\s*["']?\w+["']?\s*:""")  # also where a shell has taken its quotes
 _TOO_MANY_PATHS = {

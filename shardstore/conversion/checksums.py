@@ -8,12 +8,12 @@ from typing import Any
 
 from google_crc32c import extend
 
+from ..base.sizes import MIB
 from ..errors import SourceError
 from ..files import folder_at, is_remote, is_web, open_file, stamp_of
 from ..formats.index import SUFFIX
-from ..sizes import MIB
 from ..sources.failures import located
-from ..sources.find import Source, current_version, files_in
+from ..sources.find.search import Source, current_version, files_in
 from ..store.manifest import read_manifest
 
 

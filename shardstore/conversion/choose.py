@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 
 from ..errors import DestinationError, ShardstoreError, SourceError, printable
 from ..files import PathLike, is_remote
-from ..sources.find import Source, find_sources, source_paths
-from ..sources.listing import key_of
+from ..sources.find.listing import key_of
+from ..sources.find.search import Source, find_sources, source_paths
 from ..store.commit import Destination
 from ..store.reader import Store
 from ..store.records import Skipped, SourceRecord, path_digest

@@ -36,8 +36,8 @@ def company(distributed: bool) -> Iterator[Company]:
     import torch.distributed as dist
     from torch.distributed.rendezvous import rendezvous
 
-    from ..ranks import find_place, group_place, local_ranks
-    from ..team import Team
+    from ..distributed.group import Team
+    from ..distributed.rank import find_place, group_place, local_ranks
 
     if find_place().world == 1:
         yield Company()

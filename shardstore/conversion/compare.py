@@ -5,9 +5,9 @@ from typing import Any
 
 from ..errors import SourceError
 from ..files import PathLike
-from ..sources.clutter import is_dispensable
 from ..sources.failures import without_skip_advice
-from ..sources.find import Source, find_sources
+from ..sources.find.clutter import is_dispensable
+from ..sources.find.search import Source, find_sources
 from ..store.reader import Store, view_of
 from ..store.records import Skipped
 from .choose import without_own_stores

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ..columns.assemble import Assembler, unpack_samples
+from ..columns.layout import leaf_numbers
+from ..columns.rows import Slab, count_of
 from ..store.catalog import Catalog
 from ..store.view import View
-from ..tree.assemble import Assembler, unpack_samples
 from ..tree.flatten import Flat
-from ..tree.layout import leaf_numbers
 from ..tree.leaves import Leaf
 from ..tree.nodes import find_paths, path_text
 from ..tree.objects import Classes
-from ..tree.rows import Slab, count_of
 
 
 def whole_view(catalog: Catalog) -> View:

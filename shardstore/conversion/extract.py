@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from ..columns.rows import Slab, split_rows
 from ..errors import CorruptStoreError, NoStoreError, SourceError
-from ..sources.fields import select
-from ..sources.find import Source
+from ..libraries.torch.datasets import as_dataset
+from ..sources.find.search import Source
 from ..sources.job import Skipped
 from ..sources.read import read_objects
-from ..sources.split import fitting_splits, items
+from ..sources.split.fields import select
+from ..sources.split.items import fitting_splits, items
 from ..store.reader import open, view_of
 from ..store.records import SPLITS
-from ..tree.datasets import as_dataset
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
-from ..tree.rows import Slab, split_rows
 from .differences import items_in
 from .outline import ROWS_SEEN, Outline, outline_of
 

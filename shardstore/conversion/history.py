@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import SourceError
 from ..files import Folder, folder_at
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import Manifest, read_manifest
 from ..store.records import Conversion, SourceRecord, read_conversions

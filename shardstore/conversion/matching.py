@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ..errors import SourceError
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.records import SourceRecord, path_digest
 from .checksums import Checksum, crc_checksum
 

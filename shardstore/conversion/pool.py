@@ -14,13 +14,13 @@ from multiprocessing.connection import Connection, wait
 from types import FunctionType
 from typing import Any
 
+from ..base.machine import free_memory, usable_cores
+from ..base.sizes import MIB
 from ..errors import ShardstoreError, portable_error
 from ..files import dumps_for_worker
-from ..machine import free_memory, usable_cores
-from ..sizes import MIB
-from ..sources.compression import DECOMPRESSORS
-from ..sources.find import Source
-from ..sources.kinds import HEAD, sniff
+from ..sources.find.search import Source
+from ..sources.readers.compression import DECOMPRESSORS
+from ..sources.readers.kinds import HEAD, sniff
 from .tasks import Outcome, Report, Runner, Task
 
 _START = (

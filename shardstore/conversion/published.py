@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.records import Skipped
 
 _URL = re.compile(r"\b[a-zA-Z][\w+.-]+://(?:[^\s'\"?]*/(?=[^\s'\"/]))?(?:[^\s'\"/]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?")

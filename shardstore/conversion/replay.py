@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from ..base.sizes import MIB
+from ..columns.layout import leaf_numbers
+from ..columns.rows import Slab, count_of
 from ..errors import SourceError
-from ..sizes import MIB
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.records import Seeds
 from ..store.view import View
 from ..tree.flatten import Flat
-from ..tree.layout import leaf_numbers
 from ..tree.leaves import LeafType, carrier
 from ..tree.nodes import find_paths
-from ..tree.rows import Slab, count_of
 from .differences import items_in
 from .extract import Extraction, Notes, TransformError
 from .seeding import Generators, source_seeds

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import DestinationError, ShardstoreError, SourceError
 from ..files import is_remote
-from ..sources.find import Source, find_sources
+from ..sources.find.search import Source, find_sources
 from ..store.records import path_digest
 from .differences import items_in
 from .history import MEANING, Held, History

@@ -10,10 +10,10 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
+from ..base.sizes import whole_number
 from ..errors import CorruptStoreError, DestinationError, SourceError
 from ..files import PathLike, folder_at, writing
-from ..sizes import whole_number
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
 from ..store.reader import Store, field_names, open

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..base.sizes import format_size
 from ..errors import printable
-from ..sizes import format_size
 from ..store.records import Skipped
 from .tasks import Report
 

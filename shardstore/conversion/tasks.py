@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..base.lru import Lru
+from ..base.sizes import MIB
+from ..columns.rows import Slab, count_of
+from ..columns.schema import Schema
 from ..errors import CorruptStoreError, SourceError, printable
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.read import Shard
-from ..lru import Lru
-from ..sizes import MIB
+from ..read.workspace import PLAIN
 from ..sources.failures import without_skip_advice
-from ..sources.find import Source
+from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
 from ..store.records import Seeds, Skipped, SourceRecord, path_digest
 from ..store.sink import ShardOptions, ShardSink, Written
 from ..store.view import View
 from ..tree.flatten import Flat
-from ..tree.rows import Slab, count_of
-from ..tree.schema import Schema
-from ..workspace import PLAIN
 from .checksums import Checksum, unchanged
 from .differences import Stored, whole_view
 from .extract import Extraction, Notes

@@ -10,8 +10,8 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from ..base.extras import install_advice
 from ..errors import MissingExtraError, ShardstoreError, printable
-from ..extras import install_advice
 from .location import Location
 from .urls import is_web, links_of, protocol_of, shown
 

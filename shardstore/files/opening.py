@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from ..sizes import MIB
+from ..base.sizes import MIB
 from .connection import Connection, ShortReply
 from .urls import is_remote, is_web, shown
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..base.sizes import KIB
+from ..base.values import Array
+from ..columns.column import Column
+from ..columns.table import Table
 from ..files import Bytes, Folder
-from ..sizes import KIB
-from ..tree.column import Column
-from ..tree.table import Table
-from ..values import Array
 
 CHUNK_BYTES = 512 * KIB  # a chunk and its decoded bytes fit in a core's cache together
 MAX_CHUNK_BYTES = 16384 * KIB  # no writer comes near this; a reader refuses more

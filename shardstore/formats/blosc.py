@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-from ..values import Array
+from ..base.values import Array
 from .base import SPARE_BYTES, Chunk, Codec
 
 # On the main thread Blosc would use a global pool, whose output differs from run to run and obeys BLOSC_* variables.

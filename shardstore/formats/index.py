@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from google_crc32c import value as crc32c
 
+from ..base.sizes import MIB
+from ..base.values import Array
+from ..columns.layout import POOLED, Form, Layout
 from ..errors import ShardstoreError
-from ..sizes import MIB
-from ..tree.layout import POOLED, Form, Layout
 from ..tree.nodes import compact_json
-from ..values import Array
 from .base import MAX_CHUNK_BYTES, Chunk, StoredArray
 
 SUFFIX = ".index"

@@ -9,16 +9,16 @@ from typing import TypeVar
 import numpy as np
 from google_crc32c import value as crc32c
 
+from ..base.lru import Lru
+from ..base.sizes import MIB
+from ..base.values import Array
 from ..errors import CorruptStoreError
 from ..files import Folder, StoredFile
-from ..lru import Lru
-from ..sizes import MIB
-from ..values import Array
+from ..read.jobs import JOB_BYTES, Read, Want, make_jobs
 from . import index
 from .base import MINOR_BYTES, Chunk
 from .damage import checking, damaged
 from .entry import ShardEntry
-from .jobs import JOB_BYTES, Read, Want, make_jobs
 from .registry import find_format
 
 T = TypeVar("T")

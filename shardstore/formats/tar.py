@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 
-from ..sizes import KIB
-from ..tree.column import Column
-from ..tree.layout import POOLED, ColumnSpec, Form
+from ..base.sizes import KIB
+from ..base.values import Array
+from ..columns.column import Column
+from ..columns.layout import POOLED, ColumnSpec, Form
+from ..columns.packed import unpack_leaves
+from ..columns.table import Table
 from ..tree.leaves import as_array, carrier
 from ..tree.nodes import find_paths, path_text
-from ..tree.pool import unpack_leaves
-from ..tree.table import Table
-from ..values import Array
 from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
 
 CODECS = {"gzip": (1, range(1, 10)), "none": (0, range(1))}

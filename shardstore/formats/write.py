@@ -4,17 +4,17 @@ import hashlib
 
 import numpy as np
 
+from ..base.sizes import KIB, MIB
+from ..base.values import Array
+from ..columns.table import Table
 from ..files import Folder
-from ..sizes import KIB, MIB
 from ..tree.nodes import compact_json
-from ..tree.table import Table
-from ..values import Array
 from . import index
 from .base import Codec, Output
 from .entry import ShardEntry
 from .registry import find_format
 
-# Smaller blocks mix better and larger ones read faster. tools/bench_shuffle.py measures the first.
+# Smaller blocks mix better and larger ones read faster. tools/bench/shuffle.py measures the first.
 _BLOCK_BYTES = 256 * KIB
 _BYTES_PER_COLUMN = 32 * KIB  # a wide table needs larger blocks, or its chunks would be tiny
 _MIN_BLOCKS = 128  # a small shard gets small blocks, so that it still divides evenly among ranks

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from google_crc32c import value as crc32c
 
-from ..sizes import KIB
-from ..tree.column import Column, running_total
-from ..tree.layout import ColumnSpec
+from ..base.sizes import KIB
+from ..base.values import TORCH_CARRIERS, Array
+from ..columns.column import Column, running_total
+from ..columns.layout import ColumnSpec
+from ..columns.table import Table
 from ..tree.leaves import carrier
-from ..tree.table import Table
-from ..values import TORCH_CARRIERS, Array
 from .base import CHUNK_BYTES, MINOR_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
 from .blosc import choose_settings, decode_frames
 

@@ -107,7 +107,7 @@ class _Hooks:
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         for _, data in _datasets(trainer.train_dataloader):
-            from ..stream.steering import forget_loaded
+            from ..stream.epochs.steering import forget_loaded
 
             forget_loaded(data)
 
@@ -137,7 +137,7 @@ def _forward_epochs(loader: Any, data: Any) -> bool:
 
 def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, Any] | None:
     """Where batches have been drawn that the model has not trained on, count the trainer's steps."""
-    from ..stream.steering import state_after
+    from ..stream.epochs.steering import state_after
 
     loop, workers = trainer.fit_loop, _has_workers(loader, data)
     batches = loop.epoch_loop.batch_progress.current
@@ -155,7 +155,7 @@ def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, A
 
 def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> int:
     """Put each dataset where this run begins, and return the epoch that it is in."""
-    from ..stream.steering import settle_epoch
+    from ..stream.epochs.steering import settle_epoch
 
     loop, epoch = trainer.fit_loop, _epoch(trainer)
     batches = loop.epoch_loop.batch_progress
@@ -205,7 +205,7 @@ def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
 
 def _refuse_other_steps(data: Any, state: Mapping[str, Any]) -> None:
     from ..plan.state import batching_to_json, differences
-    from ..stream.steering import batching_of
+    from ..stream.epochs.steering import batching_of
 
     if state["legs"] and (changed := differences(state["legs"][-1], batching_to_json(batching_of(data)))):
         raise ValueError(

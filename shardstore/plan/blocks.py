@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.permutations import derive_key, permutation, permutation_at
+from ..base.values import Array
+from ..columns.column import running_total
 from ..formats.entry import ShardEntry
-from ..permute import derive_key, permutation, permutation_at
-from ..tree.column import running_total
-from ..values import Array
 from .spread import spread_at
 
 SAMPLE_WEIGHT = 16  # what a sample adds to a window besides its bytes: its place in the permutation

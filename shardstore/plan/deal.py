@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from ..values import Array
+from ..base.values import Array
 
 TAILS = ("even", "exact", "drop")
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..permute import derive_key, permutation
-from ..tree.column import expand_runs, running_total
-from ..values import Array
+from ..base.permutations import derive_key, permutation
+from ..base.values import Array
+from ..columns.column import expand_runs, running_total
 from .blocks import BlockSequence, Runs
 from .riffle import RIFFLED_FROM, Riffle
 

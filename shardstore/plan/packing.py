@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..tree.column import running_total
-from ..values import Array
+from ..base.values import Array
+from ..columns.column import running_total
 from .blocks import BlockSequence
 
 _STEP = 1 << 16

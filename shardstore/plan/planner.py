@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ..permute import derive_key
-from ..values import Array
+from ..base.permutations import derive_key
+from ..base.values import Array
 from .blocks import Blocks, BlockSequence
 from .deal import CountedDeal, Deal, ListedDeal
 from .order import Interval, Order

@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..permute import derive_key, hashes, permutation
-from ..values import Array
+from ..base.permutations import derive_key, hashes, permutation
+from ..base.values import Array
 
 RIFFLED_FROM = 1 << 16  # rows: fewer are shuffled fast in any way
 

@@ -6,8 +6,8 @@ that is a fifth off, and a model would learn that. Drawn evenly, each label gets
 
 import numpy as np
 
-from ..permute import derive_key, mix
-from ..values import Array
+from ..base.permutations import derive_key, mix
+from ..base.values import Array
 
 
 def spread_at(places: Array, count: int, key: int) -> Array:

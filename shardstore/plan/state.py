@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..sizes import whole_number
+from ..base.sizes import whole_number
 from .deal import TAILS
 from .position import Batching, Leg, Position
 

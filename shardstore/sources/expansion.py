@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.values import Array, Foreign, TensorData
 from ..record import Placeholder, Record
 from ..tree.objects import MAPPINGS, SEQUENCES, SETS
-from ..values import Array, Foreign, TensorData
 from .failures import damaged
 from .limits import MAX_DTYPE_FIELDS
 

@@ -3,8 +3,8 @@
 import os
 from functools import cache
 
+from ..base.sizes import GIB, KIB, MIB, format_size
 from ..errors import SourceError
-from ..sizes import GIB, KIB, MIB, format_size
 
 # Each of these is a fixed amount, and an amount per byte that the source takes on disk.
 OBJECT_BYTES = (256 * MIB, 500)  # what one object may grow to

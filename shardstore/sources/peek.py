@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from ..base.sizes import format_size
+from ..base.values import Foreign, TensorData
 from ..errors import printable
 from ..files import PathLike
 from ..record import Placeholder, Record
-from ..sizes import format_size
 from ..tree.nodes import key_label
 from ..tree.objects import MAPPINGS
-from ..values import Foreign, TensorData
-from .find import find_sources
+from .find.search import find_sources
 from .job import Job, Survey
 from .limits import Budget
-from .pickles.standins import Internal
 from .read import run_job
-from .split import fitting_splits
+from .split.items import fitting_splits
+from .unpickle.standins import Internal
 
 _MAX_OBJECTS = 1000
 _MAX_LINES = 120

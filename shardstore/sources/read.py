@@ -9,18 +9,21 @@ from typing import Any
 
 from ..errors import SourceError
 from ..files import open_file
-from . import dglfile, npy, tars, torchfile, webdataset
-from .clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
-from .compression import DECOMPRESSORS, decompress
+from ..libraries.dgl import files as dglfile
+from ..libraries.numpy import files as npy
+from ..libraries.torch import files as torchfile
 from .failures import NO_DATA, RESTORE, NeedsCode, damaged, located
-from .find import Source
+from .find.clutter import PROBE, find_clutter, holds_data, is_hidden, natural_key
+from .find.search import Source
 from .job import Job, Skipped
-from .kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
 from .limits import MAX_WRAPPERS, Budget
-from .loading import load_pickle, load_torch_zip
+from .readers import tars, webdataset
+from .readers.compression import DECOMPRESSORS, decompress
+from .readers.kinds import HEAD, NPY_MAGIC, is_old_pickle, not_data, sniff
+from .readers.loading import load_pickle, load_torch_zip
+from .readers.zarrs import read_zarr
+from .readers.zips import Zip
 from .stream import Reader
-from .zarrs import read_zarr
-from .zips import Zip
 
 Names = tuple[str, ...]  # a source, then the members that lead to the current one
 

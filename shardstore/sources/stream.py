@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from ..sizes import KIB, MIB
+from ..base.sizes import KIB, MIB
 from .failures import cut_short
 from .limits import Budget, check_fits_memory
 

@@ -7,13 +7,13 @@ from operator import add
 
 import numpy as np
 
+from ..base.lru import Lru
+from ..base.sizes import MIB
+from ..base.values import Array
+from ..columns.column import running_total
 from ..errors import CorruptStoreError
 from ..files import Folder
 from ..formats.read import Shard
-from ..lru import Lru
-from ..sizes import MIB
-from ..tree.column import running_total
-from ..values import Array
 from .manifest import Manifest, read_manifest
 from .records import Conversion, Skipped, read_conversion, read_conversions
 

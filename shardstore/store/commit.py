@@ -9,11 +9,11 @@ from typing import Self
 
 from google_crc32c import value as crc32c
 
+from ..columns.schema import Schema
 from ..errors import CorruptStoreError, DestinationError, NoStoreError
 from ..files import Folder, is_remote, writing
 from ..formats import index
 from ..formats.entry import ShardEntry
-from ..tree.schema import Schema
 from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
 from .ownership import is_vacant, last_generation, mark, own_files, remove_own, stems_of, sweep, was_a_store
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from google_crc32c import value as crc32c
 
+from ..base.sizes import MIB
+from ..columns.schema import Schema
 from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
 from ..formats.damage import checking, damaged
 from ..formats.entry import ShardEntry
 from ..formats.index import SUFFIX, check_name, natural, parse_json
 from ..formats.registry import FORMATS
-from ..sizes import MIB
 from ..tree.nodes import compact_json
-from ..tree.schema import Schema
 
 NAME = "manifest.json"
 SHARDS = "shards"

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import adapters
+from .. import libraries as adapters
+from ..base.values import Array
+from ..columns.assemble import Recipe, pooled_columns
+from ..columns.layout import ColumnSpec, Layout
+from ..columns.table import Table
 from ..errors import printable
-from ..tree.assemble import Recipe, pooled_columns
-from ..tree.layout import ColumnSpec, Layout
+from ..read.load import load_runs
+from ..read.workspace import PLAIN
 from ..tree.leaves import carrier
 from ..tree.nodes import find_paths, graph_library, leaves_under, path_text
-from ..tree.table import Table
-from ..values import Array
-from ..workspace import PLAIN
-from .load import load_runs
 from .view import View
 
 _GRAPH_MEASURES = ("nodes", "edges")

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from ..base.permutations import derive_key, permutation
+from ..base.sizes import parse_size, whole_number
+from ..columns.assemble import Assembler
+from ..columns.schema import Field
 from ..errors import printable
 from ..files import PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
-from ..permute import derive_key, permutation
-from ..sizes import parse_size, whole_number
-from ..tree.assemble import Assembler
 from ..tree.fields import is_position, lacking, names_of
 from ..tree.nodes import graph_library, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.outline import fields_are_in_values, outline
-from ..tree.schema import Field
 from .catalog import Catalog, damage_report
 from .manifest import read_manifest
 from .records import Skipped

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ..files import Folder
 from ..formats.damage import checking
 from ..formats.index import natural, parse_json
+from ..sources.find.listing import common_folder
 from ..sources.job import Skipped as Skipped
-from ..sources.listing import common_folder
 from ..tree.nodes import compact_json
 from .manifest import FileRef, Manifest
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..base.sizes import parse_size
+from ..columns.builder import TableBuilder
+from ..columns.rows import Slab
+from ..columns.schema import Schema
 from ..files import Folder, writing
 from ..formats.base import Codec
 from ..formats.entry import ShardEntry
 from ..formats.registry import parse_codec
 from ..formats.write import write_shard
-from ..sizes import parse_size
-from ..tree.builder import TableBuilder
 from ..tree.flatten import Flat
-from ..tree.rows import Slab
-from ..tree.schema import Schema
 from .manifest import SHARDS, Manifest
 
 

@@ -7,15 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from ..sizes import MIB
-from ..tree.assemble import Assembler
-from ..tree.column import expand_runs
-from ..tree.layout import Layout
-from ..tree.table import Samples, join_samples
-from ..values import Array
-from ..workspace import PLAIN, Workspace
+from ..base.sizes import MIB
+from ..base.values import Array
+from ..columns.assemble import Assembler
+from ..columns.column import expand_runs
+from ..columns.layout import Layout
+from ..columns.table import Samples, join_samples
+from ..read.load import Choice, load_runs
+from ..read.workspace import PLAIN, Workspace
 from .catalog import Catalog
-from .load import Choice, load_runs
 
 GROUP_BYTES = 4 * MIB  # scattered samples are picked from about this much at a time
 

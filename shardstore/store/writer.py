@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from ..columns.rows import Slab, count_of, split_rows
 from ..errors import ShardstoreError, SourceError
 from ..files import PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
-from ..tree.rows import Slab, count_of, split_rows
 from .commit import Destination
 from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
 

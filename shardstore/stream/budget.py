@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..base.sizes import KIB, MIB, format_size
 from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.blocks import Blocks
-from ..sizes import KIB, MIB, format_size
 from ..store.view import GROUP_BYTES, View
 
 DEFAULT_MEMORY = 256 * MIB

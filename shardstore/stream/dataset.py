@@ -10,21 +10,21 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ..base.permutations import derive_key
+from ..base.sizes import parse_size, whole_number
+from ..distributed.rank import Place, find_place, group_place, variable
 from ..files import PathLike
-from ..permute import derive_key
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
-from ..ranks import Place, find_place, group_place, variable
-from ..sizes import parse_size, whole_number
 from ..store.reader import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
-from .generators import OF_THE_PROCESS, Generators
-from .misuse import refuse_batches_of_one_batch, refuse_second_sharding
+from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding
+from .epochs.progress import Plan, Progress, Steps
+from .epochs.worker_progress import WorkerProgress
 from .options import Options, parse_device, parse_limits, parse_place
 from .pipeline import Pipeline
-from .progress import Plan, Progress, Steps
-from .worker_progress import WorkerProgress
+from .workers.generators import OF_THE_PROCESS, Generators
 
 
 class ShardDataset(IterableDataset[Any]):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.sizes import MIB
+from ..base.values import Array
+from ..columns.table import Samples, Table, join_samples
+from ..distributed.rank import decode_threads
 from ..plan.order import Span
 from ..plan.planner import Schedule
-from ..ranks import decode_threads
-from ..sizes import MIB
 from ..store.view import View
-from ..tree.table import Samples, Table, join_samples
-from ..values import Array
 from .budget import Budget
 from .threads import Crew
 

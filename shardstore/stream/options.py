@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ..base.sizes import parse_size, whole_number
+from ..distributed.rank import Place, checked_place, resolve_device
 from ..plan.deal import TAILS
 from ..plan.position import Batching, Limits
-from ..ranks import Place, checked_place, resolve_device
-from ..sizes import parse_size, whole_number
 
 
 @dataclass(frozen=True)

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from ..base.permutations import derive_key
+from ..base.values import Array
+from ..columns.assemble import Assembler
 from ..formats.registry import find_format
-from ..permute import derive_key
 from ..plan.blocks import Blocks
 from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner, Schedule
 from ..store.measure import measure
 from ..store.view import View
-from ..tree.assemble import Assembler
-from ..values import Array
+from .batch.collate import Collator
 from .budget import Demand, plan_budget
-from .collate import Collator
 from .feed import Portion, feed
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
 from .threads import Crew
-from .workers import in_workers
+from .workers.processes import in_workers
 
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ..base.sizes import MIB
 from ..record import map_movable
-from ..sizes import MIB
 
 _SEGMENT_BYTES = 4 * MIB  # a power of two, to which pinned allocations are rounded up
 _SEGMENTS = 4

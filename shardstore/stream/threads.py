@@ -14,10 +14,10 @@ from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from ..base.values import Array
 from ..files import give_up_at
-from ..values import Array
-from ..workspace import Workspace
-from .buffers import BufferPool
+from ..read.buffers import BufferPool
+from ..read.workspace import Workspace
 
 T = TypeVar("T")
 R = TypeVar("R")

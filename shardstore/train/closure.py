@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..sizes import whole_number
+from ..base.sizes import whole_number
 from ..stream.dataset import FullPass, ShardDataset
 from .caller import find_caller
 from .minimize import minimize, not_finite_at_start

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..extras import require
-from ..team import Team
-from ..values import Array
+from ..base.extras import require
+from ..base.values import Array
+from ..distributed.group import Team
 from .objective import Evaluation
 from .vector import Vector
 

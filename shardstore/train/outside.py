@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..team import Team
+from ..distributed.group import Team
 from .rows import Contents
 from .snapshots import seed_generators
 

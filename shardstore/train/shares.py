@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..distributed.group import Team
 from ..stream.dataset import FullPass
-from ..team import Team
 
 
 class Shares:

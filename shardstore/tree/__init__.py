@@ -1,1 +1,1 @@
-"""Samples to columns and back."""
+"""One sample to nodes and leaves, and back."""

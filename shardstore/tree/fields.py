@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import adapters
-from ..adapters.pandas_forms import frame_columns, frame_labels
-from ..adapters.pyg import graph_types
+from .. import libraries as adapters
+from ..base.values import Foreign, TensorData
 from ..errors import SourceError
+from ..libraries.pandas.forms import frame_columns, frame_labels
+from ..libraries.pyg.parts import graph_types
 from ..record import Origin, Record, new_record
-from ..values import Foreign, TensorData
 from .nodes import Path, key_label
 from .objects import MAPPINGS, lighten
 from .rebuild import materialize

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.values import Foreign, TensorData
 from ..errors import SourceError
 from ..record import Record
-from ..values import Foreign, TensorData
 from .dtypes import metadata_text
 from .leaves import Leaf, encode
 from .nodes import Node, Nodes, compact_json, find_paths, path_text

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters.torch import to_tensor
+from ..base.values import TORCH_CARRIERS, Array, TensorData
 from ..errors import SourceError
-from ..values import TORCH_CARRIERS, Array, TensorData
+from ..libraries.torch.parts import to_tensor
 from .dtypes import dtype_text, parse_dtype
 from .plain import READERS, SPELLINGS
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import adapters
+from .. import libraries as adapters
+from ..base.values import Foreign
 from ..record import Record
-from ..values import Foreign
 from .leaves import LeafType, as_array, decode
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import adapters
+from .. import libraries as adapters
+from ..base.values import Foreign, TensorData, Undivided
 from ..errors import SourceError
 from ..record import Origin, Placeholder, Record, absorb_state, new_record
-from ..values import Foreign, TensorData, Undivided
 from .plain import SPELLINGS
 
 MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", defaultdict: "defaultdict", Counter: "counter"}

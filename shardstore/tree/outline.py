@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
+from ..base.values import Foreign
+from ..columns.layout import leaf_numbers
 from ..record import Record, placeholder
-from ..values import Foreign
 from .fields import Fields, keep
 from .flatten import flatten
-from .layout import leaf_numbers
 from .leaves import Leaf
 from .nodes import Node, Nodes
 from .objects import MAPPINGS, Classes

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import adapters
+from .. import libraries as adapters
+from ..base.values import Foreign
+from ..columns.layout import leaf_numbers
 from ..errors import ShardstoreError
 from ..record import Origin, new_record, placeholder
-from ..values import Foreign
 from .dtypes import with_metadata
 from .flatten import flatten
-from .layout import leaf_numbers
 from .leaves import as_array, decode
 from .nodes import Node, Nodes, constant
 from .objects import MAPPINGS, Classes, Member, create, imported_enum, is_member, restore

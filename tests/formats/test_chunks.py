@@ -13,7 +13,7 @@ from shardstore import CorruptStoreError
 from shardstore.formats.base import MAX_CHUNK_BYTES, SPARE_BYTES, Chunk
 from shardstore.formats.blosc import decode_frames
 from tests.stores import assert_same, write
-from tools.bench_plan import counting_reads
+from tools.bench.plan import counting_reads
 
 
 def framed(parts, compressor="lz4", shuffle=1, block=0):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.permute import derive_key
+from shardstore.base.permutations import derive_key
 from shardstore.plan.spread import spread_at
 from tests.golden import content
 from tests.stores import assert_same

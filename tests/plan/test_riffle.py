@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardstore
-from shardstore.permute import derive_key
+from shardstore.base.permutations import derive_key
 from shardstore.plan.riffle import RIFFLED_FROM, Riffle
 from shardstore.stream import feed
 from tests.stream.jobs import ranks

@@ -2,7 +2,7 @@
 
 import pickle
 
-from shardstore.sources.find import find_sources
+from shardstore.sources.find.search import find_sources
 from shardstore.sources.read import read_objects
 from shardstore.tree.objects import Classes
 from shardstore.tree.rebuild import materialize

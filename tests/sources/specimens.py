@@ -17,7 +17,7 @@ import scipy.sparse as sp
 import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 
-from shardstore.adapters.dgl import import_dgl
+from shardstore.libraries.dgl.parts import import_dgl
 
 
 def plain():

@@ -17,9 +17,10 @@ import webdataset
 import zarr
 import zstandard
 
-from shardstore.adapters.dgl import import_dgl
 from shardstore.errors import SourceError
-from shardstore.sources import npy, zarrs
+from shardstore.libraries.dgl.parts import import_dgl
+from shardstore.libraries.numpy import files as npy
+from shardstore.sources.readers import zarrs
 from tests.stores import assert_same
 
 from .helpers import light, read, written

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, random_split
 
 import shardstore
-from shardstore.tree import datasets
+from shardstore.libraries.torch import datasets
 from tests.stores import assert_same
 
 from .helpers import pickled

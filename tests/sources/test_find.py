@@ -10,7 +10,7 @@ import pytest
 
 import shardstore
 from shardstore.errors import SourceError
-from shardstore.sources.find import find_sources
+from shardstore.sources.find.search import find_sources
 
 from .helpers import light, pickled, written
 

@@ -7,8 +7,8 @@ from torch_geometric.transforms import AddSelfLoops
 
 import shardstore
 from shardstore import ShardDataset, SourceError
-from shardstore.adapters.dgl import import_dgl
-from shardstore.sources.split import items
+from shardstore.libraries.dgl.parts import import_dgl
+from shardstore.sources.split.items import items
 from tests.stores import assert_same
 
 from .helpers import pickled

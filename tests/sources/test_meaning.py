@@ -19,7 +19,7 @@ from monai.transforms import Flip
 from monai.utils import CommonKeys
 
 import shardstore
-from shardstore.tree import template
+from shardstore.columns import template
 
 from .helpers import pickled, read, written
 

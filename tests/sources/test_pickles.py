@@ -21,9 +21,9 @@ import torch
 from torch_geometric.data import Data
 
 from shardstore.errors import SourceError
+from shardstore.libraries.torch import storages
 from shardstore.record import Record
-from shardstore.sources.find import find_sources
-from shardstore.sources.pickles import storages
+from shardstore.sources.find.search import find_sources
 from shardstore.sources.read import read_objects
 from tests.stores import assert_same
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch_geometric.data import Batch, Data, InMemoryDataset
 
-from shardstore.adapters.dgl import import_dgl
 from shardstore.errors import SourceError
+from shardstore.libraries.dgl.parts import import_dgl
 from shardstore.record import Origin, absorb_state, new_record
-from shardstore.sources.fields import select
-from shardstore.sources.split import fitting_splits, items
+from shardstore.sources.split.fields import select
+from shardstore.sources.split.items import fitting_splits, items
 from shardstore.tree.rebuild import materialize
 from tests.stores import assert_same
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardstore
-from shardstore.sizes import parse_size
+from shardstore.base.sizes import parse_size
 from tests import strategies
 from tests.stores import assert_same, numbered, write
 

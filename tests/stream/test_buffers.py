@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import shardstore
-from shardstore.formats.jobs import Read
-from shardstore.stream import buffers
-from shardstore.stream.buffers import BufferPool
+from shardstore.read import buffers
+from shardstore.read.buffers import BufferPool
+from shardstore.read.jobs import Read
 
 SIZE = 1 << 20
 

@@ -11,7 +11,7 @@ from torch_geometric.loader import DataLoader
 
 import shardstore
 from shardstore import ShardDataset
-from shardstore.adapters.dgl import import_dgl
+from shardstore.libraries.dgl.parts import import_dgl
 from tests.stores import assert_same, write
 
 SIZES = [(3, 5), (1, 0), (0, 0), (4, 9), (2, 2), (0, 0), (0, 0), (5, 1), (3, 0), (6, 40), (2, 3)]  # nodes and edges

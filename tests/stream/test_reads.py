@@ -7,7 +7,7 @@ import shardstore
 from shardstore import ShardDataset
 from tests.stores import write
 from tests.stream.jobs import ranks, take
-from tools.bench_plan import bytes_read, counting_reads, index_only, peak_bytes, plan_epoch
+from tools.bench.plan import bytes_read, counting_reads, index_only, peak_bytes, plan_epoch
 
 ROWS = 60_001
 

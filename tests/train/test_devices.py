@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardstore.team import Team
+from shardstore.distributed.group import Team
 from shardstore.train.vector import Vector
 
 

@@ -16,7 +16,7 @@ import torch.distributed.nn.functional
 
 import shardstore
 from shardstore import FullBatch, ShardDataset, gather
-from shardstore.ranks import decode_threads
+from shardstore.distributed.rank import decode_threads
 from tests import launch
 from tests.stores import numbered, write
 from tools.workloads import force_field, force_field_loss
@@ -162,7 +162,7 @@ def _like_one_process(folder, rank):
     seen["backed off"] = closure.evaluate()["loss"], other.minimize().fun, other.evaluate()["loss"]
 
     with (
-        mock.patch("shardstore.team._MESSAGE_BYTES", 3000),
+        mock.patch("shardstore.distributed.group._MESSAGE_BYTES", 3000),
         mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as sent,
     ):
         seen["pieces"] = gather(lambda batch: batch["x"].repeat(1, 10), data)

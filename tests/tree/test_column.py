@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardstore.tree.column import copy_runs, running_total
+from shardstore.columns.column import copy_runs, running_total
 
 
 @given(

@@ -1,0 +1,1 @@
+"""Many samples to columns and back, and the schema."""

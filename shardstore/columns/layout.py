@@ -1,0 +1,77 @@
+"""Which columns a group of samples has, and how each sample is made from them."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..tree.leaves import LeafType, carrier
+from ..tree.nodes import Nodes, Path, compact_json, nodes_from_json, nodes_to_json
+
+POOLED = -1  # in place of a column's number: the leaf is in the sample's pool
+
+
+class Form(NamedTuple):
+    """A sample's structure, and the column that holds each of its leaves."""
+
+    nodes: Nodes
+    columns: dict[int, int]  # by node number
+
+    def text(self) -> str:
+        return compact_json({"nodes": nodes_to_json(self.nodes), "columns": list(self.columns.values())})
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> "Form":
+        fields = json.loads(text)
+        nodes = nodes_from_json(fields["nodes"])
+        return cls(nodes, dict(zip(leaf_numbers(nodes), fields["columns"], strict=True)))
+
+
+def leaf_numbers(nodes: Nodes) -> list[int]:
+    """Return the numbers of the nodes that are leaves."""
+    return [number for number, node in enumerate(nodes) if node.kind == "leaf"]
+
+
+class ColumnSpec(NamedTuple):
+    """What a column holds. The role is "field", "structure" (each sample's Form) or "pool" (its other leaves)."""
+
+    role: str
+    path: Path
+    type: LeafType
+
+    @property
+    def itemsize(self) -> int:
+        return carrier(self.type).itemsize
+
+
+STRUCTURE = ColumnSpec("structure", (), LeafType("text", "str", 1))
+POOL = ColumnSpec("pool", (), LeafType("text", "bytes", 1))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Samples with equal layouts can share a table."""
+
+    columns: tuple[ColumnSpec, ...]
+    form: str | None  # the Form of every sample; None if a "structure" column holds them
+    linked: bool = False  # a container is reached by two paths, so a field may need any column
+
+    @cached_property
+    def structure(self) -> int | None:
+        return self.columns.index(STRUCTURE) if STRUCTURE in self.columns else None
+
+    @cached_property
+    def pool(self) -> int | None:
+        return self.columns.index(POOL) if POOL in self.columns else None
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [{"role": spec.role, "path": spec.path, **spec.type._asdict()} for spec in self.columns]
+        return {"columns": columns, "form": self.form, "linked": self.linked}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Layout":
+        columns = tuple(
+            ColumnSpec(spec["role"], tuple(spec["path"]), LeafType(spec["family"], spec["dtype"], spec["ndim"]))
+            for spec in fields["columns"]
+        )
+        return cls(columns, fields["form"], fields["linked"])

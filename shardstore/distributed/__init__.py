@@ -1,0 +1,1 @@
+"""This rank, and what ranks do together."""

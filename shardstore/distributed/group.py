@@ -1,0 +1,128 @@
+"""The ranks that work out one result together, and fail together."""
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ..base.sizes import MIB
+from ..errors import ShardstoreError
+from .rank import Place, group_place, resolve_device, variable
+
+T = TypeVar("T")
+_MESSAGE_BYTES = 16 * MIB
+
+
+class Team:
+    """A process group, or this process alone where there is none. `device` is the one that NCCL should use."""
+
+    def __init__(self, group: Any, device: torch.device | None) -> None:
+        self._group = group
+        self.place, self._device = Place(0, 1), None
+        if group_place() is not None:
+            if dist.get_rank(group) < 0:
+                raise ValueError("this process is not a member of the group that it passed")
+            self.place = Place(dist.get_rank(group), dist.get_world_size(group))
+            # Not get_backend, which is "undefined" where init_process_group was left to choose.
+            backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+            on_gpu = device is not None and device.type == "cuda"
+            if backends.get("cuda") == "nccl" and (on_gpu or "cpu" not in backends):
+                self._device = resolve_device(device if device is not None and on_gpu else torch.device("cuda"))
+        elif (variable("WORLD_SIZE") or 1) > 1:
+            raise ValueError(
+                f"WORLD_SIZE is {variable('WORLD_SIZE')}, but the ranks cannot reach one another yet. "
+                'Call torch.distributed.init_process_group("gloo") first, or "nccl" on GPUs.'
+            )
+
+    def exchange(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
+        if self.place.world == 1:
+            return [value]
+        # NCCL sends through GPU memory, so a large value goes a piece at a time.
+        data, size = pickle.dumps(value), max(1, _MESSAGE_BYTES // self.place.world)
+        lengths, pieces = zip(*self._all_gather((len(data), data[:size])))
+        received = list(map(bytearray, pieces))
+        for start in range(size, max(lengths), size):
+            for whole, piece in zip(received, self._all_gather(data[start : start + size])):
+                whole += piece
+        return [pickle.loads(received.pop(0)) for _ in lengths]
+
+    def _all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.place.world
+        with contextlib.nullcontext() if self._device is None else torch.cuda.device(self._device):
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Return every rank's result of `work`. If it raises on any rank, all raise, and the group stays usable."""
+        if self.place.world == 1:
+            return [work()]
+        try:
+            result = work()
+            packed = cloudpickle.dumps(result)  # here, so that a result that cannot be sent fails on all ranks too
+        except Exception as error:
+            ours = isinstance(error, ShardstoreError)
+            summary = str(error) if ours else f"{type(error).__name__}: {error}"
+            self.exchange((None, (type(error) if ours else RuntimeError, summary, traceback.format_exc())))
+            raise
+        outcomes: list[tuple[bytes, Any]] = self.exchange((packed, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                kind, summary, trace = failure
+                message = f"rank {rank} failed: {summary}"
+                relayed = kind(*message.split("\n")) if issubclass(kind, ShardstoreError) else kind(message)
+                relayed.add_note(f"On rank {rank}:\n{trace}")
+                raise relayed
+        return [result if rank == self.place.rank else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]
+
+    def check_same(self, what: str, value: Any, advice: str) -> None:
+        """Raise on all ranks unless they agree."""
+        values = self.exchange(value)
+        for rank, other in enumerate(values):
+            if other != values[0]:
+                raise ValueError(f"ranks 0 and {rank} have different {what}. {advice}")
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replace a tensor with its sum over the ranks."""
+        if self.place.world > 1 and tensor.numel():
+            sent = tensor.to(self._device or "cpu").contiguous()
+            dist.all_reduce(sent, group=self._group)
+            if sent.data_ptr() != tensor.data_ptr():
+                tensor.copy_(sent)
+
+    @torch.no_grad()
+    def broadcast(self, *tensors: torch.Tensor) -> None:
+        """Replace tensors with rank 0's. Small ones share a message."""
+        if self.place.world == 1:
+            return
+        bucket: list[torch.Tensor] = []
+        size = 0
+        for tensor in tensors:
+            if tensor.layout != torch.strided:  # a sparse tensor's size in bytes may differ between the ranks
+                first: Any = self.exchange(None if self.place.rank else tensor.detach().cpu())[0]
+                if self.place.rank:
+                    tensor.copy_(first)
+            elif tensor.numel():
+                bucket.append(tensor)
+                size += tensor.nbytes
+            if size >= _MESSAGE_BYTES:
+                self._broadcast_bytes(bucket)
+                bucket, size = [], 0
+        if bucket:
+            self._broadcast_bytes(bucket)
+
+    def _broadcast_bytes(self, tensors: list[torch.Tensor]) -> None:
+        """Every backend has bytes. Only a tensor that differs is written to, as autograd counts each write."""
+        dense = [tensor.detach().to(self._device or "cpu").resolve_conj().contiguous() for tensor in tensors]
+        mine = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
+        sent = torch.cat(mine)
+        dist.broadcast(sent, 0 if self._group is None else dist.get_global_rank(self._group, 0), group=self._group)
+        if self.place.rank:
+            for tensor, old, new in zip(tensors, mine, sent.split([len(each) for each in mine])):
+                if not torch.equal(old, new):
+                    tensor.copy_(new.clone().view(tensor.dtype).view(tensor.shape))

@@ -1,0 +1,176 @@
+"""What `Batch.from_data_list` returns, made from columns without building each graph."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...base.extras import require
+from ...base.values import Array
+from ...columns.column import Column, running_total
+from ...stream.batch.members import Members, Numbers, Unusual
+from ...stream.batch.stacking import tensor_maker
+from ...tree.leaves import LeafType, as_array, carrier, decode
+from ...tree.nodes import Nodes, key_label, leaves_under
+
+_MAX_ROWS = 16  # of an index that is joined along its last axis: each row costs a pass over all of them
+
+
+class _Attribute:
+    """One attribute of one store: its leaf, the axis along which it joins, and whose node counts shift it."""
+
+    def __init__(self, graph: Any, store: Any, name: str, leaves: Numbers, leaf_type: LeafType, hetero: bool) -> None:
+        self.name, self.leaves, self.type = name, leaves, leaf_type
+        self.tensor = leaf_type.family.startswith("torch")
+        self.number = leaf_type.family == "python"
+        self.axis = graph.__cat_dim__(name, store[name], store)
+        self.shifts: tuple[Any, ...] = ()
+        if self.axis == -1 and (self.tensor or self.number):  # the stock rules shift just what they join so
+            self.shifts = (store._key[0], store._key[-1]) if hetero else (None,)
+        self._dtype = carrier(leaf_type)
+        if (
+            (leaf_type.family == "scalar" and self._dtype.name == "float64")  # PyG takes it for a Python float
+            or (self.number and self._dtype.kind == "c")
+            or (self.tensor and "batch" in name)
+            or (self.shifts and self._dtype.name not in ("int64", "int64" if hetero else "int32"))
+            or (self.shifts and hetero and leaf_type.ndim != 2)
+        ):
+            raise Unusual
+        if self.number and self._dtype.kind == "f":
+            self._finish = lambda array: torch.from_numpy(array).to(torch.get_default_dtype())
+        elif self.tensor or self.number:
+            self._finish = tensor_maker(leaf_type, "+grad" in leaf_type.family)
+
+    def join(self, column: Column, firsts: dict[Any, Array]) -> tuple[Any, Array, Any]:
+        """Return the batch's value, its bounds, and what was added to each graph's part."""
+        count = column.count
+        if not (self.tensor or self.number):
+            values = [decode(self.type, as_array(self.type, *column.value(row))) for row in range(count)]
+            return values, np.arange(count + 1), None
+        last = self.axis == -1 and self.type.ndim > 1
+        lengths, others = _split_shapes(column, last)
+        bounds = running_total(lengths)
+        if last:
+            array = _side_by_side(column.data.view(self._dtype), lengths, others, bounds[-1])
+        else:
+            array = np.ndarray((bounds[-1], *others), self._dtype, column.data)
+        if not self.shifts:
+            added = np.zeros(count, np.int64)
+        elif len(self.shifts) == 1:
+            added = firsts[None][:-1].copy()
+            # Not in place on the column: if a later attribute is unusual, the library starts from it.
+            array = np.add(array, added.repeat(lengths), out=array if last else None, dtype=self._dtype)
+        elif others == [2]:
+            ends = np.stack([firsts[key][:-1] for key in self.shifts])
+            array += ends.repeat(lengths, 1)
+            added = np.ascontiguousarray(ends.T[:, :, None])
+        else:
+            raise Unusual
+        return self._finish(array), bounds, torch.from_numpy(added)
+
+
+def _split_shapes(column: Column, last: bool) -> tuple[Array, list[int]]:
+    """Return each value's length along the first or last axis, and the lengths of its other axes."""
+    if column.shapes is None:
+        shape = list(column.shape or (1,))
+        return np.array(shape.pop(-1 if last else 0)).repeat(column.count), shape
+    shapes = column.shapes if column.shapes.shape[1] else np.ones((column.count, 1), np.int64)
+    lengths, others = (shapes[:, -1], shapes[:, :-1]) if last else (shapes[:, 0], shapes[:, 1:])
+    first = others[0]
+    if others.tobytes() != first.tobytes() * len(others):
+        raise Unusual
+    return lengths, first.tolist()
+
+
+def _side_by_side(flat: Array, lengths: Array, others: list[int], total: int) -> Array:
+    """Join C-order arrays along their last axis."""
+    rows = math.prod(others)
+    if rows > _MAX_ROWS:
+        raise Unusual
+    row_of = np.frombuffer(bytes(range(rows)) * len(lengths), np.uint8).repeat(lengths.repeat(rows))
+    array = np.empty((rows, total), flat.dtype)
+    for row in range(rows):
+        array[row] = flat[row_of == row]
+    return array.reshape(*others, total)
+
+
+class PygColumns:
+    """Batches graphs that are made like `graph`, the one at `top`."""
+
+    def __init__(self, nodes: Nodes, top: int, twins: dict[int, Numbers], graph: Any) -> None:
+        pyg = require("torch_geometric.data", "pyg", "A batch of PyG graphs")
+        cls, self._hetero = type(graph), isinstance(graph, pyg.HeteroData)
+        stock = pyg.HeteroData if self._hetero else pyg.Data
+        if isinstance(graph, pyg.Batch) or not _batches_as(cls, stock):
+            raise Unusual
+        self._new = partial(pyg.Batch, _base_cls=cls)
+        if cls is stock:  # PyG's own way inspects the class anew for each batch
+            self._new = partial(type.__call__, type(self._new()))
+        leaves = leaves_under(nodes, top)
+        self._stores: dict[Any, list[_Attribute]] = {}
+        self._counters: dict[Any, _Attribute] = {}
+        for store in graph.stores:
+            above = () if store._key is None else (key_label(store._key),)
+            if any((*above, name) not in leaves for name in store):
+                raise Unusual
+            found = {name: leaves[(*above, name)] for name in store if name != "ptr"}  # PyG drops that one
+            self._stores[store._key] = attributes = [
+                _Attribute(graph, store, name, twins[leaf], nodes[leaf].meta, self._hetero)
+                for name, leaf in found.items()
+            ]
+            if isinstance(store, pyg.storage.NodeStorage) and store.can_infer_num_nodes:
+                self._counters[store._key] = _node_counter(attributes, pyg.storage.N_KEYS)
+            elif "num_nodes" in found:
+                raise Unusual
+        self._attributes = [attribute for attributes in self._stores.values() for attribute in attributes]
+        if not all(key in self._counters for attribute in self._attributes for key in attribute.shifts):
+            raise Unusual
+
+    def batch(self, members: Members) -> Any:
+        columns = {attribute: members.column(attribute.leaves) for attribute in self._attributes}
+        counts = {
+            key: columns[a].data.view(np.int64) if a.number else columns[a].all_shapes()[:, a.axis]
+            for key, a in self._counters.items()
+        }
+        firsts = {key: running_total(nodes) for key, nodes in counts.items()}
+        batch = self._new()
+        shared = batch._global_store if self._hetero else batch._store
+        slices: dict[Any, Any] = {}
+        increments: dict[Any, Any] = {}
+        for key, attributes in self._stores.items():
+            store = shared
+            if key is not None:
+                store = batch.get_edge_store(*key) if isinstance(key, tuple) else batch.get_node_store(key)
+            values = store._mapping
+            for attribute in attributes:
+                name = attribute.name
+                if name == "num_nodes":
+                    store._num_nodes, values[name] = counts[key].tolist(), int(firsts[key][-1])
+                    continue
+                values[name], bounds, added = attribute.join(columns[attribute], firsts)
+                (slices if key is None else slices.setdefault(key, {}))[name] = torch.from_numpy(bounds)
+                (increments if key is None else increments.setdefault(key, {}))[name] = added
+            if key in counts:
+                values["batch"] = torch.from_numpy(np.arange(members.count).repeat(counts[key]))
+                values["ptr"] = torch.from_numpy(firsts[key])
+        vars(shared).update(_num_graphs=members.count, _slice_dict=slices, _inc_dict=increments)
+        return batch
+
+
+def _batches_as(cls: Any, stock: Any) -> bool:
+    """Whether a class leaves batching to PyG's own class. A property may stand for any attribute, such as a count."""
+    hooks = {"__inc__", "__cat_dim__", "__setattr__", "stores_as", "num_nodes"}
+    added = [item for base in cls.__mro__ if base not in stock.__mro__ for item in vars(base).items()]
+    return issubclass(cls, stock) and not any(name in hooks or isinstance(member, property) for name, member in added)
+
+
+def _node_counter(attributes: list[_Attribute], node_keys: set[str]) -> _Attribute:
+    """Return the attribute from which PyG takes a store's number of nodes."""
+    arrays = [a for a in attributes if a.tensor or a.type.family == "numpy"]
+    explicit = [a for a in attributes if a.name == "num_nodes"]
+    found = explicit or [a for a in arrays if a.name in node_keys] or [a for a in arrays if "node" in a.name]
+    if not found or not (found[0].type == ("python", "<i8", 0) if explicit else found[0].type.ndim):
+        raise Unusual
+    return found[0]

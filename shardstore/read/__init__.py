@@ -1,0 +1,1 @@
+"""Planned loads, and the buffers and threads that run them."""

@@ -1,0 +1,124 @@
+"""Large buffers that go back to the system, or are used again once nothing refers to them."""
+
+import contextlib
+import mmap
+import threading
+import time
+import weakref
+from collections import deque
+
+import numpy as np
+
+from ..base.sizes import KIB, MIB
+from ..base.values import Array
+
+# malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
+_MAPPED_FROM = 256 * KIB
+_SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
+# Waiting so many seconds for a buffer to come back is cheaper than faulting in so many fresh bytes.
+_PATIENCE, _AWAITED_FROM = 0.005, 32 * MIB
+
+
+def _fits(memory: mmap.mmap, size: int) -> bool:
+    return size / 2 <= len(memory) <= size * 2
+
+
+class BufferPool:
+    """Reuse spares the page faults of fresh memory.
+
+    Idle buffers are kept only while all together fit `limit` (but see `expect`), and are little more than was once in
+    use together.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: list[mmap.mmap] = []
+        self._mapped = self._slack = self._peak = self._batch_bytes = 0
+        self._expecting = self._patient = False
+        self._returned: deque[tuple[mmap.mmap, int]] = deque()
+        self._lock = threading.Lock()
+
+    def allocate(self, size: int) -> Array:
+        if size < _MAPPED_FROM:
+            return np.empty(size, np.uint8)
+        if self._expecting and self._patient and self._mapped > self._limit:
+            self._await_return(size)
+        with self._lock:
+            self._batch_bytes += size
+            self._collect()
+            memory = self._reuse(size) or self._map(size)
+            self._mapped += len(memory)
+            self._slack += len(memory) - size
+            self._peak = max(self._peak, self._mapped - self._slack - sum(map(len, self._idle)))
+            self._trim()
+        self._tidy()
+        array = np.frombuffer(memory, np.uint8, size)
+        # Every view and tensor keeps `array` alive, so this runs only when the last has gone.
+        weakref.finalize(array, self._release, memory, size).atexit = False
+        return array
+
+    def expect(self, expecting: bool) -> None:
+        """Say whether a batch has just been handed out, and the next is about to be made.
+
+        A loop lets go of the batch before at that very moment. Its buffers may then exceed the limit, but only until
+        fresh memory is needed, so that they never add to the peak.
+        """
+        if expecting:
+            self._patient, self._batch_bytes = self._batch_bytes >= _AWAITED_FROM, 0
+        self._expecting = expecting
+        self._tidy(anyway=not expecting)
+
+    def close(self) -> None:
+        """Keep nothing from now on."""
+        self._limit, self._expecting = 0, False
+        self._tidy(anyway=True)
+
+    def _await_return(self, size: int) -> None:
+        # By polling, as a buffer comes back in a finalizer, which must not wait for a condition's lock.
+        deadline = time.monotonic() + _PATIENCE
+        while not any(_fits(idle, size) for idle in self._idle[:]) and time.monotonic() < deadline:
+            time.sleep(0.0002)
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
+        if memory is None or not _fits(memory, size):
+            return None
+        self._idle.remove(memory)
+        self._mapped -= len(memory)
+        self._expecting &= size <= len(memory)
+        try:
+            if not size <= len(memory) <= size + _SLACK // 2 - self._slack:
+                memory.resize(size)
+        except (BufferError, OSError, SystemError):  # its array is still being destroyed, or there is no mremap
+            return None
+        return memory
+
+    def _map(self, size: int) -> mmap.mmap:
+        self._expecting = False
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+
+    def _release(self, memory: mmap.mmap, size: int) -> None:
+        self._returned.append((memory, size))
+        self._tidy()
+
+    def _tidy(self, anyway: bool = False) -> None:
+        # The garbage collector may call this on the very thread that holds the lock. With acquire(blocking=False),
+        # Ctrl-C could leave it held.
+        while (self._returned or anyway) and not self._lock.locked():
+            with self._lock:
+                self._collect()
+                self._trim()
+            anyway = False
+
+    def _collect(self) -> None:
+        while self._returned:
+            memory, size = self._returned.popleft()
+            self._idle.append(memory)
+            self._slack -= len(memory) - size
+
+    def _trim(self) -> None:
+        while self._idle and self._mapped > min(self._limit * (1 + self._expecting), self._peak + _SLACK):
+            self._mapped -= len(self._idle.pop(0))

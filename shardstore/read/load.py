@@ -1,0 +1,159 @@
+"""Runs of consecutive samples to tables, decoded in place."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from ..base.values import Array
+from ..columns.column import Column, expand_runs, running_total
+from ..columns.layout import Layout
+from ..columns.table import Mixture, Samples, Table
+from ..formats.damage import damaged
+from ..formats.read import Shard
+from ..store.catalog import Catalog
+from .jobs import Read, Want
+from .workspace import Workspace
+
+# Returns the columns whose values to read, and those of which only the shapes are wanted.
+Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
+
+_CHUNKS_AT_ONCE = 4096  # listing one takes about a kilobyte, and a tar has one for each value
+_MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
+_UNREAD = np.empty(0, np.uint8)
+
+
+@dataclass(eq=False, slots=True)
+class _Piece:
+    """Consecutive samples of one block."""
+
+    shard: Shard
+    start: int
+    stop: int
+    extents: Array | None = None
+    first: list[int] = field(default_factory=list)  # the first row of its extents
+
+    def shape(self, number: int) -> tuple[int, ...] | None:
+        """Return the shape of all its values in a column, if that is plain without comparing them."""
+        shape = self.shard.header.arrays[number].shape
+        if shape is None and self.stop - self.start == 1:
+            return tuple(self.first[self.shard.header.extent_columns[number]][1:])
+        return shape
+
+
+@dataclass(eq=False)
+class _Requests:
+    """The ranges of arrays that a load needs, and where each is to go."""
+
+    ranges: dict[_Piece, list[tuple[int, int, Array]]] = field(default_factory=dict)
+
+    def add(self, piece: _Piece, array: int, start: int, out: Array) -> None:
+        self.ranges.setdefault(piece, []).append((array, start, out))
+
+    def run(self, space: Workspace) -> None:
+        wants: dict[Shard, list[Want]] = {}
+        pieces, count = sorted(self.ranges, key=lambda piece: (piece.shard.entry.name, piece.start)), 0
+        for piece in pieces:
+            found = [want for wanted in self.ranges[piece] for want in piece.shard.wants(*wanted)]
+            wants.setdefault(piece.shard, []).extend(found)
+            count += len(found)
+            if count >= _CHUNKS_AT_ONCE or piece is pieces[-1]:
+                space.map(Read.run, [read for shard, mine in wants.items() for read in shard.reads(mine)])
+                wants, count = {}, 0
+
+
+def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+    """Return the samples of these runs, in order, in memory that nothing else refers to."""
+    spans = list(_split_at_blocks(catalog, starts, stops))
+    numbers = list(dict.fromkeys(number for number, _, _ in spans))
+    shards = dict(zip(numbers, space.map(catalog.shard, numbers)))
+    pieces = [_Piece(shards[number], start, stop) for number, start, stop in spans]
+    layouts: dict[Layout, int] = {}
+    group_of = {shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in shards.values()}
+    groups: list[list[_Piece]] = [[] for _ in layouts]
+    for piece in pieces:
+        groups[group_of[piece.shard]].append(piece)
+    choices = [choose(layout) for layout in layouts]
+    _read_extents(groups, [(*values, *shapes) for values, shapes in choices], space)
+
+    requests = _Requests()
+    tables = []
+    for layout, group, (values, shapes) in zip(layouts, groups, choices):
+        rows = [0, *accumulate(piece.stop - piece.start for piece in group)]
+        columns = {number: _outline(group, rows, number) for number in (*values, *shapes)}
+        for number in values:
+            _request_values(group, rows, number, columns[number], requests, space)
+        tables.append(Table(layout, rows[-1], columns))
+    requests.run(space)
+    if len(tables) == 1:
+        return tables[0]
+    counts = np.array([piece.stop - piece.start for piece in pieces])
+    which = np.array([group_of[piece.shard] for piece in pieces])
+    firsts = np.empty(len(pieces), np.int64)
+    for number in range(len(tables)):
+        firsts[which == number] = running_total(counts[which == number])[:-1]
+    return Mixture(tables, np.repeat(which, counts), expand_runs(firsts, counts))
+
+
+def _split_at_blocks(catalog: Catalog, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
+    bounds = catalog.bounds.data
+    for start, stop in zip(starts.tolist(), stops.tolist()):
+        while start < stop:
+            number = bisect_right(bounds, start) - 1
+            entry, first = catalog.entries[number], start - bounds[number]
+            last = min(first + stop - start, first - first % entry.block + entry.block, entry.samples)
+            yield number, first, last
+            start += last - first
+
+
+def _read_extents(groups: list[list[_Piece]], columns: list[Sequence[int]], space: Workspace) -> None:
+    """Give each piece its extents, if any of its group's columns is ragged in its shard."""
+    requests = _Requests()
+    for pieces, numbers in zip(groups, columns):
+        for piece in pieces:
+            header = piece.shard.header
+            if not header.extent_columns.keys().isdisjoint(numbers):
+                (width,) = header.arrays[-1].shape or ()
+                piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
+                out = piece.extents.reshape(-1).view(np.uint8)
+                requests.add(piece, len(header.arrays) - 1, piece.start * width * 8, out)
+    requests.run(space)
+    for piece in requests.ranges:
+        assert piece.extents is not None
+        if piece.extents.min() < 0:
+            raise damaged(piece.shard.folder, piece.shard.index_name, "a value has a negative length")
+        piece.first = piece.extents[0].tolist()
+
+
+def _outline(pieces: list[_Piece], rows: list[int], number: int) -> Column:
+    """Return a column that has its shapes, and no values yet. Each piece starts at one of `rows`."""
+    header = pieces[0].shard.header
+    itemsize, known = header.itemsizes[number], [piece.shape(number) for piece in pieces]
+    if known[0] is not None and known.count(known[0]) == len(known):
+        return Column(_UNREAD, itemsize, rows[-1], known[0])
+    shapes = np.empty((rows[-1], header.layout.columns[number].type.ndim), np.int64)
+    for piece, shape, first, last in zip(pieces, known, rows, rows[1:]):
+        if shape is None:
+            assert piece.extents is not None
+            shapes[first:last] = piece.extents[:, piece.shard.header.extent_columns[number]][:, 1:]
+        else:
+            shapes[first:last] = shape
+    return Column(_UNREAD, itemsize, rows[-1], None, shapes)
+
+
+def _request_values(
+    pieces: list[_Piece], rows: list[int], number: int, column: Column, requests: _Requests, space: Workspace
+) -> None:
+    bounds = [row * column.width for row in rows] if column.shapes is None else column.bounds()[rows].tolist()
+    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
+        if not 0 <= end - begin <= min(piece.shard.entry.bytes, piece.shard.entry.stored * _MAX_RATIO):
+            raise damaged(piece.shard.folder, piece.shard.index_name, "its values are larger than the shard")
+    column.data = space.allocate(bounds[-1])
+    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
+        if extent := piece.shard.header.extent_columns.get(number):
+            start = piece.first[extent.start] * column.itemsize
+        else:
+            start = piece.start * ((end - begin) // (piece.stop - piece.start))
+        requests.add(piece, number, start, column.data[begin:end])

@@ -1,0 +1,246 @@
+"""From what the user names to a list of sources."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...errors import ShardstoreError, SourceError
+from ...files import PathLike, is_remote, is_web, not_a_path, shown
+from ..failures import unreadable
+from ..job import Skipped
+from ..limits import MAX_METADATA
+from .clutter import PROBE, TAKEN_ONCE, find_clutter, holds_data, is_hidden, natural_key
+from .listing import Disk, Entry, Remote, common_folder, key_of
+
+_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
+_UNFINISHED = "an unfinished store"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file, a Zarr folder or a store."""
+
+    name: str  # for messages
+    key: str  # its identity: an absolute real path, or a URL without credentials
+    size: int
+    stamp: str  # changes when the source does
+    location: str = field(repr=False)  # the path or URL that opens it; may hold credentials
+    is_store: bool = False
+    is_zarr: bool = False
+    root: str = ""  # the folder that was given, spelled as `key` is
+    relative: str = ""  # its name below that folder
+    inode: str = ""  # stays when a local source is moved or renamed
+
+    @property
+    def kind(self) -> str:
+        return "store" if self.is_store else "zarr" if self.is_zarr else "file"
+
+    @property
+    def place(self) -> str:
+        """Its whole path, with the links below `root` not followed."""
+        return f"{self.root.rstrip('/')}/{self.relative}"
+
+
+class Found(NamedTuple):
+    """The sources in order, and the clutter among them."""
+
+    sources: list[Source]
+    skipped: list[Skipped]
+
+
+class _Search:
+    """The search under one path, glob or URL."""
+
+    def __init__(self, place: Disk | Remote, exclude: str | None) -> None:
+        self.place, self.exclude = place, exclude
+        self.entries: dict[str, Entry] = {}
+        self.skipped: dict[str, str] = {}
+        self.visited: set[str] = set()
+        self.inside: set[str] = set()  # the files of Zarr folders and stores, which "**" matches too
+        self.met_excluded = False
+        self.given_folder: list[str] = []
+
+    def run(self) -> None:
+        try:
+            top = self.place.entry(self.place.root)
+        except (FileNotFoundError, NotADirectoryError):
+            if not re.search(r"[*[]" if is_web(self.place.root) else r"[*?[]", self.place.root):
+                raise SourceError("there is no such file or folder. Check the path.") from None
+            for entry in sorted(self.place.matches(), key=lambda entry: natural_key(entry.path)):
+                self.visit(entry)
+        else:
+            if top.kind == "special":
+                raise SourceError("it is a pipe or a device, not a file. Save its data to a file first.")
+            self.visit(top)
+            if top.path not in self.entries:
+                self.given_folder = [self.place.locate(top.path)[0].rstrip("/") + "/"]
+            if self.skipped.get(top.path) == _UNFINISHED:
+                raise SourceError(f"it is {_UNFINISHED}. Wait for its conversion, or run that again.")
+            if top.kind == "file":  # a file that is asked for by name is never clutter
+                return
+        files = [path for path, entry in self.entries.items() if entry.kind == "file"]
+        for path, reason in find_clutter(files, self.probe).items():
+            self.skipped[path] = reason
+            del self.entries[path]
+
+    def probe(self, path: str) -> bool:
+        try:
+            return self.entries[path].size > 0 and holds_data(path, self.place.head(path, PROBE))
+        except OSError:
+            return True  # it may be data; reading it will say what is wrong
+
+    def visit(self, entry: Entry) -> None:
+        if self.exclude and f"{entry.key}/".startswith(self.exclude):
+            self.met_excluded = True
+            return
+        if entry.kind == "special":
+            self.skipped[entry.path] = "not a regular file"
+        elif entry.kind == "file":
+            if entry.path not in self.inside:
+                self.entries[entry.path] = entry
+        elif entry.key not in self.visited:  # links can make loops
+            self.visited.add(entry.key)
+            self.descend(entry)
+
+    def descend(self, folder: Entry) -> None:
+        children = self.place.children(folder)
+        kind = self.kind_of(children)
+        if kind != "folder":
+            files = sorted(self.files_under(children))
+            self.inside.update(file.path for file in files)
+            if kind == "unfinished":
+                self.skipped[folder.path] = _UNFINISHED
+            else:
+                self.entries[folder.path] = _as_one(folder, kind, files)
+            return
+        for child in sorted(children, key=lambda entry: natural_key(entry.base)):
+            if is_hidden(child.base):
+                self.skipped[child.path] = "hidden"
+            else:
+                self.visit(child)
+
+    def kind_of(self, children: list[Entry]) -> str:
+        files = {child.base: child for child in children if child.kind == "file"}
+        manifest = files.get("manifest.json")
+        if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, MAX_METADATA)):
+            return "store"
+        for child in children:
+            if (child.base, child.kind) == ("unfinished", "folder"):
+                marks = [
+                    entry for entry in self.place.children(child) if (entry.base, entry.kind) == ("README", "file")
+                ]
+                if marks and self.place.head(marks[0].path, PROBE).startswith(b"A conversion is under way"):
+                    return "unfinished"
+        return "folder" if _ZARR_MARKS.isdisjoint(files) else "zarr"
+
+    def files_under(self, entries: list[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            if entry.kind == "file":
+                yield entry
+            elif entry.kind == "folder" and entry.key not in self.visited:
+                self.visited.add(entry.key)
+                yield from self.files_under(self.place.children(entry))
+
+
+def _as_one(folder: Entry, kind: str, files: list[Entry]) -> Entry:
+    """Return a folder that is one source, with a size and a stamp that cover all its files."""
+    stamps = [(file.path.removeprefix(folder.path), file.stamp) for file in files]
+    stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+    return folder._replace(kind=kind, size=sum(file.size for file in files if _is_content(file)), stamp=stamp)
+
+
+def _is_content(file: Entry) -> bool:
+    return not is_hidden(file.base) or file.base in (".zarray", ".zgroup", ".zattrs")
+
+
+def _listed(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[Disk | Remote, Entry, list[Entry]]:
+    place = Remote(source.location, storage_options) if is_remote(source.location) else Disk(source.location)
+    top = place.entry(place.root)
+    return place, top, [] if source.kind == "file" else sorted(_Search(place, None).files_under(place.children(top)))
+
+
+def files_in(source: Source, storage_options: Mapping[str, Any] | None) -> list[tuple[str, str, int]]:
+    """Return the name, location and size of each file of a Zarr folder."""
+    place, top, files = _listed(source, storage_options)
+    return [
+        (file.path.removeprefix(f"{top.path}/"), place.locate(file.path)[1], file.size)
+        for file in filter(_is_content, files)
+    ]
+
+
+def current_version(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[int, str]:
+    """Return the size and the stamp that a source has at this moment."""
+    _, top, files = _listed(source, storage_options)
+    entry = top if source.kind == "file" else _as_one(top, source.kind, files)
+    return entry.size, entry.stamp
+
+
+def source_paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
+    """Check a `sources` argument, and return the paths, globs and URLs in it."""
+    # Iterating a dict or a DataFrame would give names, which would pass for paths.
+    whole = isinstance(sources, str | bytes | os.PathLike | Mapping) or getattr(sources, "ndim", 1) != 1
+    given: Iterable[Any] = sources if isinstance(sources, Iterable) and not whole else [sources]
+    texts = []
+    for source in given:
+        if not isinstance(source, str | os.PathLike):
+            raise not_a_path("a source must be a path, a glob or a URL", source)
+        texts.append(os.fspath(source))
+    if not texts or not all(texts):
+        raise ValueError("sources must name at least one file, folder, glob or URL, and none may be empty")
+    return texts
+
+
+def find_sources(
+    sources: PathLike | Iterable[PathLike],
+    storage_options: Mapping[str, Any] | None = None,
+    exclude: str | None = None,
+    on_excluded: Callable[[], None] = lambda: None,
+) -> Found:
+    """Return the sources in the order given, and those of a folder or glob in natural order.
+
+    Nothing under `exclude` is taken: `on_excluded` hears that it was met. A source that is reached twice is taken once.
+    """
+    if exclude is not None:
+        exclude = key_of(exclude).rstrip("/") + "/"
+    found: dict[str, Source] = {}
+    skipped: list[Skipped] = []
+    root_key = functools.cache(key_of)
+    for text in source_paths(sources):
+        search = _search(text, storage_options, exclude)
+        if search.met_excluded:
+            on_excluded()
+        clutter = [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
+        skipped += clutter
+        located = [search.place.locate(path) for path in search.entries]
+        above = common_folder([*search.given_folder, *(name for name, _ in [*located, *clutter])])
+        for entry, (name, location) in zip(search.entries.values(), located):
+            if entry.key in found:
+                skipped.append(Skipped(name, f"the same as {found[entry.key].relative}, {TAKEN_ONCE}"))
+            else:
+                flags = (entry.kind == "store", entry.kind == "zarr")
+                # In a chain, the archive's URL follows the member's name.
+                below = root_key(above or "."), re.sub(r"::.*://.*", "", name[len(above) :]), entry.inode
+                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, location, *flags, *below)
+    return Found(list(found.values()), skipped)
+
+
+def _search(text: str, storage_options: Mapping[str, Any] | None, exclude: str | None) -> _Search:
+    try:
+        search = _Search(Remote(text, storage_options) if is_remote(text) else Disk(text), exclude)
+        search.run()
+    except SourceError as error:
+        raise SourceError(f"{shown(text)}: {error}") from None
+    except ShardstoreError:
+        raise
+    except Exception as error:  # remote filesystems raise their own kinds
+        failed = getattr(error, "filename", None) or text
+        raise SourceError(f"{shown(str(failed))}: {unreadable(error)}") from None
+    if not search.entries:
+        names = ", ".join(path.rpartition("/")[2] for path in list(search.skipped)[:5])
+        seen = f" (skipped {len(search.skipped)}, such as {names})" if names else ""
+        raise SourceError(f"{shown(text)}: found no data files{seen}. Check the path, or name the files themselves.")
+    return search

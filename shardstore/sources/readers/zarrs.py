@@ -1,0 +1,162 @@
+"""Zarr arrays and groups, read with zarr-python once their metadata is known to name only plain codecs."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...base.extras import require
+from ...errors import SourceError
+from ...files import Connection, Folder, folder_at, is_remote
+from ...libraries.numpy.files import outline, slab_bounds
+from ..failures import NO_DATA, damaged, exactly, located, needs_code
+from ..find.clutter import natural_key
+from ..find.search import Source, files_in
+from ..job import Job
+from ..limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
+
+# Others may run code: numcodecs has a "pickle" codec, and loads plug-ins by name.
+_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle", "transpose"),
+    *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
+}
+_ATTRIBUTES = "__attrs__"
+_CHUNK_KEY = re.compile(r"[c0-9][0-9./]*")
+
+Path = tuple[str, ...]
+
+
+def _document(folder: Folder, name: str) -> dict[str, Any]:
+    if len(text := folder.read_latest(name, MAX_METADATA + 1)) > MAX_METADATA:
+        raise damaged(f"{name} is longer than {MAX_METADATA:,} bytes")
+    return exactly(json.loads(text), dict)
+
+
+def _check_codecs(codecs: Any, job: Job) -> None:
+    for codec in codecs if isinstance(codecs, list) else [codecs] if codecs else []:
+        # Zarr 2 goes by "id", and Zarr 3 by "name".
+        for name in [codec] if isinstance(codec, str) else [codec[key] for key in ("id", "name") if key in codec]:
+            if exactly(name, str).removeprefix("numcodecs.") not in _CODECS and not job.trust:
+                raise needs_code(f"the Zarr codec {name}")
+        if isinstance(codec, dict) and isinstance(settings := codec.get("configuration"), dict):
+            _check_codecs([settings["id"]] if "id" in settings else None, job)
+            _check_codecs(settings.get("codecs"), job)
+            _check_codecs(settings.get("index_codecs"), job)
+
+
+def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | None, dict[str, Any]]]:
+    """Yield each node's path, its format if it is an array, and its attributes."""
+    if len(path) > MAX_KEY_DEPTH:
+        raise damaged(f"its groups are nested more than {MAX_KEY_DEPTH} levels deep")
+    job.budget.step(1000)
+    prefix = "".join(f"{part}/" for part in path)
+    try:
+        names = folder.names(prefix)
+    except NotADirectoryError:
+        names = []
+    if "zarr.json" in names:
+        version, metadata = 3, _document(folder, f"{prefix}zarr.json")
+        is_array, attributes = metadata["node_type"] != "group", metadata.get("attributes") or {}
+        if any(axes := metadata.get("dimension_names") or ()):
+            key = "dimension_names"
+            while attributes.get(key, axes) != axes:  # an attribute of that name comes first
+                key = f"_{key}"
+            attributes = {**attributes, key: axes}
+    elif ".zarray" in names or ".zgroup" in names:
+        version, is_array = 2, ".zarray" in names
+        metadata = _document(folder, f"{prefix}.zarray") if is_array else {}
+        attributes = _document(folder, f"{prefix}.zattrs") if ".zattrs" in names else {}
+    elif names and names != [path[-1]]:
+        raise damaged(f"its folder {prefix} has no Zarr metadata")
+    else:
+        job.skip(folder.locate(prefix[:-1]), "not a Zarr array or group")
+        return
+    for key in ("codecs", "compressor", "filters"):
+        _check_codecs(metadata.get(key), job)
+    yield path, version if is_array else None, attributes
+    if not is_array:
+        for name in sorted(names, key=natural_key):
+            if name != "zarr.json" and not name.startswith("."):
+                yield from _nodes(folder, (*path, name), job)
+            elif name not in ("zarr.json", ".zgroup", ".zattrs", ".zmetadata"):
+                job.skip(folder.locate(prefix + name), "hidden")
+
+
+def _nbytes(array: Any, shape: tuple[int, ...]) -> int:
+    return math.prod(max(1, length) for length in shape) * array.dtype.itemsize
+
+
+def _fetch(array: Any, path: Path, rows: slice | None, job: Job) -> Any:
+    if array is None:
+        return {}
+    shape = (rows.stop - rows.start, *array.shape[1:]) if rows and array.shape else array.shape
+    if job.survey and _nbytes(array, shape) > SLAB_BYTES:
+        return outline(shape, array.dtype)
+    job.budget.unpacked.expect(_nbytes(array, array.chunks))
+    job.budget.stored.spend(_nbytes(array, shape))
+    job.budget.step(100 * math.prod(-(-length // max(1, chunk)) for length, chunk in zip(shape, array.chunks)))
+    check_fits_memory(_nbytes(array, shape))
+    with located("/".join(path) or "its array"):
+        return np.asarray(array[rows if rows and array.shape else ...])
+
+
+def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice | None, job: Job) -> Any:
+    values: dict[Path, Any] = {}
+    for path, array in arrays.items():
+        values[path] = _fetch(array, path, rows, job)
+        if path:
+            values[path[:-1]][path[-1]] = values[path]
+    if not attributes:
+        return values[()]
+    if (_ATTRIBUTES,) in arrays:
+        raise SourceError(f"it has an array or group named {_ATTRIBUTES}, which is where its attributes go. Rename it.")
+    # As one text, since that goes with every row under split="rows", where a list among them would not.
+    return {**(values[()] if arrays[()] is None else {"data": values[()]}), _ATTRIBUTES: json.dumps(attributes)}
+
+
+def _check_shards(arrays: dict[Path, Any], source: Source, storage_options: Mapping[str, Any] | None) -> None:
+    """zarr-python takes an empty shard for an absent one, and gives the fill value. A real one has an index."""
+    sharded = [path for path, array in arrays.items() if array is not None and array.shards]
+    prefixes = ["".join(f"{part}/" for part in path) for path in sharded]
+    for name, _, size in files_in(source, storage_options) if prefixes else ():
+        if not size and any(name.startswith(start) and _CHUNK_KEY.fullmatch(name, len(start)) for start in prefixes):
+            raise damaged(f"its shard {name} is empty")
+
+
+def read_zarr(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+    """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
+    job.note("Zarr")
+    zarr, location = require("zarr", "zarr", "reading Zarr"), source.location
+    if is_remote(location):
+        fs, root = Connection(location, storage_options).filesystem()
+        store = zarr.storage.FsspecStore.from_mapper(fs.get_mapper(root), read_only=True)
+    else:
+        store = zarr.storage.LocalStore(location, read_only=True)
+    arrays: dict[Path, Any] = {}
+    attributes = {}
+    for path, version, own in _nodes(folder_at(location, storage_options), (), job):
+        name = "/".join(path)
+        if own:
+            attributes[f"/{name}"] = own
+        with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
+            arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
+    _check_shards(arrays, source, storage_options)
+    long = [array for array in arrays.values() if array is not None and array.shape]
+    if all(array is None for array in arrays.values()):
+        raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")
+    total = sum(_nbytes(array, array.shape) for array in long)
+    if job.piecewise and total > SLAB_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
+        job.budget.stored.expect(total, in_pieces=True)
+        rows = long[0].shape[0]
+        chunk = max(long, key=lambda array: _nbytes(array, array.shape)).chunks[0]
+        whole_chunks = chunk * total // rows <= 4 * SLAB_BYTES  # so that none is decoded twice
+        for bounds in slab_bounds(rows, total // rows, chunk if whole_chunks else 1):
+            yield _assemble(arrays, attributes, slice(*bounds), job)
+    else:
+        yield _assemble(arrays, attributes, None, job)

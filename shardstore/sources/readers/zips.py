@@ -1,0 +1,114 @@
+"""Zip members. zipfile reads the directory; it would decompress bz2 and LZMA members without a bound."""
+
+import lzma
+import struct
+import zipfile
+import zlib
+from functools import partial
+from typing import Any
+
+from ...errors import SourceError
+from ..failures import RESTORE, cut_short, damaged, summary
+from ..limits import MAX_DICTIONARY
+from ..stream import Bytestream, Reader
+from .compression import DECOMPRESSORS, Decompressed
+
+_METHODS = {zipfile.ZIP_DEFLATED: "deflate", zipfile.ZIP_BZIP2: "bz2", 93: "zstd", 95: "xz"}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class Zip:
+    """The files of a zip, by name."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        try:
+            listing = zipfile.ZipFile(reader).infolist()
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            raise SourceError(
+                f"it is a zip or torch file that is truncated or damaged ({summary(error)}). {RESTORE}"
+            ) from None
+        if min((info.header_offset for info in listing), default=0) > 4:  # zipfile sees only the last of several
+            raise SourceError(
+                "it holds several torch.save or np.savez results, or zips, one after another. Only one to a file "
+                "can be read: save each in a file of its own."
+            )
+        files = [info for info in listing if not info.filename.endswith("/")]
+        self.members: dict[str, zipfile.ZipInfo] = {info.filename: info for info in files}
+        if len(self.members) != len(files):
+            raise SourceError(
+                "two of its members have the same name. Unpack the ones that you want, and convert those."
+            )
+        # A damaged length in the directory can swallow the entries after it, and zipfile does not notice.
+        if any(b"PK\x01\x02" in info.comment or b"PK\x01\x02" in info.extra[28:] for info in listing):
+            raise damaged("the entries of its directory overlap")
+
+    def _content(self, name: str) -> "_Checked":
+        if name not in self.members:
+            raise damaged(f"its member {name[:200]} is missing")
+        info, reader = self.members[name], self.reader
+        if info.flag_bits & 1:
+            raise SourceError("it is encrypted. Unpack it first.")
+        reader.budget.step(16)
+        reader.seek(info.header_offset)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(reader.take(_LOCAL_HEADER.size))
+        own_name = reader.take(name_length)
+        if magic != b"PK\x03\x04" or (own_name.isascii() and own_name.decode() != info.orig_filename):
+            raise damaged(f"its member {name[:200]} is not where the directory says")
+        raw = reader.window(reader.tell() + extra_length, info.compress_size)
+        if info.compress_type == zipfile.ZIP_STORED:
+            if info.compress_size != info.file_size:
+                raise damaged(f"its member {name[:200]} has two sizes")
+            return _Checked(raw, info)
+        if info.compress_type == zipfile.ZIP_LZMA:
+            start = partial(lzma.LZMADecompressor, lzma.FORMAT_RAW, filters=[_lzma_filter(raw)])
+            return _Checked(Decompressed(raw, start), info)
+        if info.compress_type not in _METHODS:
+            raise SourceError(
+                f"it uses zip compression method {info.compress_type}, which is not known. Unpack it first."
+            )
+        return _Checked(Decompressed(raw, DECOMPRESSORS[_METHODS[info.compress_type]]), info)
+
+    def open(self, name: str) -> Reader:
+        """Return a reader of a member. Reading its last byte checks its CRC."""
+        return Reader(self._content(name), self.reader.budget)
+
+    def read(self, name: str) -> bytes:
+        """Return a whole member."""
+        content, info = self._content(name), self.members[name]
+        if info.compress_type == zipfile.ZIP_STORED:
+            self.reader.budget.unpacked.spend(info.file_size)  # members can overlap
+            return content.read(info.file_size)
+        return Reader(content, self.reader.budget).take(info.file_size)
+
+
+def _lzma_filter(raw: Reader) -> dict[str, Any]:
+    _, settings, dictionary = struct.unpack("<IBI", raw.take(9))
+    if dictionary > MAX_DICTIONARY:
+        raise damaged("a member asks for a huge LZMA dictionary")
+    bits = {"lc": settings % 9, "lp": settings // 9 % 5, "pb": settings // 45}
+    return {"id": lzma.FILTER_LZMA1, "dict_size": dictionary, **bits}
+
+
+class _Checked:
+    """A member's content, which must have the length and the CRC that the directory gives."""
+
+    def __init__(self, content: Bytestream, info: zipfile.ZipInfo) -> None:
+        self._content, self._info = content, info
+        self._left, self._crc = info.file_size, 0
+
+    def seek(self, offset: int, /) -> None:
+        self._content.seek(0)
+        self._left, self._crc = self._info.file_size, 0
+
+    def read(self, count: int, /) -> bytes:
+        if not self._left:
+            return b""
+        if not (data := self._content.read(min(count, self._left))):
+            raise cut_short()
+        self._left -= len(data)
+        if self._info.CRC:  # torch can be told to write none
+            self._crc = zlib.crc32(data, self._crc)
+            if not self._left and self._crc != self._info.CRC:
+                raise damaged(f"its member {self._info.filename[:200]} fails its CRC check")
+        return data

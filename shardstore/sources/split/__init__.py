@@ -1,0 +1,1 @@
+"""One object of a source to its samples."""

@@ -1,0 +1,180 @@
+"""Samples to a batch of the same structure."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from ...base.lru import Lru
+from ...base.sizes import MIB
+from ...columns.assemble import Assembler, Recipe
+from ...columns.layout import Layout
+from ...columns.table import Samples, Table
+from ...tree.leaves import carrier
+from ...tree.nodes import Node, Nodes, Path, branches, graph_library
+from ...tree.objects import MAPPINGS, SEQUENCES, Classes
+from ...tree.rebuild import Blueprint
+from .graphs import GraphBatcher
+from .members import Group, Members, find_groups
+from .stacking import Maker, leaf_maker, ragged, stack_number_lists
+
+_CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
+
+
+class Collator:
+    """Makes batches. What to do is worked out once for each combination of structures."""
+
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler = assembler
+        self._plans = Lru(4 * MIB)
+        self._last: tuple[Layout, Recipe, _Plan] | None = None  # small batches should not pay for the look-ups
+
+    def __call__(self, samples: Samples) -> Any:
+        last = self._last
+        if last is not None and type(samples) is Table and samples.layout is last[0]:
+            groups, plan = [Group(samples, last[1])], last[2]
+        else:
+            groups = find_groups(self._assembler, samples)
+            recipes = tuple(group.recipe for group in groups)
+            weight = 1000 * sum(len(recipe.nodes) for recipe in recipes)
+            plan = self._plans.get(recipes, lambda: (_Plan(recipes, self._assembler.classes), weight))
+            if type(samples) is Table and samples.layout.structure is None:
+                self._last = (samples.layout, recipes[0], plan)
+        batch = plan.make(Members(self._assembler, samples, groups))
+        return self._assembler.narrowed(batch) if plan.late else batch
+
+
+def _is_opaque(node: Node, classes: Classes) -> bool:
+    """Whether a batch holds a list of such values, as it does of strings."""
+    if node.kind == "leaf":
+        return node.meta.family == "text"
+    if node.kind != "object":
+        return node.kind not in _CONTAINERS and not graph_library(node)
+    # Only a container can be made from batched arguments. An enum, or a subclass of str, cannot.
+    name, how, *_, extras = node.meta
+    cls = classes(name)
+    container = how in _CONTAINERS or (how == "new" and (not isinstance(cls, type) or issubclass(cls, tuple)))
+    # A state means what the class says. That of a frozen dataclass with slots is just the list of its fields.
+    fields = getattr(getattr(cls, "__setstate__", None), "__module__", None) == "dataclasses"
+    return ("state" in extras and not fields) or (bool(node.args) and not container)
+
+
+def _are_alike_leaves(nodes: list[Node]) -> bool:
+    return all(node.kind == "leaf" and node.meta.dtype == nodes[0].meta.dtype for node in nodes)
+
+
+def _is_number_list(nodes: Nodes, node: Node) -> bool:
+    if node.kind == "leaf":
+        return node.meta.family == "list"
+    return node.kind == "list" and all(
+        nodes[n].kind == "leaf" and nodes[n].meta.family == "python" for n in node.values
+    )
+
+
+def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
+    """Return what identifies a key in any structure."""
+    if isinstance(key, str):
+        return key
+    node = nodes[key]
+    if node.kind == "leaf" or depth > 8:
+        return object()  # equal to no other sample's
+    return node.kind, node.meta, tuple(_key(nodes, part, depth + 1) for part in (*node.args, *node.keys, *node.values))
+
+
+class _Plan:
+    """The structure of a batch, and a maker for each of its values."""
+
+    def __init__(self, recipes: tuple[Recipe, ...], classes: Classes) -> None:
+        self._structures, self._classes = [recipe.nodes for recipe in recipes], classes
+        makers: dict[int, Maker] = {}
+        self._queue: list[tuple[tuple[int, ...], Path | None]] = []
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._refer((0,) * len(recipes), ())
+        nodes: list[Node] = []
+        for numbers, path in self._queue:
+            merged = self._copy(numbers[0]) if path is None else self._merge(numbers, path)
+            if not isinstance(merged, Node):
+                makers[len(nodes)], merged = merged, Node("leaf")
+            nodes.append(merged)
+        self._blueprint = Blueprint(tuple(nodes), classes)
+        self._makers = [makers[number] for number in self._blueprint.inputs]
+        # Leaves that were stacked from their columns still have all their fields. Samples that were built do not.
+        self.late = recipes[0].late and _are_alike_leaves([recipe.nodes[0] for recipe in recipes])
+        root = nodes[0]
+        flat = root.kind == "dict" and list(root.values) == self._blueprint.inputs
+        self._names = root.keys if flat and all(isinstance(key, str) for key in root.keys) else None
+
+    def make(self, members: Members) -> Any:
+        if self._names is not None:  # a dict of arrays: the commonest sample, and in the smallest batches
+            return {name: maker(members) for name, maker in zip(self._names, self._makers)}
+        return self._blueprint.build([maker(members) for maker in self._makers])[0]
+
+    def _refer(self, numbers: tuple[int, ...], path: Path | None) -> int:
+        """Return the batch's node for these nodes. Without a path, the first group's is copied, as keys are."""
+        identity = numbers if path is not None else (-1, *numbers)
+        if identity not in self._numbers:
+            self._numbers[identity] = len(self._queue)
+            self._queue.append((numbers, path))
+        return self._numbers[identity]
+
+    def _copy(self, number: int) -> Node:
+        node = self._structures[0][number]
+        if node.kind == "leaf":
+            raise ragged(("a key",), "it is an object with values of its own")
+        args, keys, values = (
+            tuple(part if isinstance(part, str) else self._refer((part,), None) for part in parts) for parts in node[2:]
+        )
+        return Node(node.kind, node.meta, args, keys, values)  # type: ignore[arg-type]
+
+    def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
+        nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
+        first = nodes[0]
+        if all(node.kind == "none" for node in nodes):
+            return first
+        if all(node.kind == "leaf" for node in nodes):
+            maker = leaf_maker([node.meta for node in nodes], numbers, path)
+            if maker is not None:
+                return maker
+        if all(_is_opaque(node, self._classes) for node in nodes):
+            return partial(Members.values, numbers=numbers)
+        if graph_library(first) and all(graph_library(node) == graph_library(first) for node in nodes):
+            return GraphBatcher(self._structures, numbers, path, self._classes)
+        if any(node.kind == "leaf" for node in nodes) and all(map(_is_number_list, self._structures, nodes)):
+            return partial(stack_number_lists, numbers, path)
+        for node in nodes:
+            if node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta):
+                one, *others = sorted(set(map(_describe, nodes)))
+                raise ragged(
+                    path, f"it is {one} in some samples and {others[0] if others else 'made otherwise'} in others"
+                )
+        return self._merge_children(nodes, path)
+
+    def _merge_children(self, nodes: list[Node], path: Path) -> Node:
+        first = nodes[0]
+        keys = [_key(self._structures[0], key) for key in first.keys]
+        children = [(*first.args, *first.values)]
+        for structure, node in zip(self._structures[1:], nodes[1:]):
+            named = dict(zip((_key(structure, key) for key in node.keys), node.values))
+            if named.keys() != set(keys):
+                odd = sorted(_labels(structure, node) ^ _labels(self._structures[0], first))
+                raise ragged(path, f"only some samples have {odd[0]!r}" if odd else "its keys differ between samples")
+            if (len(node.args), len(node.values)) != (len(first.args), len(first.values)):
+                raise ragged(path, "its length differs between samples")
+            children.append((*node.args, *(named[key] for key in keys), *node.values[len(keys) :]))
+        labels = [label for label, _ in branches(self._structures[0], first)]
+        paths: list[Path | None] = [None] * (first.kind == "defaultdict")
+        paths += [path if label is None else (*path, label) for label in labels]
+        merged = tuple(map(self._refer, zip(*children), paths))
+        copied = tuple(key if isinstance(key, str) else self._refer((key,), None) for key in first.keys)
+        return Node(first.kind, first.meta, merged[: len(first.args)], copied, merged[len(first.args) :])
+
+
+def _labels(nodes: Nodes, node: Node) -> set[str]:
+    return {label for label, _ in branches(nodes, node) if label is not None}
+
+
+def _describe(node: Node) -> str:
+    if node.kind == "leaf":
+        family, dtype, ndim = node.meta
+        name = dtype if family == "text" or family.startswith("torch") else carrier(node.meta)
+        return {"list": f"a list of {name}", "text": f"a {name}"}.get(family, f"{name} with {ndim} axes")
+    return "None" if node.kind == "none" else f"a {node.meta[0] if node.kind in ('object', 'foreign') else node.kind}"

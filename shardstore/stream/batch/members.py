@@ -1,0 +1,89 @@
+"""A batch's samples in groups of one structure, and their values leaf by leaf."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...base.values import Array
+from ...columns.assemble import Assembler, Recipe, pooled_columns
+from ...columns.column import Column, join_columns
+from ...columns.table import Mixture, Samples, Table
+from ...read.workspace import PLAIN
+
+Numbers = Sequence[int]  # a node's number in each group
+
+
+class Unusual(Exception):
+    """These values cannot be batched from their columns. They must be built one by one."""
+
+
+class Group:
+    """The rows of one table that have one recipe. None stands for all rows."""
+
+    __slots__ = ("_pooled", "recipe", "rows", "table")
+
+    def __init__(self, table: Table, recipe: Recipe, rows: Array | None = None) -> None:
+        self.table, self.recipe, self.rows = table, recipe, rows
+        self._pooled: dict[int, Column] | None = None
+
+    def all_rows(self) -> Array:
+        return np.arange(self.table.count) if self.rows is None else self.rows
+
+    def column(self, leaf: int) -> Column:
+        if leaf in self.recipe.pooled:
+            self._pooled = self._pooled or pooled_columns(self.table, self.all_rows(), self.recipe)
+            return self._pooled[leaf]
+        column = self.table.columns[self.recipe.columns[leaf]]
+        return column if self.rows is None else column.take(self.rows, PLAIN)
+
+
+def find_groups(assembler: Assembler, samples: Samples) -> list[Group]:
+    """Return one group, unless structures or layouts differ."""
+    tables = samples.tables if isinstance(samples, Mixture) else [samples]
+    return [Group(table, *group) for table in tables for group in assembler.by_recipe(table)]
+
+
+class Members:
+    """A value is named by its node's number in each group."""
+
+    __slots__ = ("_built", "_groups", "_places", "assembler", "count", "samples")
+
+    def __init__(self, assembler: Assembler, samples: Samples, groups: list[Group]) -> None:
+        self.assembler, self.samples, self.count, self._groups = assembler, samples, samples.count, groups
+        self._places = None if len(groups) == 1 and type(samples) is Table else _places(samples, groups)
+        self._built: list[list[Any]] | None = None
+
+    def parts(self, leaves: Numbers) -> list[Column]:
+        """Return each group's values of a leaf."""
+        return [group.column(leaf) for group, leaf in zip(self._groups, leaves)]
+
+    def join(self, parts: list[Column]) -> Column:
+        """Return the groups' values in the batch's order."""
+        return parts[0] if self._places is None else join_columns(parts, PLAIN).take(self._places, PLAIN)
+
+    def column(self, leaves: Numbers) -> Column:
+        """Return a leaf's values in the batch's order."""
+        return self._groups[0].column(leaves[0]) if self._places is None else self.join(self.parts(leaves))
+
+    def example(self, numbers: Numbers) -> Any:
+        """Return a copy of one sample's value of a node."""
+        group = self._groups[0]
+        return self.assembler.values(group.table, int(group.all_rows()[0]), copy=True)[numbers[0]]
+
+    def values(self, numbers: Numbers) -> list[Any]:
+        """Return each sample's value of a node. This builds every sample, so it is the slow way."""
+        if self._built is None:
+            self._built = [self.assembler.values(self.samples, row, tensors=True) for row in range(self.count)]
+        each = np.repeat(numbers, [len(group.all_rows()) for group in self._groups])
+        ordered = each if self._places is None else each[self._places]
+        return [values[number] for values, number in zip(self._built, ordered.tolist())]
+
+
+def _places(samples: Samples, groups: list[Group]) -> Array:
+    """For each sample, its place among the groups' rows end to end."""
+    tables = samples.tables if isinstance(samples, Mixture) else [samples]
+    firsts = np.cumsum([0, *(table.count for table in tables)])
+    first_of = dict(zip(tables, firsts.tolist()))
+    places = np.argsort(np.concatenate([first_of[group.table] + group.all_rows() for group in groups]))
+    return places[firsts[samples.which] + samples.rows] if isinstance(samples, Mixture) else places

@@ -1,0 +1,110 @@
+"""One leaf's values to one value of a batch. Stacking a column is a change of view, not a copy."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...base.values import Array
+from ...columns.column import Column
+from ...errors import printable
+from ...libraries.torch.parts import to_tensor
+from ...tree.leaves import LeafType, carrier, decode, is_numeric
+from ...tree.nodes import Path, path_text
+from ...tree.plain import READERS
+from .members import Members, Numbers
+
+Maker = Callable[[Members], Any]
+
+
+def ragged(path: Path, cause: str) -> ValueError:
+    """Return the error for samples that do not fit together."""
+    return ValueError(
+        f"{printable(path_text(path))} cannot be stacked into a batch: {printable(cause)}. Pass collate= to batch "
+        "such samples your own way, leave the field out with open(fields=), or use batch_size=None for samples that "
+        "are batches already."
+    )
+
+
+def tensor_maker(leaf_type: LeafType, requires_grad: bool) -> Callable[[Array], torch.Tensor]:
+    """Return what turns a numeric leaf's arrays into tensors."""
+    dtype = _dtype_name(leaf_type)
+    if dtype == carrier(leaf_type).name and not requires_grad:
+        return torch.from_numpy
+    return partial(to_tensor, dtype=dtype, requires_grad=requires_grad)
+
+
+def leaf_maker(types: list[LeafType], numbers: Numbers, path: Path) -> Maker | None:
+    """Return what stacks leaves of these types, if they can be stacked."""
+    first = types[0]
+    if len({(_dtype_name(t), t.ndim, t.family == "list") for t in types}) == 1:
+        if first.family == "text":
+            return partial(_texts, READERS[first.dtype], numbers)
+        return partial(_stack, carrier(first), _finisher(first, all("+grad" in t.family for t in types)), numbers, path)
+    kinds = {(t.family, carrier(t).kind, t.ndim) for t in types}
+    if kinds in ({("numpy", "U", first.ndim)}, {("numpy", "S", first.ndim)}):  # strings of several widths
+        return partial(_stack_promoted, types, np.asarray, numbers, path)
+    if all(t.family == "python" for t in types):  # 0 in one sample and 0.5 in another
+        return partial(_stack_promoted, types, torch.from_numpy, numbers, path)
+    if all(t.family == "python" or t == ("text", "int", 1) for t in types):  # some need more than 64 bits
+        return partial(Members.values, numbers=numbers)
+    return None
+
+
+def stack_number_lists(numbers: Numbers, path: Path, members: Members) -> list[Any]:
+    """For lists in which the numbers' types vary: [0, 1.5] in one sample and [0.5, 1.5] in another."""
+    lists = members.values(numbers)
+    if len(set(map(len, lists))) > 1:
+        raise ragged(path, "its length differs between samples")
+    arrays = [(np.array(place), place) for place in map(list, zip(*lists))]
+    return [place if _loses_digits(array.dtype, place) else torch.from_numpy(array) for array, place in arrays]
+
+
+def _loses_digits(dtype: np.dtype[Any], values: Sequence[Any]) -> bool:
+    return dtype.kind in "fc" and any(type(value) is int and abs(value) > 2**53 for value in values)
+
+
+def _dtype_name(leaf_type: LeafType) -> str:
+    return carrier(leaf_type).name if is_numeric(leaf_type) and "torch" not in leaf_type.family else leaf_type.dtype
+
+
+def _finisher(leaf_type: LeafType, requires_grad: bool) -> Callable[[Array], Any]:
+    if not is_numeric(leaf_type):
+        return partial(decode, leaf_type._replace(family="numpy"))
+    if leaf_type.family == "list":  # a list stays a list: of a tensor for each place, as with torch's own collate
+        return lambda array: list(torch.from_numpy(np.ascontiguousarray(array.T)))
+    return tensor_maker(leaf_type, requires_grad)
+
+
+def _texts(read: Callable[[bytes], Any], numbers: Numbers, members: Members) -> list[Any]:
+    column = members.column(numbers)
+    data = column.data.tobytes()
+    return [read(data[start:stop]) for start, stop in pairwise(column.bounds().tolist())]
+
+
+def _as_one_array(column: Column, dtype: np.dtype[Any], path: Path) -> Array:
+    shape = column.common_shape()
+    if shape is None:
+        shapes = np.unique(column.all_shapes(), axis=0)
+        raise ragged(path, f"it has the shapes {shapes[0].tolist()} and {shapes[-1].tolist()}")
+    return np.ndarray((column.count, *shape), dtype, column.data)
+
+
+def _stack(dtype: np.dtype[Any], finish: Callable[[Array], Any], numbers: Numbers, path: Path, members: Members) -> Any:
+    return finish(_as_one_array(members.column(numbers), dtype, path))
+
+
+def _stack_promoted(
+    types: list[LeafType], finish: Callable[[Array], Any], numbers: Numbers, path: Path, members: Members
+) -> Any:
+    dtype = np.result_type(*map(carrier, types))
+    parts = []
+    for part, leaf_type in zip(members.parts(numbers), types):
+        array = part.data.view(carrier(leaf_type))
+        if _loses_digits(dtype, array.tolist()):
+            return members.values(numbers)
+        parts.append(Column(array.astype(dtype).view(np.uint8), dtype.itemsize, part.count, part.shape, part.shapes))
+    return finish(_as_one_array(members.join(parts), dtype, path))

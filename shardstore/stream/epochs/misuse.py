@@ -1,0 +1,36 @@
+"""Loaders that would spoil a dataset's batches. They leave no mark on the dataset, so only the stack can tell."""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+
+from torch.utils.data import default_collate
+
+from ...distributed.rank import Place
+
+
+def _callers(module: str) -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+
+
+def refuse_second_sharding(place: Place | None) -> None:
+    if place and place.world > 1 and any(_callers("accelerate.data_loader")):
+        raise ValueError(
+            "Accelerate is dividing a ShardDataset among ranks that has divided itself already, which would lose "
+            "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly. "
+            "Where that is not up to you, pass rank=0, world_size=1, and leave the dividing to Accelerate."
+        )
+
+
+def refuse_batches_of_one_batch(dataset: object) -> None:
+    for frame in _callers("torch.utils.data._utils.fetch"):
+        fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
+        stacked = getattr(fetcher, "collate_fn", None) is default_collate and indices == [None]
+        if stacked and getattr(fetcher, "dataset", None) is dataset:
+            raise ValueError(
+                "this ShardDataset yields whole batches, and a DataLoader's default batch_size=1 would add an axis "
+                "to each. Use DataLoader(data, batch_size=None), or iterate the dataset directly."
+            )

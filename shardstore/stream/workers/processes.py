@@ -1,0 +1,203 @@
+"""Processes that make batches, for a transform that needs the interpreter for long."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from multiprocessing.connection import Connection
+from operator import attrgetter
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ...base.permutations import derive_key
+from ...base.values import TORCH_CARRIERS
+from ...errors import portable_error
+from ...files import dumps_for_worker
+from ...libraries.torch.parts import take_apart, to_tensor
+from ...read.workspace import PLAIN
+from ..feed import Portion
+from .generators import Generators, seed_process
+
+Make = Callable[[Portion], Any]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends tensors by value. torch's shared memory would hold a descriptor for each one that the caller keeps."""
+
+    main_names: Container[str] = ()  # what the receiver's script defines
+
+    def reducer_override(self, value: Any) -> Any:
+        scripted = isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__")
+        if (
+            scripted
+            and "<locals>" not in value.__qualname__
+            and value.__qualname__.partition(".")[0] in self.main_names
+        ):
+            return _class_of_main, (value.__qualname__,)  # by value, it would arrive as another class
+        dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+        plain = dense and value.device.type == "cpu" and not vars(value)  # torch's own pickling keeps attributes
+        if plain and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
+            data = take_apart(value)
+            return to_tensor, (data.array, data.dtype, data.requires_grad)
+        return super().reducer_override(value)
+
+
+def _class_of_main(name: str) -> type:
+    return attrgetter(name)(sys.modules["__main__"])
+
+
+def _dump(value: Any, main_names: Container[str] = ()) -> memoryview:
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5)
+    pickler.main_names = main_names
+    pickler.dump(value)
+    return file.getbuffer()
+
+
+def _die_with(parent: int) -> None:
+    """A forked worker holds both ends of its pipe, so it would wait on it for ever after its parent was killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int, main_names: Container[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)
+    seeded = None
+    with contextlib.suppress(EOFError, OSError):  # the parent is gone
+        while True:
+            portion = pickle.loads(pipe.recv_bytes())
+            try:
+                seeded = seeded or _seeded(_unpickled(make) if isinstance(make, bytes) else make, key)
+                reply = _dump((seeded(portion), None), main_names)
+            except Exception as error:
+                reply = _dump((None, portable_error(error)), main_names)
+            pipe.send_bytes(reply)
+
+
+def _unpickled(make: bytes) -> Make:
+    try:
+        return pickle.loads(make)
+    except Exception as error:
+        raise _cannot_start("a spawned worker cannot unpickle the transform or collate function", error) from error
+
+
+def _seeded(make: Make, key: int) -> Make:
+    generators = Generators(make)
+
+    def seeded(portion: Portion) -> Any:
+        seed = derive_key(key, portion.step)
+        generators.seed(seed)
+        seed_process(seed)
+        return make(portion)
+
+    return seeded
+
+
+def _cannot_start(cause: str, error: Exception | None = None) -> RuntimeError:
+    detail = f" ({type(error).__name__}: {error})" if error else ""
+    return RuntimeError(
+        f"the ShardDataset's num_workers cannot start: {cause}{detail}. "
+        "num_workers=0 runs the transform in this process."
+    )
+
+
+class _Worker:
+    """It has one portion at a time, so neither side can block on a full pipe while the other does too."""
+
+    def __init__(self, make: Make, key: int) -> None:
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        context = multiprocessing.get_context("spawn" if method == "forkserver" else method)  # to be its parent
+        if multiprocessing.current_process().daemon:
+            raise _cannot_start("this process is daemonic, as a Pool's workers are, and may have no children")
+        try:
+            sent = make if method == "fork" else dumps_for_worker(make)
+        except Exception as error:
+            raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
+        main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
+        self._owner = os.getpid()
+        try:
+            self._pipe, theirs = context.Pipe()
+            arguments = (theirs, sent, key, self._owner, main_names)
+            self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
+            with theirs:
+                self._process.start()
+        except Exception as error:
+            raise _cannot_start("no process could be started", error) from error
+
+    def send(self, portion: Portion) -> None:
+        if portion.row is not None:
+            portion = Portion(portion.step, portion.samples.take(slice(portion.row, portion.row + 1), PLAIN))
+        try:
+            self._pipe.send_bytes(_dump(portion))
+        except OSError:
+            raise self._died() from None
+
+    def receive(self) -> Any:
+        try:
+            while not self._pipe.poll(1):
+                if not self._process.is_alive():
+                    raise EOFError
+            reply = self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            raise self._died() from None
+        batch, error = pickle.loads(reply)
+        if error is not None:
+            raise error
+        return batch
+
+    def _died(self) -> RuntimeError:
+        self._process.join(5)
+        return RuntimeError(
+            f"a ShardDataset worker process died with exit code {self._process.exitcode}. Code -9 usually means that "
+            'memory ran out; under the spawn start method, a script needs `if __name__ == "__main__":`. '
+            "num_workers=0 runs the transform in this process."
+        )
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:
+            self._process.kill()
+            self._process.join()
+            self._process.close()
+            self._pipe.close()
+
+
+def in_workers(make: Make, portions: Iterator[Portion], count: int, key: int) -> Iterator[Any]:
+    """Yield `make(portion)` in order. Each batch seeds the random generators from `key` and its step."""
+    workers: list[_Worker] = []
+    busy: deque[_Worker] = deque()
+    failures: list[Exception] = []
+
+    def hand_to(worker: _Worker) -> None:
+        try:
+            if not failures and (portion := next(portions, None)) is not None:
+                worker.send(portion)
+                busy.append(worker)
+        except Exception as error:  # it waits for its turn
+            failures.append(error)
+
+    try:
+        for _ in range(count):  # before the first portion starts any thread, which a fork would cut off
+            workers.append(_Worker(make, key))
+        for worker in workers:
+            hand_to(worker)
+        while busy:
+            ready = [busy[0].receive()]
+            hand_to(busy.popleft())
+            yield ready.pop()
+        if failures:
+            raise failures.pop()
+    finally:
+        for worker in workers:
+            worker.close()
