@@ -5,7 +5,6 @@ from typing import Any
 
 from ..errors import SourceError
 from ..files import PathLike
-from ..sources.failures import without_skip_advice
 from ..sources.find.clutter import is_dispensable
 from ..sources.find.search import Source, find_sources
 from ..store.reader import Store, view_of
@@ -85,5 +84,5 @@ class Comparison:
         try:
             difference = self._history.difference(source, held, Notes(skipped, fits={}))
         except SourceError as error:
-            return without_skip_advice(str(error))
+            return str(error)
         return difference and f"{source.name}: {difference}."

@@ -18,7 +18,6 @@ from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.read import Shard
 from ..read.workspace import PLAIN
-from ..sources.failures import without_skip_advice
 from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
@@ -190,7 +189,7 @@ class Runner:
                 if not self.skip_errors:
                     self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
-                cause = without_skip_advice(str(error)).removeprefix(printable(f"{source.name}: "))
+                cause = str(error).removeprefix(printable(f"{source.name}: "))
                 outcome.failed[path] = published_text(cause, source)
                 if samples or passed:  # the shards so far may hold some of it
                     return start_over()

@@ -11,9 +11,8 @@ from .limits import MAX_MESSAGE
 
 T = TypeVar("T")
 
-_OR_SKIP = ', or go on without it with on_error="skip" (convert --on-error skip)'
-RESTORE = f"Copy or make it again{_OR_SKIP}."
-NO_DATA = f"Check that it is the right one{_OR_SKIP}."
+RESTORE = "Copy or make it again."
+NO_DATA = "Check that it is the right one."
 
 
 class NeedsCode(SourceError):
@@ -26,15 +25,6 @@ def needs_code(name: str) -> NeedsCode:
         f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names. "
         "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
     )
-
-
-def without_skip_advice(message: str) -> str:
-    """Return a source's error for where skipping is no way out: it has been skipped, or is only being compared.
-
-    >>> without_skip_advice(RESTORE)
-    'Copy or make it again.'
-    """
-    return message.replace(_OR_SKIP, "")
 
 
 def cut_short() -> SourceError:
@@ -82,7 +72,9 @@ def located(name: str) -> Iterator[None]:
     try:
         yield
     except ShardstoreError as error:
-        raise SourceError(f"{name}: {error.lines[0]}", *error.lines[1:]) from error.__cause__
+        raise SourceError(
+            error.cause, *error.details, place=(name, *error.place), advice=error.advice
+        ) from error.__cause__
     except MemoryError:
         raise SourceError(
             f"{name}: there is not enough memory to read it. Use fewer workers, or smaller files."

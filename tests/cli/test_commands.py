@@ -98,7 +98,7 @@ def test_advice_names_flags_and_no_name_is_respelled_as_one(tmp_path):
     message = run("convert", uneven, "new", "--split", "rows", status=1)
     assert all(part in message for part in (name, "a split= b", "(--fields)"))
     uneven.write_bytes(uneven.read_bytes()[:100])
-    assert "(convert --on-error skip)." in run("peek", uneven, status=1)
+    assert "Copy or make it again." in run("peek", uneven, status=1)
 
 
 @pytest.mark.parametrize("words", [["--storage-option", '{"key": "hidden"}'], ['--storage-option={"key": "hidden"}']])
