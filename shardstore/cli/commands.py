@@ -4,7 +4,8 @@ import json
 from argparse import Namespace
 
 from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, printable
-from ..files import folder_at, shown
+from ..files import Location, folder_at, shown
+from ..sources.find.search import source_locations
 from ..store.catalog import damage_report
 from ..store.reader import open
 from .info import describe, render
@@ -22,11 +23,13 @@ def convert(options: Namespace) -> None:
     fields = options.fields and [name for names in options.fields for name in names.split(",")]
     split = None if options.split == "none" else options.split
     job = ConversionJob(
-        options.sources,
+        source_locations(options.sources, options.storage_options),
         Destination(
-            folder_at(options.dest, options.storage_options), append=options.append, overwrite=options.overwrite
+            folder_at(Location(options.dest, options.storage_options)),
+            append=options.append,
+            overwrite=options.overwrite,
         ),
-        Extraction(split, fields, transform, options.trust, options.storage_options),
+        Extraction(split, fields, transform, options.trust),
         (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
         options.on_error,
         options.workers,
@@ -44,7 +47,7 @@ def info(options: Namespace) -> None:
 def peek(options: Namespace) -> None:
     from ..sources.peek import peek
 
-    print(peek(options.source, options.storage_options))
+    print(peek(Location(options.source, options.storage_options)))
 
 
 def verify(options: Namespace) -> None:
@@ -63,8 +66,8 @@ def verify(options: Namespace) -> None:
     store.verify()
     print(printable(f"{shown(options.store)}: every checksum is right ({counted(len(store), 'sample')})."))
     if options.against:
-        comparison = Comparison(store, transform, options.trust, options.storage_options)
-        if problems := list(comparison.problems(options.against)):
+        comparison = Comparison(store, transform, options.trust)
+        if problems := list(comparison.problems(source_locations(options.against, options.storage_options))):
             raise ShardstoreError(f"keep the sources: the store differs from {len(problems)} of them.", *problems)
         others = len(store) - comparison.samples
         print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")

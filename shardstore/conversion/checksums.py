@@ -3,14 +3,13 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from google_crc32c import extend
 
 from ..base.sizes import MIB
 from ..errors import SourceError
-from ..files import folder_at, is_remote, is_web, open_file, stamp_of
+from ..files import Location, folder_at, is_web, open_file, stamp_of
 from ..formats.index import SUFFIX
 from ..sources.failures import located
 from ..sources.find.search import Source, current_version, files_in
@@ -20,8 +19,8 @@ from ..store.manifest import read_manifest
 class Checksum:
     """The SHA-256 of a source. A remote file's is taken from what is downloaded anyway, as far as that is in order."""
 
-    def __init__(self, source: Source, storage_options: Mapping[str, Any] | None) -> None:
-        self._source, self._storage_options = source, storage_options
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._hash, self._done = hashlib.sha256(), 0
         self._result: str | None = None
 
@@ -37,11 +36,11 @@ class Checksum:
             return self._result
         with located(source.name):
             if source.is_store:  # an index has the SHA-256 of each file of its shard
-                folder = folder_at(source.location, self._storage_options)
+                folder = folder_at(source.location)
                 for shard in read_manifest(folder).shards:
                     self._hash.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
             elif source.is_zarr:
-                for name, location, size in files_in(source, self._storage_options):
+                for name, location, size in files_in(source):
                     self._hash.update(f"{name}\0{size}\0".encode("utf-8", "surrogatepass"))
                     self._add(location, size, 0)
             elif not self._done or self._done < source.size:
@@ -49,35 +48,35 @@ class Checksum:
         self._result = self._hash.hexdigest()[:32]
         return self._result
 
-    def _add(self, location: str, size: int, start: int) -> None:
-        with open_file(location, size, self._storage_options) as file:
+    def _add(self, location: Location, size: int, start: int) -> None:
+        with open_file(location, size) as file:
             file.seek(start)
             while data := file.read(min(size or MIB, MIB)):
                 self._hash.update(data)
 
 
-def crc_checksum(source: Source, storage_options: Mapping[str, Any] | None) -> str:
+def crc_checksum(source: Source) -> str:
     """Return the checksum that records of version 1 have of a file."""
     crc = 0
-    with located(source.name), open_file(source.location, source.size, storage_options) as file:
+    with located(source.name), open_file(source.location, source.size) as file:
         while data := file.read(min(source.size + 1, MIB)):
             crc = extend(crc, data)
     return f"crc32c:{crc:08x}"
 
 
 @contextlib.contextmanager
-def unchanged(source: Source, storage_options: Mapping[str, Any] | None) -> Iterator[None]:
+def unchanged(source: Source) -> Iterator[None]:
     """Raise if a source changes meanwhile, as its samples may then mix two versions."""
-    is_file, remote = source.kind == "file", is_remote(source.location)
-    if is_file and remote and is_web(source.location):  # it comes in one reply
+    is_file, remote = source.kind == "file", source.given.is_remote
+    if is_file and remote and is_web(source.url):  # it comes in one reply
         yield
         return
 
     def version() -> tuple[int, str]:
         with located(source.name):
             if is_file and not remote:
-                return source.size, stamp_of(os.stat(source.location))
-            return current_version(source, storage_options)
+                return source.size, stamp_of(os.stat(source.url))
+            return current_version(source)
 
     # A server may spell a version in one way in a listing, and in another when asked for one file.
     before = (source.size, source.stamp) if is_file and not remote else version()

@@ -1,34 +1,30 @@
 """Which of the files that the user named are a conversion's sources."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 
 from ..errors import DestinationError, ShardstoreError, SourceError, printable
-from ..files import PathLike, is_remote
+from ..files import Location, is_remote
 from ..sources.find.listing import key_of
-from ..sources.find.search import Source, find_sources, source_paths
+from ..sources.find.search import Source, find_sources
 from ..store.commit import Destination
-from ..store.reader import Store
 from ..store.records import Skipped, SourceRecord, path_digest
 from .extract import Extraction
 from .history import History
 
 
 def choose_sources(
-    given: PathLike | Iterable[PathLike], destination: Destination, extraction: Extraction
+    given: Sequence[Location], destination: Destination, extraction: Extraction
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
-    if isinstance(given, Store):
-        raise TypeError("to convert a store, pass its path. To copy a subset, add its samples to a shardstore.Writer.")
-    paths = source_paths(given)
-    named = set(map(key_of, paths))
+    named = {key_of(one.url) for one in given}
     dest, met = destination.folder.url, []
     if key_of(dest) in named:
         raise ValueError(
             printable(f"{dest} is both a source and the destination. Choose another folder for the store.")
         )
     try:
-        sources, clutter = find_sources(paths, extraction.storage_options, dest, lambda: met.append(dest))
+        sources, clutter = find_sources(given, dest, lambda: met.append(dest))
     except SourceError as error:
         if not is_remote(dest):
             try:

@@ -1,12 +1,11 @@
 """Proof that a store holds every value of its sources, bit for bit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import SourceError
-from ..files import PathLike
 from ..sources.find.clutter import is_dispensable
-from ..sources.find.search import Source, find_sources
+from ..sources.find.search import Given, Source, find_sources
 from ..store.reader import Store, view_of
 from ..store.records import Skipped
 from .choose import without_own_stores
@@ -23,19 +22,18 @@ class Comparison:
         store: Store,
         transform: Callable[[Any], Any] | None,
         trust: bool,
-        storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._extraction = Extraction(None, None, transform, trust, storage_options)
+        self._extraction = Extraction(None, None, transform, trust)
         ((folder, manifest),) = view_of(store).catalog.stores
         self._history = History(folder, manifest, self._extraction)
         self.sources = self.samples = 0  # that were found equal
         self.caveats: dict[str, None] = {}
         self.left_out: list[Skipped] = []  # files among the sources that hold no data
 
-    def problems(self, sources: PathLike | Iterable[PathLike]) -> Iterator[str]:
+    def problems(self, sources: Given) -> Iterator[str]:
         """Yield a line for each source that the store does not hold exactly, and for each other file that it lacks."""
-        history, storage_options = self._history, self._extraction.storage_options
-        found, skipped = find_sources(sources, storage_options, exclude=history.url)
+        history = self._history
+        found, skipped = find_sources(sources, exclude=history.url)
         matches = history.match(found)
         kept, stores = without_own_stores(
             found, {one.key for one, match in zip(found, matches) if match}, self._extraction
@@ -43,11 +41,7 @@ class Comparison:
         skipped += stores
         keys, failed = {source.key for source in kept}, history.failed()
         new = [source for source, match in zip(found, matches) if not match]
-        errors = {
-            one.key: failed[match.record].error
-            for one, match in zip(new, match_sources(new, failed, storage_options))
-            if match
-        }
+        errors = {one.key: failed[match.record].error for one, match in zip(new, match_sources(new, failed)) if match}
         for source, match in zip(found, matches):
             if source.key not in keys:
                 continue

@@ -3,24 +3,28 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from ..columns.rows import Slab, split_rows
 from ..errors import CorruptStoreError, NoStoreError, SourceError
+from ..files import folder_at
 from ..libraries.torch.datasets import as_dataset
 from ..sources.find.search import Source
 from ..sources.job import Skipped
 from ..sources.read import read_objects
 from ..sources.split.fields import select
 from ..sources.split.items import fitting_splits, items
-from ..store.reader import open, view_of
+from ..store.catalog import Catalog
+from ..store.manifest import read_manifest
+from ..store.reader import Store
 from ..store.records import SPLITS
+from ..store.view import View
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
-from .differences import items_in
+from .differences import items_in, whole_view
 from .outline import ROWS_SEEN, Outline, outline_of
 
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
@@ -50,7 +54,6 @@ class Extraction:
     fields: list[str] | None
     transform: Callable[[Any], Any] | None
     trust: bool
-    storage_options: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
@@ -74,7 +77,7 @@ class Extraction:
 
     def _copied(self, source: Source) -> Iterator[Flat | Slab]:
         with _as_source():
-            yield from items_in(view_of(open(source.location, storage_options=self.storage_options)))
+            yield from items_in(_view_of(source))
 
     def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         try:
@@ -97,13 +100,12 @@ class Extraction:
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
         if source.is_store:
-            return iter(open(source.location, storage_options=self.storage_options))
+            return iter(Store(_view_of(source)))
         return read_objects(
             source,
             trust=self.trust,
             real=self.transform is not None,
             piecewise=self.split == "rows" and self.transform is None,
-            storage_options=self.storage_options,
             on_skip=notes.skipped.append,
             on_read=notes.on_read,
             on_member=functools.partial(setattr, notes, "member"),
@@ -134,6 +136,11 @@ class Extraction:
             if notes.fits is None:
                 notes.fits = _suggestion(value)
             yield flatten(value)
+
+
+def _view_of(source: Source) -> View:
+    folder = folder_at(source.location)
+    return whole_view(Catalog([(folder, read_manifest(folder))]))
 
 
 @contextlib.contextmanager

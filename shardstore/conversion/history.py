@@ -45,12 +45,12 @@ class History:
     @classmethod
     def of(cls, source: Source, extraction: Extraction) -> "History":
         """Return the history of a store that is a source."""
-        folder = folder_at(source.location, extraction.storage_options)
+        folder = folder_at(source.location)
         return cls(folder, read_manifest(folder), extraction)
 
     def match(self, sources: Sequence[Source]) -> list[Match | None]:
         """Return each source's place in `held`, if it has one."""
-        return match_sources(sources, [held.record for held in self.held], self.extraction.storage_options, self._has)
+        return match_sources(sources, [held.record for held in self.held], self._has)
 
     def _has(self, source: Source, number: int) -> bool:
         held = self.held[number]
@@ -121,7 +121,7 @@ def inheritance(
     for source, record in sources:
         if source.is_store and not record.error:
             conversions = History.of(source, extraction).conversions
-            if Checksum(source, extraction.storage_options).finish() != record.checksum:
+            if Checksum(source).finish() != record.checksum:
                 raise changed(source)
             for one in (one for own in conversions for one in (own, *own.inherited)):
                 yield Conversion(

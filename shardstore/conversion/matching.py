@@ -1,7 +1,7 @@
 """Which of the sources in a call are those of a store's records. The time is linear in the number of both."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ..errors import SourceError
@@ -40,14 +40,13 @@ def _base(path: str) -> str:
 def match_sources(
     sources: Sequence[Source],
     records: Sequence[SourceRecord],
-    storage_options: Mapping[str, Any] | None,
     has_values: Callable[[Source, int], bool] = lambda source, record: False,
 ) -> list[Match | None]:
     """Return each source's match, or None for a new one. No record is the "same" as two sources.
 
     `has_values` compares a source with the samples of a record that has no checksum.
     """
-    return _Matching(sources, records, storage_options, has_values).run()
+    return _Matching(sources, records, has_values).run()
 
 
 class _Matching:
@@ -55,11 +54,10 @@ class _Matching:
         self,
         sources: Sequence[Source],
         records: Sequence[SourceRecord],
-        storage_options: Mapping[str, Any] | None,
         has_values: Callable[[Source, int], bool],
     ) -> None:
         self.sources, self.records = sources, records
-        self.storage_options, self.has_values = storage_options, has_values
+        self.has_values = has_values
         self.matches: list[Match | None] = [None] * len(sources)
         self.claimed: set[int] = set()
         self.content = [record.checksum or str(number) for number, record in enumerate(records)]
@@ -122,9 +120,9 @@ class _Matching:
         found = []
         try:
             if self.has_stores if source.is_store else (source.size, False) in self.sizes:
-                found.append(Checksum(source, self.storage_options).finish())
+                found.append(Checksum(source).finish())
             if (source.size, True) in self.sizes and source.kind == "file":
-                found.append(crc_checksum(source, self.storage_options))
+                found.append(crc_checksum(source))
         except SourceError:
             if must:  # or else it counts as new, and reading it says what is wrong
                 raise

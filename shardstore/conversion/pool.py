@@ -37,7 +37,7 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
     sources = [source for task in tasks for source in task.sources]
     if not tasks or (asked is not None and asked <= 1):
         return 0
-    if any("memory://" in url for url in (runner.folder.url, *(source.location for source in sources))):
+    if any("memory://" in url for url in (runner.folder.url, *(source.url for source in sources))):
         return 0  # no other process can see it
     if asked is None and sum(source.size for source in sources) < _WORTH_A_PROCESS and len(sources) < 1000:
         return 0
@@ -49,7 +49,7 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
 
 
 def _expanded_size(source: Source) -> int:
-    with contextlib.suppress(OSError), open(source.location, "rb") as file:
+    with contextlib.suppress(OSError), open(source.url, "rb") as file:
         head = file.read(HEAD)
         kind = sniff(head)
         deflated_zip = kind == "zip" and head[8:10] != b"\0\0"  # the method of its first member

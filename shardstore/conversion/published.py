@@ -12,7 +12,7 @@ _FOLDERS = re.compile(r"(?<=['\"])[^'\"\n]*/(?=[^'\"/\n]+['\"])|(?<![\w./-])(?:~
 
 
 def _above(source: Source) -> list[str]:
-    return [path.removesuffix(source.relative) for path in (source.location, source.name)]
+    return [path.removesuffix(source.relative) for path in (source.url, source.name)]
 
 
 def published_text(text: str, source: Source | None = None) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DestinationError, ShardstoreError, SourceError
-from ..files import is_remote
 from ..sources.find.search import Source, find_sources
 from ..store.records import path_digest
 from .differences import items_in
@@ -41,7 +40,7 @@ class Rerun:
             if match and match.verdict != "same":
                 name = history.held[match.record].record.name
                 return f"{source.name} " + ("has changed since" if match.verdict == "edited" else f"went in as {name}")
-        for source, match in zip(new, match_sources(new, failed, history.extraction.storage_options)):
+        for source, match in zip(new, match_sources(new, failed)):
             if not match or match.verdict == "unclear":
                 return f"{source.name} is not in it"
             if match.verdict == "edited":
@@ -148,7 +147,7 @@ class Rerun:
     def _nearby(self, wanted: list[Held]) -> list[tuple[Source, Held]]:
         """Look for a stored source that the call does not name: in its folders, and above and beside them."""
         folders: set[Path] = set()
-        for root in {source.root for source in self._sources if not is_remote(source.location)}:
+        for root in {source.root for source in self._sources if not source.given.is_remote}:
             if Path(root) not in folders:
                 folders.update([Path(root), *Path(root).parents])
                 with contextlib.suppress(OSError):
@@ -159,7 +158,7 @@ class Rerun:
             if os.path.exists(path := by_digest[held.record.folder] / held.record.name):
                 with contextlib.suppress(SourceError):
                     found = find_sources(path).sources[:1]
-                    if match_sources(found, [held.record], None) == [Match("same", 0)]:
+                    if match_sources(found, [held.record]) == [Match("same", 0)]:
                         return [(found[0], held)]
         return []
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ..base.sizes import whole_number
 from ..errors import CorruptStoreError, DestinationError, SourceError
-from ..files import PathLike, folder_at, writing
-from ..sources.find.search import Source
+from ..files import Location, PathLike, folder_at, writing
+from ..sources.find.search import Source, source_locations
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
 from ..store.reader import Store, field_names, open
@@ -73,10 +73,12 @@ def convert(
         progress: Show a bar and a summary. By default, on a terminal.
         storage_options: For fsspec.
     """
+    if isinstance(sources, Store):
+        raise TypeError("to convert a store, pass its path. To copy a subset, add its samples to a shardstore.Writer.")
     job = ConversionJob(
-        sources,
-        Destination(folder_at(dest, storage_options), append=append, overwrite=overwrite),
-        Extraction(split, field_names(fields), transform, bool(trust), storage_options),
+        source_locations(sources, storage_options),
+        Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite),
+        Extraction(split, field_names(fields), transform, bool(trust)),
         (format, codec, shard_size),
         on_error,
         workers,
@@ -104,7 +106,7 @@ class _Plan(NamedTuple):
 class ConversionJob:
     """One call of `convert`. Rank 0 plans and commits; every rank runs its share of the tasks."""
 
-    sources: PathLike | Iterable[PathLike]
+    sources: list[Location]
     destination: Destination
     extraction: Extraction
     shard_arguments: tuple[str, str | None, int | str]
@@ -227,6 +229,8 @@ class ConversionJob:
 
     def _work(self, plan: _Plan, ranks: Company, shown: bool) -> list[Outcome]:
         mine = plan.tasks[ranks.rank :: ranks.world]
+        if ranks.rank:  # the plan came as a pickle, which holds no storage options that may be secret
+            mine = [task._replace(sources=[replace(s, given=self.sources[0]) for s in task.sources]) for task in mine]
         extraction = replace(self.extraction, fields=plan.fields)
         runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds)
         workers = count_workers(runner, mine, self.workers, ranks.on_this_host)

@@ -164,14 +164,14 @@ class Runner:
 
         for position, source in enumerate(task.sources):
             samples, path, checksum = 0, path_digest(source.key), None
-            summer = Checksum(source, self.extraction.storage_options)
+            summer = Checksum(source)
             notes = Notes(fits=outcome.fits, on_read=summer.on_read)
             drawn: list[int | None] = []
             seeds = source_seeds(self.seeds, (task.start[0], task.start[1] + position))
             try:
                 if path not in outcome.failed:
                     with (
-                        unchanged(source, self.extraction.storage_options),
+                        unchanged(source),
                         generators.seeded(seeds, drawn) if generators else _AS_IT_IS,
                     ):
                         for item in self._held_back(source, notes):

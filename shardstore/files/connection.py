@@ -76,10 +76,11 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def connect(location: Location) -> tuple[Any, str]:
     """Return the fsspec filesystem and the path for a URL."""
     import fsspec
 
+    url = location.url
     links = [link.replace("::", _COLONS) for link in links_of(url)]
     if _COLONS in links[-1] and any(link.startswith(("zip", "tar", "libarchive")) for link in links[:-1]):
         raise ShardstoreError(
@@ -88,7 +89,7 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, s
     if is_web(url):  # the HTTP client would drop a line break or a tab, and ask for another file
         links[-1] = re.sub(r"[\t\n\r]", lambda control: quote(control[0]), links[-1])
     try:
-        fs, path = fsspec.url_to_fs("::".join(links), **_with_defaults(url, storage_options or {}))
+        fs, path = fsspec.url_to_fs("::".join(links), **_with_defaults(url, location.options))
     except ImportError as error:
         advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
         raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}") from error
@@ -134,8 +135,8 @@ def _is_transient(error: Exception, status: int | None) -> bool:
 class Connection:
     """One URL's filesystem. It is made anew in each process, as none survives a fork."""
 
-    def __init__(self, url: str | Location, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.location = url if isinstance(url, Location) else Location(url, storage_options)
+    def __init__(self, location: Location) -> None:
+        self.location = location
         self._locks: dict[int, threading.Lock] = {}
         self._open: dict[int, tuple[Any, str]] = {}  # a parent's stays: closing it would wait for a thread that is gone
 
@@ -159,7 +160,7 @@ class Connection:
                 "that can be loaded anywhere, leave credentials to the environment or to a profile."
             )
         try:
-            return connect(self.location.url, self.location.options)
+            return connect(self.location)
         except ShardstoreError:
             raise
         except (ValueError, TypeError) as error:

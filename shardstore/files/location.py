@@ -1,6 +1,7 @@
 """A URL with its storage_options. Their credentials go to worker processes and copies, and into no other pickle."""
 
 import io
+import os
 import re
 import uuid
 from collections import ChainMap
@@ -9,7 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from urllib.parse import unquote
 
-from .urls import check_password, credentials_in, shown, without_credentials
+from .urls import PathLike, check_password, credentials_in, is_remote, shown, without_credentials
 
 # Any other text may be a secret: each filesystem has its own names for them, and a header can have any name.
 _PUBLIC = frozenset(
@@ -25,14 +26,29 @@ _pickled: dict[str, "Location"] = {}
 
 
 class Location:
-    """A URL and its options. If it was loaded from a pickle without its credentials, `lost` names them."""
+    """A path or URL with its options. If it was loaded from a pickle without its credentials, `lost` names them."""
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None, lost: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, url: PathLike, storage_options: Mapping[str, Any] | None = None, lost: tuple[str, ...] = ()
+    ) -> None:
+        if not isinstance(url, str | os.PathLike):
+            raise TypeError(f"a location must be a path or a URL, not {type(url).__name__}")
         if not isinstance(storage_options, Mapping | None):  # it may hold a secret, so it is not repeated
             raise TypeError('storage_options must be a dict, such as {"anon": True}')
-        check_password(url)
-        self.url, self.options, self.lost = url, dict(storage_options or {}), lost
+        self.url, self.options, self.lost = os.fspath(url), dict(storage_options or {}), lost
+        if not self.url:
+            raise ValueError("a path or URL must not be empty")
+        self.is_remote = is_remote(self.url)
+        if self.is_remote:
+            check_password(self.url)
         self._ticket = ""
+
+    def __repr__(self) -> str:
+        return f"Location({shown(self.url)!r})"
+
+    def at(self, url: str) -> "Location":
+        """Return another path or URL with the same options."""
+        return Location(url, self.options, self.lost)
 
     def __reduce__(self) -> tuple[Any, ...]:
         secrets = dict(_secret_options(self.options))

@@ -4,12 +4,13 @@ import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ..base.sizes import MIB
 from .connection import Connection, ShortReply
-from .urls import is_remote, is_web, shown
+from .location import Location
+from .urls import is_web, shown
 
 _REQUEST_BYTES = 8 * MIB
 
@@ -44,15 +45,14 @@ class _Ranges(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def open_file(
-    url: str, size: int, storage_options: Mapping[str, Any] | None, on_read: OnRead | None = None
-) -> Iterator[IO[bytes]]:
+def open_file(location: Location, size: int, on_read: OnRead | None = None) -> Iterator[IO[bytes]]:
     """Yield a seekable file. `size` is what a listing said of it. `on_read` sees what is downloaded."""
-    if not is_remote(url):
+    url = location.url
+    if not location.is_remote:
         with open(url, "rb") as local:
             yield local
         return
-    connection = Connection(url, storage_options)
+    connection = Connection(location)
     if not is_web(url):
         with io.BufferedReader(_Ranges(connection, shown(url), size, on_read), _REQUEST_BYTES) as remote:
             yield remote

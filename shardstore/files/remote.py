@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import WriteError
 from .connection import CONCURRENCY, Connection, ShortReply
 from .folder import Bytes, Folder
+from .location import Location
 from .urls import is_web, shown
 
 T = TypeVar("T")
@@ -19,15 +20,15 @@ class RemoteFolder(Folder):
     concurrency = CONCURRENCY
     request_bytes = 1 << 19
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.url = shown(url).rstrip("/")
-        self._on_web = is_web(url)
-        self._connection = Connection(url, storage_options)
+    def __init__(self, location: Location) -> None:
+        self.url = shown(location.url).rstrip("/")
+        self._on_web = is_web(location.url)
+        self._connection = Connection(location)
 
     def above(self, levels: int) -> Folder:
-        url, storage_options = self._connection.location.url, self._connection.location.options
-        path, mark, query = url.partition("?") if self._on_web else (url, "", "")
-        return RemoteFolder(path.rstrip("/").rsplit("/", levels)[0] + mark + query, storage_options)
+        location = self._connection.location
+        path, mark, query = location.url.partition("?") if self._on_web else (location.url, "", "")
+        return RemoteFolder(location.at(path.rstrip("/").rsplit("/", levels)[0] + mark + query))
 
     def _path(self, name: str) -> str:
         root = self._connection.filesystem()[1]

@@ -11,11 +11,10 @@ import numpy as np
 from ..base.sizes import format_size
 from ..base.values import Foreign, TensorData
 from ..errors import printable
-from ..files import PathLike
 from ..record import Placeholder, Record
 from ..tree.nodes import key_label
 from ..tree.objects import MAPPINGS
-from .find.search import find_sources
+from .find.search import Given, find_sources
 from .job import Job, Survey
 from .limits import Budget
 from .read import run_job
@@ -90,19 +89,19 @@ def _names(title: str, names: Mapping[str, None]) -> list[str]:
     return [title, *(f"  {name}" for name in sorted(names)[:_MAX_NAMES]), *more]
 
 
-def peek(source_path: PathLike, storage_options: Mapping[str, Any] | None = None) -> str:
+def peek(given: Given) -> str:
     """Describe a source: its kind, its first object's tree, the globals that it names, and the splits that fit.
 
     For a folder or a glob, this describes the first source in it.
     """
-    sources, skipped = find_sources(source_path, storage_options)
+    sources, skipped = find_sources(given)
     source, survey = sources[0], Survey()
     lines = []
     if len(sources) > 1 or skipped:
         total = format_size(sum(each.size for each in sources))
         lines = [f"{len(sources):,} sources ({total}), and {len(skipped):,} other files skipped. The first:"]
     count, tree, splits = 0, [], {}
-    for value in islice(run_job(source, Job(Budget(source.size), survey=survey), storage_options), _MAX_OBJECTS + 1):
+    for value in islice(run_job(source, Job(Budget(source.size), survey=survey)), _MAX_OBJECTS + 1):
         if not count:
             tree, splits = _tree(value), fitting_splits(value)
         count += 1

@@ -1,7 +1,7 @@
 """From a source to the objects in it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -36,7 +36,6 @@ def read_objects(
     trust: bool = False,
     piecewise: bool = False,
     real: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
     on_skip: Callable[[Skipped], None] | None = None,
     on_read: Callable[[int, bytes], None] | None = None,
     on_member: Callable[[str], None] | None = None,
@@ -49,18 +48,18 @@ def read_objects(
     `on_read` hears of a file's bytes with their offsets, and `on_member` of the archive member that comes next.
     """
     job = Job(Budget(source.size, trust), trust, piecewise, on_skip, real=real, on_read=on_read, on_member=on_member)
-    return run_job(source, job, storage_options)
+    return run_job(source, job)
 
 
-def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+def run_job(source: Source, job: Job) -> Iterator[Any]:
     """Yield a source's objects."""
     with located(source.name), ExitStack() as stack:
         if source.is_store:
             raise SourceError("it is a store already. Read it with shardstore.open, or see `shardstore info`.")
         if source.is_zarr:
-            objects = read_zarr(source, job, storage_options)
+            objects = read_zarr(source, job)
         else:
-            reader = stack.enter_context(_opened(source, job, storage_options))
+            reader = stack.enter_context(_opened(source, job))
             objects = _read(reader, job, (source.name,), 0)
         # An object passes through a list, so that no variable keeps it alive while the next is read.
         while passing := list(islice(objects, 1)):
@@ -69,8 +68,8 @@ def run_job(source: Source, job: Job, storage_options: Mapping[str, Any] | None)
 
 
 @contextmanager
-def _opened(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Reader]:
-    with open_file(source.location, source.size, storage_options, job.on_read) as file:
+def _opened(source: Source, job: Job) -> Iterator[Reader]:
+    with open_file(source.location, source.size, job.on_read) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if size > source.size:  # a web server may not have told it

@@ -145,8 +145,8 @@ def _no_manifest(folder: Folder) -> ShardstoreError:
         names, is_file = [], folder.exists()
     if UNFINISHED in names:
         return NoStoreError(
-            f"{url} is unfinished: its conversion is still running, was cut off, or stopped at a bad source. "
-            "Wait for it, or run that conversion again."
+            f"{url} is unfinished: its conversion is still running, was cut off, or stopped at a bad source",
+            advice="Wait for it, or run that conversion again.",
         )
     if SHARDS in names and any(name.endswith(SUFFIX) for name in folder.names(SHARDS)):
         return damaged(folder, NAME, "it is missing")
@@ -154,19 +154,19 @@ def _no_manifest(folder: Folder) -> ShardstoreError:
     if not names and not is_file:
         if "*" in url or "?" in url:  # brackets are as often a part of a name
             return NoStoreError(
-                f"{url} is not a store, which is one folder and never a glob. If it matches legacy files, convert "
-                f"them first: {convert}",
+                f"{url} is not a store, which is one folder and never a glob",
                 "To read several stores as one, pass a list of their paths.",
+                advice=f"If it matches legacy files, convert them first: {convert}",
             )
-        return NoStoreError(f"there is no store at {url}. Check the path, or make one with `shardstore convert`.")
+        advice = "Check the path, or make one with `shardstore convert`."
+        return NoStoreError(f"there is no store at {url}", advice=advice)
     if (around := _store_around(folder)) is not None:
-        return NoStoreError(f"{url} is only a part of a store. Give the whole one: {around.url}")
+        return NoStoreError(f"{url} is only a part of a store", advice=f"Give the whole one: {around.url}")
     inside = next((name for name in names[:_GLANCE] if has_signature(folder, f"{name}/{NAME}")), None)
     if inside is not None:
-        return NoStoreError(
-            f"{url} is not a store, but {folder.locate(inside)} is. Give that, or convert the files first: {convert}"
-        )
-    return NoStoreError(f"{url} is not a store. Convert it first: {convert}")
+        advice = f"Give that, or convert the files first: {convert}"
+        return NoStoreError(f"{url} is not a store, but {folder.locate(inside)} is", advice=advice)
+    return NoStoreError(f"{url} is not a store", advice=f"Convert it first: {convert}")
 
 
 def _store_around(folder: Folder) -> Folder | None:

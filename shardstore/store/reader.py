@@ -15,7 +15,7 @@ from ..base.sizes import parse_size, whole_number
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
 from ..errors import printable
-from ..files import PathLike, folder_at, not_a_path
+from ..files import Location, PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
 from ..tree.fields import is_position, lacking, names_of
 from ..tree.nodes import graph_library, key_label
@@ -187,7 +187,7 @@ def open(
     """
     urls = _store_paths(url)
     names = field_names(fields)
-    folders = [folder_at(one, storage_options) for one in urls]
+    folders = [folder_at(Location(one, storage_options)) for one in urls]
     if cache_size is not None and cache_dir is None:
         raise ValueError("cache_size needs a cache_dir")
     limit = None if cache_size is None else parse_size(cache_size, "cache_size")

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..columns.rows import Slab, count_of, split_rows
 from ..errors import ShardstoreError, SourceError
-from ..files import PathLike, folder_at, writing
+from ..files import Location, PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
 from .commit import Destination
 from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
@@ -44,7 +44,7 @@ class Writer:
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._destination = Destination(folder_at(dest, storage_options), append=append, overwrite=overwrite)
+        self._destination = Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite)
         self._arguments = (format, codec, shard_size)
         ShardOptions.of(format, None if append else codec, shard_size)
         self._sink: ShardSink | None = None

@@ -8,7 +8,7 @@ import pytest
 
 import shardstore
 from shardstore import ShardstoreError, SourceError, convert
-from shardstore.files import folder_at
+from shardstore.files.local import LocalFolder
 from tests.launch import python
 
 from .legacy import ROWS, SMALL, SMALL_FLAGS, WATCHED, batch, batches, dump, files_of, ids, logged, rows_of, watched
@@ -106,7 +106,7 @@ def test_other_options_keep_nothing_of_the_run_that_was_cut_off(sources, dest, t
 @pytest.mark.parametrize("remedy", ["mend", "remove", "skip"])
 def test_a_bad_source_does_not_cost_the_finished_shards(sources, dest, log, monkeypatch, remedy, locks):
     if not locks:  # as on S3
-        monkeypatch.setattr(type(folder_at(dest)), "lock", lambda self: contextlib.nullcontext(False))
+        monkeypatch.setattr(LocalFolder, "lock", lambda self: contextlib.nullcontext(False))
     bad = sources / "batch_4.pkl"
     bad.write_bytes(bad.read_bytes()[:-20])
     with pytest.raises(SourceError, match=r"batch_4\.pkl: .*\nThe finished shards are kept"):

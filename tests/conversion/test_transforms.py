@@ -103,7 +103,7 @@ def test_draws_differ_between_sources_and_calls_and_not_with_the_workers(sources
     assert list(first) == list(stores[0])
     third = convert(batches(sources, [6]), tmp_path / "a", transform=drawing(), append=True)
     assert [len(set(column)) for column in zip(*second, *third)] == [13] * 5
-    assert not list(Comparison(third, transform, False, None).problems(sources))
+    assert not list(Comparison(third, transform, False).problems(sources))
 
 
 def test_torchs_generators_follow_the_users_seed(sources, tmp_path):

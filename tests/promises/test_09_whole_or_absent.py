@@ -8,11 +8,9 @@ import pytest
 
 import shardstore
 from shardstore import ShardstoreError, Writer, convert
-from shardstore.files import folder_at
+from shardstore.files.local import LocalFolder as Disk
 from tests.conversion.legacy import SMALL, batch, batches, dump, files_of, ids, logged, rows_of, watched
 from tests.stores import write
-
-Disk = type(folder_at("."))
 
 
 @pytest.fixture(params=[True, False], ids=["lock", "no lock"])
@@ -91,8 +89,11 @@ def test_a_rerun_finds_the_finished_shards(tmp_path, locks, monkeypatch):
     with pytest.raises(Killed), killed_at(40):
         convert(sources, tmp_path / "store", transform=watched, **SMALL)
     reached = len(logged(tmp_path / "log"))
+    finished = len(list(tmp_path.glob("store/unfinished/*.json")))
+    assert 1 < finished <= reached < 6
     assert ids(convert(sources, tmp_path / "store", transform=watched, **SMALL)) == rows_of(range(6))
-    assert len(logged(tmp_path / "log")) <= 7 - reached < 6
+    # The first finished object is transformed again, to see that the transform still gives the same.
+    assert [number for number, _ in logged(tmp_path / "log")] == [0, *range(finished, 6)]
 
 
 def test_a_failure_leaves_nothing(tmp_path, format, locks):

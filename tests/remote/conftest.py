@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardstore.files import connection
+from shardstore.files import Location, connection
 from tools import servers
 
 os.environ.update(servers.ENVIRONMENT)
@@ -30,7 +30,7 @@ def s3(endpoint):
     """An unused URL behind a proxy that can inject faults."""
     with servers.Front(endpoint) as front:
         options = servers.s3_options(front.url)
-        fs, _ = connection.connect("s3://bucket", servers.s3_options(endpoint))
+        fs, _ = connection.connect(Location("s3://bucket", servers.s3_options(endpoint)))
         yield SimpleNamespace(url=f"s3://bucket/{uuid.uuid4().hex} [v1]", front=front, options=options, fs=fs)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.files import folder_at, give_up_at
+from shardstore.files import Location, folder_at, give_up_at
 from shardstore.files.connection import ATTEMPTS, connect
 from tests import launch
 from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
@@ -164,8 +164,8 @@ def test_of_writers_at_once_each_lands_whole_or_fails_clearly(s3, exists):
 
 
 def test_a_claim_is_respected_on_a_server_without_conditional_writes(s3, monkeypatch):
-    folder = folder_at(s3.url, s3.options)
-    fs = connect(s3.url, s3.options)[0]
+    folder = folder_at(Location(s3.url, s3.options))
+    fs = connect(Location(s3.url, s3.options))[0]
     put = fs.pipe_file
     monkeypatch.setattr(fs, "pipe_file", lambda path, data, **ignored: put(path, data))
     folder.publish("claim", b"first", exclusive=True)
@@ -292,7 +292,7 @@ def test_a_read_that_nobody_wants_any_more_is_not_retried(web):
 @pytest.mark.parametrize("chain", ["", "simplecache::"])
 def test_the_timeouts_reach_the_end_of_a_chain_of_filesystems(s3, web, chain):
     def last_link(url, options):
-        fs, _ = connect(chain + url, {url.partition(":")[0]: options} if chain else options)
+        fs, _ = connect(Location(chain + url, {url.partition(":")[0]: options} if chain else options))
         return fs.fs if chain else fs
 
     http = last_link(web.url, {"client_kwargs": {"trust_env": False}})

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import shardstore
-from shardstore.files import LocalFolder, folder_at
+from shardstore.files import LocalFolder, Location, folder_at
 from shardstore.plan.position import Position
 from shardstore.store import manifest
 from shardstore.stream.dataset import pipeline_of
@@ -54,7 +54,7 @@ def bytes_read(url, fields=None, **options):
 
 def index_only(path, model, shards):
     """Write the manifest of a store with so many shards like the first of `model`, and none of the shards."""
-    original = manifest.read_manifest(folder_at(model))
+    original = manifest.read_manifest(folder_at(Location(model)))
     entries = tuple(replace(original.shards[0], name=f"shards/{number}") for number in range(shards))
     path.mkdir()
     (path / manifest.NAME).write_bytes(replace(original, shards=entries, records=()).encode())
@@ -90,7 +90,7 @@ def peak_bytes(function, *arguments):
 
 
 def report_scale(table, folder):
-    per_shard = manifest.read_manifest(folder_at(table)).shards[0].samples
+    per_shard = manifest.read_manifest(folder_at(Location(table))).shards[0].samples
     huge = index_only(folder / "huge", table, -(-ROWS // per_shard))
     print(
         f"planning {len(shardstore.open(huge)):,} rows for one of {RANKS:,} ranks: "
@@ -116,7 +116,7 @@ def report_resuming(table):
 
 
 def report_reads(name, store, batch_size, world):
-    whole = sum(entry.stored for entry in manifest.read_manifest(folder_at(store)).shards)
+    whole = sum(entry.stored for entry in manifest.read_manifest(folder_at(Location(store))).shards)
     for shuffle in (False, True):
         options = {"batch_size": batch_size, "shuffle": shuffle, "world_size": world}
         read = [bytes_read(store, rank=rank, **options) for rank in range(world)]

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...files import Connection, PathLike, identity, is_remote, local_path, shown, stamp_of
+from ...files import Connection, Location, PathLike, identity, is_remote, local_path, shown, stamp_of
 
 _VERSION_KEYS = (
     "ETag",
@@ -66,16 +66,16 @@ class Disk:
             return file.read(count)
 
     def locate(self, path: str) -> tuple[str, str]:
-        """Return a path's name for messages, and the location that opens it."""
+        """Return a path's name for messages, and the path or URL that opens it."""
         return path, os.path.abspath(path)
 
 
 class Remote:
     """Listing what fsspec serves, with the methods of `Disk`."""
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._url = url
-        self._connection = Connection(url, storage_options)
+    def __init__(self, location: Location) -> None:
+        self._url = location.url
+        self._connection = Connection(location)
         self._fs, root = self._connection.filesystem()
         self.root: str = root.rstrip("/") or root
 
@@ -108,6 +108,11 @@ class Remote:
         before, found, after = self._url.rpartition(self.root.lstrip("/") or "\0")
         url = before + path.lstrip("/") + after.lstrip("/") if found else self._fs.unstrip_protocol(path)
         return identity(url), url
+
+
+def lister(location: Location) -> Disk | Remote:
+    """Return what lists the files at a path, glob or URL."""
+    return Remote(location) if location.is_remote else Disk(location.url)
 
 
 def key_of(path: PathLike) -> str:

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...errors import ShardstoreError, SourceError
-from ...files import PathLike, is_remote, is_web, not_a_path, shown
+from ...files import Location, PathLike, is_web, not_a_path, shown
 from ..failures import unreadable
 from ..job import Skipped
 from ..limits import MAX_METADATA
 from .clutter import PROBE, TAKEN_ONCE, find_clutter, holds_data, is_hidden, natural_key
-from .listing import Disk, Entry, Remote, common_folder, key_of
+from .listing import Disk, Entry, Remote, common_folder, key_of, lister
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _UNFINISHED = "an unfinished store"
+
+Given = PathLike | Location | Iterable[PathLike | Location]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +30,24 @@ class Source:
     key: str  # its identity: an absolute real path, or a URL without credentials
     size: int
     stamp: str  # changes when the source does
-    location: str = field(repr=False)  # the path or URL that opens it; may hold credentials
-    is_store: bool = False
-    is_zarr: bool = False
-    root: str = ""  # the folder that was given, spelled as `key` is
-    relative: str = ""  # its name below that folder
-    inode: str = ""  # stays when a local source is moved or renamed
+    kind: str  # "file", "zarr" or "store"
+    url: str = field(repr=False)  # the path or URL that opens it; may hold credentials
+    given: Location = field(compare=False)  # what it was found under, which all those sources share
+    root: str  # the folder that was given, spelled as `key` is
+    relative: str  # its name below that folder
+    inode: str  # stays when a local source is moved or renamed
 
     @property
-    def kind(self) -> str:
-        return "store" if self.is_store else "zarr" if self.is_zarr else "file"
+    def location(self) -> Location:
+        return self.given.at(self.url)
+
+    @property
+    def is_store(self) -> bool:
+        return self.kind == "store"
+
+    @property
+    def is_zarr(self) -> bool:
+        return self.kind == "zarr"
 
     @property
     def place(self) -> str:
@@ -157,46 +167,45 @@ def _is_content(file: Entry) -> bool:
     return not is_hidden(file.base) or file.base in (".zarray", ".zgroup", ".zattrs")
 
 
-def _listed(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[Disk | Remote, Entry, list[Entry]]:
-    place = Remote(source.location, storage_options) if is_remote(source.location) else Disk(source.location)
+def _listed(source: Source) -> tuple[Disk | Remote, Entry, list[Entry]]:
+    place = lister(source.location)
     top = place.entry(place.root)
     return place, top, [] if source.kind == "file" else sorted(_Search(place, None).files_under(place.children(top)))
 
 
-def files_in(source: Source, storage_options: Mapping[str, Any] | None) -> list[tuple[str, str, int]]:
+def files_in(source: Source) -> list[tuple[str, Location, int]]:
     """Return the name, location and size of each file of a Zarr folder."""
-    place, top, files = _listed(source, storage_options)
+    place, top, files = _listed(source)
     return [
-        (file.path.removeprefix(f"{top.path}/"), place.locate(file.path)[1], file.size)
+        (file.path.removeprefix(f"{top.path}/"), source.given.at(place.locate(file.path)[1]), file.size)
         for file in filter(_is_content, files)
     ]
 
 
-def current_version(source: Source, storage_options: Mapping[str, Any] | None) -> tuple[int, str]:
+def current_version(source: Source) -> tuple[int, str]:
     """Return the size and the stamp that a source has at this moment."""
-    _, top, files = _listed(source, storage_options)
+    _, top, files = _listed(source)
     entry = top if source.kind == "file" else _as_one(top, source.kind, files)
     return entry.size, entry.stamp
 
 
-def source_paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
+def source_locations(sources: Given, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
     """Check a `sources` argument, and return the paths, globs and URLs in it."""
     # Iterating a dict or a DataFrame would give names, which would pass for paths.
     whole = isinstance(sources, str | bytes | os.PathLike | Mapping) or getattr(sources, "ndim", 1) != 1
     given: Iterable[Any] = sources if isinstance(sources, Iterable) and not whole else [sources]
-    texts = []
+    locations = []
     for source in given:
-        if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, str | os.PathLike | Location):
             raise not_a_path("a source must be a path, a glob or a URL", source)
-        texts.append(os.fspath(source))
-    if not texts or not all(texts):
-        raise ValueError("sources must name at least one file, folder, glob or URL, and none may be empty")
-    return texts
+        locations.append(source if isinstance(source, Location) else Location(source, storage_options))
+    if not locations:
+        raise ValueError("sources must name at least one file, folder, glob or URL")
+    return locations
 
 
 def find_sources(
-    sources: PathLike | Iterable[PathLike],
-    storage_options: Mapping[str, Any] | None = None,
+    sources: Given,
     exclude: str | None = None,
     on_excluded: Callable[[], None] = lambda: None,
 ) -> Found:
@@ -209,28 +218,28 @@ def find_sources(
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
     root_key = functools.cache(key_of)
-    for text in source_paths(sources):
-        search = _search(text, storage_options, exclude)
+    for given in source_locations(sources):
+        search = _search(given, exclude)
         if search.met_excluded:
             on_excluded()
         clutter = [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
         skipped += clutter
         located = [search.place.locate(path) for path in search.entries]
         above = common_folder([*search.given_folder, *(name for name, _ in [*located, *clutter])])
-        for entry, (name, location) in zip(search.entries.values(), located):
+        for entry, (name, url) in zip(search.entries.values(), located):
             if entry.key in found:
                 skipped.append(Skipped(name, f"the same as {found[entry.key].relative}, {TAKEN_ONCE}"))
             else:
-                flags = (entry.kind == "store", entry.kind == "zarr")
                 # In a chain, the archive's URL follows the member's name.
                 below = root_key(above or "."), re.sub(r"::.*://.*", "", name[len(above) :]), entry.inode
-                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, location, *flags, *below)
+                found[entry.key] = Source(name, entry.key, entry.size, entry.stamp, entry.kind, url, given, *below)
     return Found(list(found.values()), skipped)
 
 
-def _search(text: str, storage_options: Mapping[str, Any] | None, exclude: str | None) -> _Search:
+def _search(location: Location, exclude: str | None) -> _Search:
+    text = location.url
     try:
-        search = _Search(Remote(text, storage_options) if is_remote(text) else Disk(text), exclude)
+        search = _Search(lister(location), exclude)
         search.run()
     except SourceError as error:
         raise SourceError(f"{shown(text)}: {error}") from None

@@ -4,14 +4,14 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...base.extras import require
 from ...errors import SourceError
-from ...files import Connection, Folder, folder_at, is_remote
+from ...files import Connection, Folder, folder_at
 from ...libraries.numpy.files import outline, slab_bounds
 from ..failures import NO_DATA, damaged, exactly, located, needs_code
 from ..find.clutter import natural_key
@@ -120,33 +120,33 @@ def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice |
     return {**(values[()] if arrays[()] is None else {"data": values[()]}), _ATTRIBUTES: json.dumps(attributes)}
 
 
-def _check_shards(arrays: dict[Path, Any], source: Source, storage_options: Mapping[str, Any] | None) -> None:
+def _check_shards(arrays: dict[Path, Any], source: Source) -> None:
     """zarr-python takes an empty shard for an absent one, and gives the fill value. A real one has an index."""
     sharded = [path for path, array in arrays.items() if array is not None and array.shards]
     prefixes = ["".join(f"{part}/" for part in path) for path in sharded]
-    for name, _, size in files_in(source, storage_options) if prefixes else ():
+    for name, _, size in files_in(source) if prefixes else ():
         if not size and any(name.startswith(start) and _CHUNK_KEY.fullmatch(name, len(start)) for start in prefixes):
             raise damaged(f"its shard {name} is empty")
 
 
-def read_zarr(source: Source, job: Job, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+def read_zarr(source: Source, job: Job) -> Iterator[Any]:
     """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
     job.note("Zarr")
     zarr, location = require("zarr", "zarr", "reading Zarr"), source.location
-    if is_remote(location):
-        fs, root = Connection(location, storage_options).filesystem()
+    if location.is_remote:
+        fs, root = Connection(location).filesystem()
         store = zarr.storage.FsspecStore.from_mapper(fs.get_mapper(root), read_only=True)
     else:
-        store = zarr.storage.LocalStore(location, read_only=True)
+        store = zarr.storage.LocalStore(location.url, read_only=True)
     arrays: dict[Path, Any] = {}
     attributes = {}
-    for path, version, own in _nodes(folder_at(location, storage_options), (), job):
+    for path, version, own in _nodes(folder_at(location), (), job):
         name = "/".join(path)
         if own:
             attributes[f"/{name}"] = own
         with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
             arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
-    _check_shards(arrays, source, storage_options)
+    _check_shards(arrays, source)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
         raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")
