@@ -1,10 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: test lint demo bench
+# pip would compile every module of every package, and few are ever imported. Python compiles those on first use.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint
-	$(BIN)/pytest -q -n 2
+.PHONY: test quick pytest lint demo bench
+
+test: .venv/dev
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+quick: .venv/dev
+	$(PYTEST) --quick
+
+pytest: .venv/dev
+	$(PYTEST)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -21,12 +32,12 @@ bench: .venv/dev
 # torch goes in first, so that no other package chooses its version.
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -c constraints.txt -e .
 	touch $@
 
 # DGL's own requirements name a torch that is years old.
 .venv/dev: .venv/base
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
-	$(BIN)/pip install -q --no-deps dgl==2.1.0
+	$(INSTALL) -c constraints.txt -e '.[dev]'
+	$(INSTALL) --no-deps dgl==2.1.0
 	touch $@

@@ -1,10 +1,20 @@
-"""Real ranks for tests. Each launch costs seconds, so one function should check many things."""
+"""Other processes and real ranks for tests.
 
+A new interpreter takes seconds to import torch. With `warm=`, the process and all that it starts are forked from one
+that has imported those modules, and no part of shardstore. Leave it out where the claim is about start-up, imports,
+resident memory, hash seeds, a parent's pid or a signal to the process group.
+"""
+
+import atexit
 import contextlib
+import functools
 import importlib
 import os
 import pickle
+import shlex
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,11 +29,41 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
+# Values for `warm=`. Each is forked from the one before.
+TORCH = ("torch",)
+OPTIMIZERS = (*TORCH, "torch._dynamo")  # the first optimizer imports it
+FRAMEWORKS = (*OPTIMIZERS, "lightning torch_geometric")
 
-def start(*arguments, env=None, cwd=ROOT):
+
+@functools.cache
+def executable(warm=()):
+    """Return the path of a Python that has imported these modules."""
+    if not warm or sys.platform != "linux":  # elsewhere the system's own libraries do not survive a fork
+        return sys.executable
+    folder, script = Path(tempfile.mkdtemp(prefix="warm-")), ROOT / "tests" / "warm.py"
+    atexit.register(shutil.rmtree, folder)
+    stand_in, command = folder / "python", [sys.executable, "-I", "-S", script, folder / "socket"]
+    stand_in.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    stand_in.chmod(0o700)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        server = subprocess.Popen(
+            [executable(warm[:-1]), "-u", script, "--serve", str(listener.fileno()), stand_in, *warm[-1].split()],
+            env=os.environ | ENVIRONMENT | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},  # CUDA's own check spoils forks
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    atexit.register(server.communicate)
+    return str(stand_in)
+
+
+def start(*arguments, env=None, cwd=ROOT, warm=()):
     """Start Python with these arguments."""
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [executable(warm), *map(str, arguments)],
         env=os.environ | ENVIRONMENT | (env or {}),
         cwd=cwd,
         stdout=subprocess.PIPE,
@@ -44,6 +84,8 @@ def finish(process, timeout=180, status=0):
                 process.wait(10)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        process.stdout.close()
+        process.stderr.close()
     assert status in (None, process.returncode), f"exit status {process.returncode}\n{out}\n{errors}"
     return subprocess.CompletedProcess(process.args, process.returncode, out, errors)
 
@@ -64,11 +106,11 @@ def torchrun_arguments(ranks, port=None):
     ]
 
 
-def torchrun(ranks, function, *arguments, backend="gloo", timeout=180):
+def torchrun(ranks, function, *arguments, backend="gloo", timeout=180, warm=OPTIMIZERS):
     """Call a module-level function on each rank, and return their results. `backend=None` starts no group."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function.__module__, function.__name__, arguments, backend)))
-        python(*torchrun_arguments(ranks), "-m", "tests.launch", folder, timeout=timeout)
+        python(*torchrun_arguments(ranks), "-m", "tests.launch", folder, timeout=timeout, warm=warm)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
 
 

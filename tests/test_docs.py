@@ -23,7 +23,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page))
-    launch.python("page.py", cwd=tmp_path)
+    launch.python("page.py", cwd=tmp_path, warm=launch.FRAMEWORKS)
 
 
 def commands_of(page):

@@ -15,6 +15,7 @@ sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 zsta
 """
 
 # Threads of gloo that outlive their group abort one exit in a few. This makes every such run fail.
+# It can tell only if torch._dynamo has not been imported beforehand.
 NO_GLOO_LEFT = """
 import atexit, glob, os, pathlib, sys
 
@@ -30,14 +31,15 @@ def check():
 
 @pytest.fixture
 def run(tmp_path):
-    def run(name, *arguments, first=""):
+    def run(name, *arguments, first="", warm=launch.TORCH):
         """Return a function that finds the numbers, marked "#", in each line of output that fits a pattern."""
         scratch = tmp_path / "scratch"
         scratch.mkdir()
         (tmp_path / "sitecustomize.py").write_text(NO_GLOO_LEFT + first)
         env = {"PYTHONPATH": f"{tmp_path}:{launch.ROOT}"}
         env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
-        out = launch.python(launch.ROOT / "examples" / name, *arguments, env=env, cwd=scratch, timeout=280).stdout
+        script = launch.ROOT / "examples" / name
+        out = launch.python(script, *arguments, env=env, cwd=scratch, timeout=280, warm=warm).stdout
         assert list(scratch.iterdir()) == []
 
         def figures(pattern):
@@ -61,7 +63,7 @@ def test_demo(run):
 
 
 def test_graphs_lightning(run):
-    figures = run("graphs_lightning.py")
+    figures = run("graphs_lightning.py", warm=launch.FRAMEWORKS)
     ranks = figures("# MB streaming, # MB with all")
     assert len(ranks) == 2
     assert all(in_ram > streaming + 100 for streaming, in_ram in ranks)
@@ -82,7 +84,7 @@ def test_volumes_cnn(run):
 
 
 def test_graphs_dgl(run):
-    figures = run("graphs_dgl.py")
+    figures = run("graphs_dgl.py", warm=launch.OPTIMIZERS)
     fixed, limited = figures("largest step # nodes and # MB of activations; .* mean loss #")
     assert limited[0] <= 2000 < fixed[0]
     assert limited[1] < 0.7 * fixed[1]
@@ -100,7 +102,7 @@ def test_force_field(run):
 
 
 def test_tall_table(run):
-    figures = run("tall_table.py")
+    figures = run("tall_table.py", warm=launch.OPTIMIZERS)
     [[loss, rows]] = figures(r"ShardDataset: [\d,]+ rows/s; loss # after # rows")
     assert rows == 4_000_000
     assert loss < 0.01

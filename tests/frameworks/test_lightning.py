@@ -14,7 +14,8 @@ STEPS_DONE = {"step=2": 2, "step=4": 4, "step=6": 6, "epoch=0": 4, "epoch=1": 8}
 def test_fit_validate_and_resume(tmp_path):
     store = numbered(tmp_path / "store", 101)
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    launch.python(Path(__file__).with_name("lightning_job.py"), tmp_path, cwd=tmp_path, env=address, timeout=280)
+    job = Path(__file__).with_name("lightning_job.py")
+    launch.python(job, tmp_path, cwd=tmp_path, env=address, timeout=280, warm=launch.FRAMEWORKS)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for result, data in zip(results, ranks(store, 2, batch_size=16, shuffle=True)):
         steps = [[epoch, ids] for epoch in range(3) for ids in ids_of(data)]

@@ -72,7 +72,8 @@ def test_nccl_with_empty_ranks_and_no_context_on_another_gpu(tmp_path):
     paths = [tmp_path / "one", tmp_path / "many"]
     for path, count in zip(paths, (1, 13)):
         numbered(path, count)
-    for results, foreign in launch.torchrun(min(4, torch.cuda.device_count()), on_own_gpu, paths, backend="nccl"):
+    ranks = min(4, torch.cuda.device_count())
+    for results, foreign in launch.torchrun(ranks, on_own_gpu, paths, backend="nccl", warm=()):
         assert not foreign
         for result, path in zip(results, paths):
             torch.testing.assert_close(result, closure_and_gather(path, "cpu"), rtol=1e-12, atol=0)

@@ -232,7 +232,7 @@ def _check_failures(failures, rank):
 def test_three_ranks_under_torchrun(folder):
     numbered(folder / "damaged", 3000, shard_size=20_000)
     shutil.rmtree(max(path.parent for path in (folder / "damaged").rglob("id") if path.is_dir()) / "id")
-    ranks = launch.torchrun(3, on_three_ranks, folder)
+    ranks = launch.torchrun(3, on_three_ranks, folder, warm=())  # each with a hash seed of its own
     _check_fits([seen["fit"] for seen in ranks], 7)
     model, rows = network(), problems.rows()
     for rank, seen in enumerate(ranks):
@@ -268,13 +268,12 @@ def _on_four_ranks(rank, folder):
 
 
 def start_four_ranks(folder):
-    import torch._dynamo  # optimizers import it, which takes seconds: once is enough
-
     torch.multiprocessing.start_processes(_on_four_ranks, (Path(folder),), nprocs=4, start_method="fork")
 
 
 def test_four_ranks_and_their_pairs_under_torch_multiprocessing(folder):
-    launch.python("-c", f"from tests.train.test_ranks import start_four_ranks; start_four_ranks({str(folder)!r})")
+    program = f"from tests.train.test_ranks import start_four_ranks; start_four_ranks({str(folder)!r})"
+    launch.python("-c", program, warm=launch.OPTIMIZERS)
     ranks = [pickle.loads((folder / f"seen{rank}").read_bytes()) for rank in range(4)]
     _check_fits([seen["all"] for seen in ranks], 2)
     _check_fits([seen["pair"] for seen in ranks[0::2]], 2)
