@@ -50,12 +50,12 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     return keys.view(np.int64)
 
 
-def permutation_at(places: Array, count: int, key: int) -> Array:
-    """Return some places of a permutation that is too large to hold: a Feistel network, walked until in range."""
+def permutation_at(indices: Array, count: int, key: int) -> Array:
+    """Return a permutation that is too large to hold, at some indices: a Feistel network, walked until in range."""
     half = np.uint64(((count - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive_key(key, number)) for number in range(_ROUNDS)]
-    result = places.astype(np.uint64)
+    result = indices.astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask

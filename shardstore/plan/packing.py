@@ -2,15 +2,82 @@
 
 import array
 import heapq
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
+from ..base.permutations import derive_key
 from ..base.values import Array
 from ..columns.column import running_total
-from .blocks import BlockSequence
+from .orders.order import EpochOrder, Order
+from .partition import CountedShares, Interval, ListedShares, Partition, Remainder
 
 _STEP = 1 << 16
+# These decide the order, so docs/format.md has them too.
+_TRIALS, _SMALL_TRIALS, _SMALL = 2, 12, 10_000  # few samples vary more, and cost little to try
+_MARGIN = 1.01
+_MOST_MARGIN = 1.1  # what may be added so that each rank can keep to its own share
+_ATTEMPTS, _STRICT_ATTEMPTS = 16, 8
+
+
+class Packer:
+    """Partitions an order among `world` ranks. `sizes` has a row for each of the `limits`."""
+
+    def __init__(self, sizes: Array, limits: Array, world: int) -> None:
+        self._sizes, self._limits, self._world = sizes, limits, world
+
+    def _pack(self, order: EpochOrder, intervals: Sequence[Interval]) -> Array:
+        return pack(order.samples(intervals), self._sizes, self._limits)
+
+    def partition(self, order: EpochOrder, remainder: Remainder) -> Partition:
+        """Pack all that is left, in as few steps as that allows."""
+        bounds = self._pack(order, remainder.offsets([(0, remainder.count)]))
+        batches = math.ceil((len(bounds) - 1) / self._world) * self._world
+        if batches > remainder.count:
+            return CountedShares(remainder.count, self._world, 1, False)
+        return ListedShares(divide(bounds, batches), self._world)
+
+    def separate(self, order: EpochOrder) -> list[Interval]:
+        """Separate an order into shares that are equal in what the tightest limit counts, and return them."""
+        sizes, limit = max(
+            zip(self._sizes, self._limits.tolist()), key=lambda pair: int(np.minimum(*pair).sum()) / pair[1]
+        )
+        cuts = order.balanced_cuts(np.clip(sizes, 1, limit), self._world)
+        order.separate(cuts)
+        return list(pairwise([0, *cuts, order.order.length]))
+
+    def steps_for_all_epochs(self, order: Order) -> int:
+        """Return a number of steps that most draws of an order fit, judged by some trial draws."""
+        least = busiest = 0
+        for trial in range(_trials(order)):
+            drawn = order.draw(0, derive_key(order.options.seed, "trial", trial))
+            busiest = max(busiest, *(len(self._pack(drawn, [share])) - 1 for share in self.separate(drawn)))
+            least = max(least, math.ceil((len(self._pack(drawn, [(0, order.length)])) - 1) / self._world))
+        varied = np.ptp(self._sizes, axis=1).any()
+        roomy = min(int(busiest * _MARGIN) if varied else busiest, int(least * _MOST_MARGIN) + 1)
+        return max(least, min(roomy, order.length // self._world))
+
+    def fit(self, order: Order, epoch: int, steps: int) -> tuple[EpochOrder, Partition]:
+        """Draw an epoch until it fits the steps. Every rank makes the same attempts, so none needs to ask another."""
+        whole, batches = [(0, order.length)], steps * self._world
+        labels = [("epoch", epoch, attempt) for attempt in range(_ATTEMPTS)]
+        for attempt, label in enumerate([*labels, ("trial", epoch % _trials(order))]):  # a trial is known to fit
+            drawn = order.draw(epoch, derive_key(order.options.seed, *label))
+            shares = self.separate(drawn)
+            packed = [self._pack(drawn, [share]) for share in shares]
+            if all(len(bounds) - 1 <= steps <= bounds[-1] for bounds in packed):
+                starts = [divide(bounds, steps)[:-1] + start for bounds, (start, _) in zip(packed, shares)]
+                return drawn, ListedShares(np.concatenate([*starts, [order.length]]), self._world)
+            # From here on a rank may also take samples from its neighbour's share, at the cost of reading more.
+            if attempt >= _STRICT_ATTEMPTS and len(bounds := self._pack(drawn, whole)) - 1 <= batches:
+                break
+        return drawn, ListedShares(divide(bounds, batches), self._world)
+
+
+def _trials(order: Order) -> int:
+    return _SMALL_TRIALS if order.length < _SMALL else _TRIALS
 
 
 def pack(slices: Iterable[Array], sizes: Array, limits: Array) -> Array:
@@ -55,26 +122,6 @@ def divide(bounds: Array, batches: int) -> Array:
         heapq.heappush(heap, (-half, start))
         heapq.heappush(heap, (negative + half, start + half))
     return np.sort(np.append(bounds, np.array(added, np.int64)))
-
-
-def balanced_cuts(sequence: BlockSequence, sizes: Array, limits: Array, world: int) -> list[int]:
-    """Return the positions that give each rank an equal part of what the tightest limit counts."""
-    tightest = max(
-        range(len(limits)), key=lambda row: int(np.minimum(sizes[row], limits[row]).sum()) / int(limits[row])
-    )
-    loads = np.clip(sizes[tightest], 1, limits[tightest])
-    totals = running_total(loads)
-    runs = sequence.runs(0, sequence.blocks.count)
-    before = running_total(totals[runs.stops] - totals[runs.starts])
-    cuts = []
-    for rank in range(1, world):
-        target = int(before[-1]) * rank // world
-        place = int(before.searchsorted(target, "right")) - 1
-        inside = np.cumsum(loads[runs.starts[place] + sequence.inner_order(place)])
-        cuts.append(
-            sequence.before(sequence.SAMPLES, place) + int(inside.searchsorted(target - before[place], "right"))
-        )
-    return cuts
 
 
 def most_in_a_batch(values: Array, sizes: Array, limits: Array) -> int:

@@ -1,202 +1,138 @@
-"""A position and a rank to the samples of each remaining step."""
+"""An order, a position and a rank to the samples of each remaining step."""
 
-import math
-from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from ..base.permutations import derive_key
 from ..base.values import Array
-from .blocks import Blocks, BlockSequence
-from .deal import CountedDeal, Deal, ListedDeal
-from .order import Interval, Order
-from .packing import balanced_cuts, divide, pack
-from .position import Batching, Leg, Limits, Position
-
-# With limits, every epoch must fit one number of steps, which some trial orders decide.
-_TRIALS, _SMALL_TRIALS, _SMALL = 2, 12, 10_000  # few samples vary more, and cost little to try
-_MARGIN = 1.01
-_MOST_MARGIN = 1.1  # what may be added so that each rank can keep to its own stretch
-_TRIES, _STRICT_TRIES = 16, 8
-
-
-class Remainder:
-    """The positions of an order that have not been handed out, as one row."""
-
-    def __init__(self, intervals: list[Interval]) -> None:
-        self.intervals = intervals
-        self._bounds = [0, *accumulate(stop - start for start, stop in intervals)]
-        self.count = self._bounds[-1]
-
-    def cut(self, start: int, stop: int) -> list[Interval]:
-        """Return the positions of a part of the row."""
-        parts, number = [], bisect_right(self._bounds, start) - 1
-        while start < stop:
-            shift, end = self.intervals[number][0] - self._bounds[number], min(stop, self._bounds[number + 1])
-            parts.append((start + shift, end + shift))
-            start, number = end, number + 1
-        return parts
-
-    def after(self, deal: Deal, leg: Leg) -> "Remainder":
-        """Return what is left once every rank has taken a leg's steps."""
-        world, steps = leg.batching.world, min(leg.steps, deal.steps)
-        ends = [*(deal.offset(rank, 0) for rank in range(1, world)), self.count]
-        return Remainder([part for rank in range(world) for part in self.cut(deal.offset(rank, steps), ends[rank])])
+from .orders.order import EpochOrder, Order, Span
+from .packing import Packer
+from .partition import CountedShares, Interval, Partition, Remainder
+from .position import Batching, Position, Segment
 
 
 @dataclass(frozen=True)
 class Schedule:
     """One rank's steps from `first` on."""
 
-    order: Order
+    order: EpochOrder
     remainder: Remainder
-    deal: Deal
+    partition: Partition
     batching: Batching
     rank: int
-    origin: Position  # without the current leg
+    origin: Position  # without the current segment
     first: int
 
     @cached_property
     def _short(self) -> bool:
-        """Whether the deal leaves this rank's last step empty."""
-        steps = self.deal.steps
-        return steps > 0 and self.deal.offset(self.rank, steps) == self.deal.offset(self.rank, steps - 1)
+        """Whether the partition leaves this rank's last step empty."""
+        return self.partition.steps > 0 and not self.partition.size(self.rank, self.partition.steps - 1)
 
     @cached_property
     def steps(self) -> int:
-        return self.deal.steps - (self._short and self.batching.tail == "exact")
+        return self.partition.steps - (self._short and self.batching.tail == "exact")
+
+    @property
+    def windowed(self) -> bool:
+        return self.order.order.windowed
 
     @property
     def repeats(self) -> int:
         """How many samples all ranks together hand out twice."""
-        return max(0, self.deal.steps * self.batching.world - self.remainder.count) * (self.batching.tail == "even")
+        spare = self.partition.steps * self.batching.world - self.remainder.count
+        return max(0, spare) if self.batching.tail == "even" else 0
 
     def size(self, step: int) -> int:
-        if step < self.deal.full:
-            return self.batching.size
-        return max(1, self.deal.offset(self.rank, step + 1) - self.deal.offset(self.rank, step))
+        return self.partition.size(self.rank, step) or 1
 
-    def intervals(self, first: int, last: int) -> list[Interval]:
-        """Return the positions for these steps."""
-        intervals = self.remainder.cut(self.deal.offset(self.rank, first), self.deal.offset(self.rank, last))
-        if self._short and first < last == self.deal.steps:
+    def intervals(self, first: int, last: int) -> Sequence[Interval]:
+        """Return the order's offsets from one step up to another."""
+        taken = self.partition.taken(self.rank, first, last)
+        if self._short and first < last == self.partition.steps:
             # A sample of its own where it has any, so that it reads no other rank's.
-            again = self.deal.offset(self.rank, 0) if last > 1 else self.rank % self.remainder.count
-            intervals += self.remainder.cut(again, again + 1)
-        return intervals
+            again = self.partition.taken(self.rank, 0, 1)[0][0] if last > 1 else self.rank % self.remainder.count
+            taken.append((again, again + 1))
+        return self.remainder.offsets(taken)
+
+    def spans(self, first: int, last: int) -> Iterator[Span]:
+        """Yield what to read from one step up to another."""
+        return self.order.spans(self.intervals(first, last))
 
     def position(self, steps: int) -> Position:
         """Return the position once every rank has taken this many steps."""
-        if steps >= self.deal.steps:
-            return Position(self.origin.epoch, (), True)
-        return Position(
-            self.origin.epoch, (*self.origin.legs, Leg(self.batching, steps)) if steps else self.origin.legs
-        )
+        epoch, earlier, _ = self.origin
+        if steps >= self.partition.steps:
+            return Position(epoch, (), True)
+        return Position(epoch, (*earlier, Segment(self.batching, steps)) if steps else earlier)
+
+    @property
+    def end(self) -> Position:
+        return self.position(self.partition.steps)
 
 
 class Planner:
-    """Plans epochs over `samples` samples: shuffled if `blocks` are given. `measure` gives the sizes for limits."""
+    """Plans the epochs of an order. `measure` gives each sample's size for the names of some limits."""
 
-    def __init__(
-        self, samples: int, blocks: Blocks | None, seed: int, window: int, measure: Callable[[tuple[str, ...]], Array]
-    ) -> None:
-        self.samples, self.seed, self.window, self.measure = samples, seed, window, measure
-        self.blocks = blocks if samples else None
-        self._trials = _SMALL_TRIALS if samples < _SMALL else _TRIALS
-        self._steps: dict[tuple[int, Limits], int] = {}
+    def __init__(self, order: Order, measure: Callable[[tuple[str, ...]], Array]) -> None:
+        self.order, self.measure = order, measure
+        self._lengths: dict[tuple[Batching, int, int], int] = {}
+        self._fixed: dict[Batching, int] = {}
 
-    def length(self, batching: Batching, rank: int) -> int:
+    def length(self, batching: Batching, rank: int, epoch: int) -> int:
         """Return a rank's steps in a whole epoch."""
-        if batching.limits and (steps := self._limited_steps(batching)) * batching.world <= self.samples:
-            return steps
-        deal = CountedDeal(
-            self.samples, batching.world, 1 if batching.limits else batching.size, batching.tail == "drop"
-        )
-        return Schedule(Order(), Remainder([]), deal, batching, rank, Position(0), 0).steps
+        key = (batching, rank, epoch if self.order.resamples else 0)
+        if key not in self._lengths:
+            self._lengths[key] = self._fixed_steps(batching) or self.schedule(Position(epoch), batching, rank).steps
+        return self._lengths[key]
 
     def schedule(self, position: Position, batching: Batching, rank: int) -> Schedule:
-        """Return a rank's steps from a position on. Nothing is replayed: earlier legs cost some arithmetic each."""
-        legs = list(position.legs)
-        current = legs.pop() if legs and legs[-1].batching == batching else Leg(batching, 0)
-        first, *later = [*legs, current]
-        remainder = Remainder([(0, self.samples)] if self.samples and not position.ended else [])
-        order, deal = self._start(position.epoch, first.batching, remainder)
-        for before, leg in pairwise([first, *later]):
-            remainder = remainder.after(deal, before)
-            deal = self._deal(order, remainder, leg.batching)
-        return Schedule(order, remainder, deal, batching, rank, Position(position.epoch, tuple(legs)), current.steps)
+        """Return a rank's steps from a position on. Nothing is replayed: earlier segments cost some arithmetic each."""
+        earlier = list(position.segments)
+        current = earlier.pop() if earlier and earlier[-1].batching == batching else Segment(batching, 0)
+        segments = [*earlier, current]
+        remainder = Remainder([] if position.ended else [(0, self.order.length)])
+        order, partition = self._begin(position.epoch, segments[0].batching, remainder)
+        for before, segment in pairwise(segments):
+            remainder = Remainder(partition.left(min(before.steps, partition.steps)), remainder)
+            partition = self._partition(order, remainder, segment.batching)
+        origin = Position(position.epoch, tuple(earlier))
+        return Schedule(order, remainder, partition, batching, rank, origin, current.steps)
 
-    def _start(self, epoch: int, batching: Batching, remainder: Remainder) -> tuple[Order, Deal]:
-        if self.blocks is None or not remainder.count:
-            return Order(), self._deal(Order(), remainder, batching)
-        if batching.limits:
-            steps = self._limited_steps(batching)
-            if steps * batching.world <= self.samples:
-                return self._start_limited(epoch, batching, steps)
+    def _begin(self, epoch: int, batching: Batching, whole: Remainder) -> tuple[EpochOrder, Partition]:
+        """Return an epoch's order, separated into shares for its first segment, and that segment's partition."""
+        if whole.count and batching.limits and self.order.redraws:
+            if steps := self._fixed_steps(batching):
+                return self._packer(batching).fit(self.order, epoch, steps)
             batching = batching._replace(size=1, limits=())
-        deal = self._deal(Order(), remainder, batching)
-        cuts = [deal.offset(rank, 0) for rank in range(1, batching.world + 1)]
-        return Order(BlockSequence(self.blocks, derive_key("epoch", self.seed, epoch)), cuts, self.window), deal
-
-    def _deal(self, order: Order, remainder: Remainder, batching: Batching) -> Deal:
+        order = self.order.draw(epoch, derive_key("epoch", self.order.options.seed, epoch))
         if not batching.limits:
-            return CountedDeal(remainder.count, batching.world, batching.size, batching.tail == "drop")
-        bounds = self._pack(order, remainder.intervals, batching.limits)
-        steps = math.ceil((len(bounds) - 1) / batching.world)
-        if steps * batching.world > remainder.count:
-            return CountedDeal(remainder.count, batching.world, 1, False)
-        return ListedDeal(divide(bounds, steps * batching.world), steps)
+            shares = _counted(whole, batching)
+            order.separate([shares.start(rank, 0) for rank in range(1, batching.world + 1)])
+        elif whole.count:
+            self._packer(batching).separate(order)
+        return order, self._partition(order, whole, batching)
 
-    def _sizes(self, limits: Limits) -> tuple[Array, Array]:
-        names, values = zip(*limits)
-        return self.measure(names), np.array(values, np.int64)
+    def _partition(self, order: EpochOrder, remainder: Remainder, batching: Batching) -> Partition:
+        if own := order.partition(remainder, batching):
+            return own
+        return self._packer(batching).partition(order, remainder) if batching.limits else _counted(remainder, batching)
 
-    def _pack(self, order: Order, intervals: list[Interval], limits: Limits) -> Array:
-        return pack((samples for part in intervals for samples in order.samples(*part)), *self._sizes(limits))
+    def _packer(self, batching: Batching) -> Packer:
+        names, limits = zip(*batching.limits)
+        return Packer(self.measure(names), np.array(limits, np.int64), batching.world)
 
-    def _arrange(self, batching: Batching, *key: int | str) -> tuple[Order, list[Interval]]:
-        """Return a shuffled order, and each rank's stretch of it."""
-        assert self.blocks is not None
-        sequence = BlockSequence(self.blocks, derive_key(self.seed, *key))
-        cuts = balanced_cuts(sequence, *self._sizes(batching.limits), batching.world)
-        return Order(sequence, cuts, self.window), list(pairwise([0, *cuts, self.samples]))
+    def _fixed_steps(self, batching: Batching) -> int:
+        """Return the steps to which each epoch is fitted by drawing it again, or 0 where that is not done."""
+        if not (batching.limits and self.order.redraws and self.order.length):
+            return 0
+        if batching not in self._fixed:
+            self._fixed[batching] = self._packer(batching).steps_for_all_epochs(self.order)
+        return self._fixed[batching] if self._fixed[batching] * batching.world <= self.order.length else 0
 
-    def _limited_steps(self, batching: Batching) -> int:
-        key = (batching.world, batching.limits)
-        if key not in self._steps:
-            self._steps[key] = self._count_steps(batching)
-        return self._steps[key]
 
-    def _count_steps(self, batching: Batching) -> int:
-        def batches(order: Order, stretch: Interval) -> int:
-            return len(self._pack(order, [stretch], batching.limits)) - 1
-
-        if self.blocks is None:
-            return math.ceil(batches(Order(), (0, self.samples)) / batching.world)
-        least = busiest = 0
-        for trial in range(self._trials):
-            order, stretches = self._arrange(batching, "trial", trial)
-            least = max(least, math.ceil(batches(order, (0, self.samples)) / batching.world))
-            busiest = max(busiest, *(batches(order, stretch) for stretch in stretches))
-        varied = np.ptp(self._sizes(batching.limits)[0], axis=1).any()
-        roomy = min(int(busiest * _MARGIN) if varied else busiest, int(least * _MOST_MARGIN) + 1)
-        return max(least, min(roomy, self.samples // batching.world))
-
-    def _start_limited(self, epoch: int, batching: Batching, steps: int) -> tuple[Order, Deal]:
-        """Try orders until one fits the steps. Every rank makes the same tries, so none needs to ask another."""
-        whole, batches = [(0, self.samples)], steps * batching.world
-        keys = [("epoch", epoch, attempt) for attempt in range(_TRIES)]
-        for attempt, key in enumerate([*keys, ("trial", epoch % self._trials)]):  # a trial is known to fit
-            order, stretches = self._arrange(batching, *key)
-            packed = [self._pack(order, [stretch], batching.limits) for stretch in stretches]
-            if all(len(bounds) - 1 <= steps <= bounds[-1] for bounds in packed):
-                starts = [divide(bounds, steps)[:-1] + start for bounds, (start, _) in zip(packed, stretches)]
-                return order, ListedDeal(np.concatenate([*starts, [self.samples]]), steps)
-            # From here on a rank may also take samples from its neighbour's stretch, at the cost of reading more.
-            if attempt >= _STRICT_TRIES and len(bounds := self._pack(order, whole, batching.limits)) - 1 <= batches:
-                break
-        return order, ListedDeal(divide(bounds, batches), steps)
+def _counted(remainder: Remainder, batching: Batching) -> CountedShares:
+    return CountedShares(remainder.count, batching.world, batching.size, batching.tail == "drop")

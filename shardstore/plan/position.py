@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+TAILS = ("even", "exact", "drop")
 Limits = tuple[tuple[str, int], ...]
 
 
 class Batching(NamedTuple):
-    """All that decides how samples are dealt. `size` is 1 for single samples, and unused with `limits`."""
+    """All that decides a partition. `size` is 1 for single samples, and unused with `limits`."""
 
     world: int
     size: int
@@ -14,16 +15,16 @@ class Batching(NamedTuple):
     tail: str
 
 
-class Leg(NamedTuple):
-    """Steps that were taken with one batching. Each leg deals out what the legs before it left."""
+class Segment(NamedTuple):
+    """Steps that were taken with one batching. Each segment partitions what those before it left."""
 
     batching: Batching
     steps: int
 
 
 class Position(NamedTuple):
-    """An epoch's start, a place within it, or its end."""
+    """An epoch's start, a point within it, or its end."""
 
     epoch: int
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[Segment, ...] = ()
     ended: bool = False

@@ -10,20 +10,20 @@ from ..base.permutations import derive_key, mix
 from ..base.values import Array
 
 
-def spread_at(places: Array, count: int, key: int) -> Array:
-    """Return some places of such a permutation of the numbers below `count`.
+def spread_at(indices: Array, count: int, key: int) -> Array:
+    """Return the numbers at some indices of such a permutation of the numbers below `count`.
 
-    Each pair of places takes a number from either half, in an order that a coin decides, and so on within the halves.
+    Each pair of indices takes a number from either half, in an order that a coin decides, and so on within the halves.
 
     >>> order = spread_at(np.arange(1000), 1000, derive_key("example"))
     >>> np.bincount(order[:100] // 250).tolist()
     [26, 25, 25, 24]
     """
-    low, size = np.zeros(len(places), np.int64), np.full(len(places), count)
+    low, size = np.zeros(len(indices), np.int64), np.full(len(indices), count)
     for level in range((count - 1).bit_length()):
-        pairs, lower = places >> 1, (size + 1) >> 1
+        pairs, lower = indices >> 1, (size + 1) >> 1
         coins = mix((low + pairs).view(np.uint64) + np.uint64(derive_key(key, level))).view(np.int64) >> 63
-        upper = ((places ^ coins) & 1) * (pairs < size - lower)  # an unpaired place goes to the larger half
+        upper = ((indices ^ coins) & 1) * (pairs < size - lower)  # an unpaired index goes to the larger half
         low += upper * lower
-        places, size = pairs, lower - upper * (size & 1)
-    return (low + key % count) % count  # turned, so that each number is as likely at each place
+        indices, size = pairs, lower - upper * (size & 1)
+    return (low + key % count) % count  # turned, so that each number is as likely at each index

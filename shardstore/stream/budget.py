@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base.sizes import KIB, MIB, format_size
 from ..errors import printable
 from ..files import RemoteFolder
-from ..plan.blocks import Blocks
+from ..plan.orders.order import Order
 from ..store.view import GROUP_BYTES, View
 
 DEFAULT_MEMORY = 256 * MIB
@@ -93,10 +93,9 @@ class _Load(NamedTuple):
     steps: int = 0  # 0 for a window
 
 
-def _window(blocks: Blocks, window: int, sizes: _Sizes) -> _Load:
-    heaviest, lightest = blocks.extremes()
-    held = min(blocks.samples, math.ceil((window + heaviest) / lightest))
-    return _Load(min(window + heaviest + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
+def _window(order: Order, window: int, sizes: _Sizes) -> _Load:
+    nbytes, held = order.largest_window(window)
+    return _Load(min(nbytes + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
 
 
 def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> _Load:
@@ -157,19 +156,19 @@ def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Calla
     return "".join(f", or {change}" for change in changes) + f".{cause}"
 
 
-def plan_budget(view: View, blocks: Blocks | None, window: int, demand: Demand, memory: int | None) -> Budget:
-    """Return the depths that fit `memory`. `blocks` are those of a shuffled view."""
-    sizes = _Sizes(view, blocks.repeats if blocks else not view.sorted().ascending)
+def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: int | None) -> Budget:
+    """Return the depths that fit `memory`."""
+    sizes = _Sizes(view, order.resamples or not view.sorted().ascending)
     samples, batch = _batch(view, sizes, demand)
     largest_chunk = min(sizes.largest_block, 2 * MIB) * (max(sizes.blocks) > 1)
     request = _REQUEST_COPIES * max(RemoteFolder.request_bytes, largest_chunk)
     requests = min(view.catalog.concurrency, 2)
 
-    windowed = blocks is not None and not blocks.single
+    windowed = order.windowed
 
     def smallest_load(demand: Demand, window: int) -> _Load:
-        if blocks and windowed:
-            return _window(blocks, window, sizes)
+        if windowed:
+            return _window(order, window, sizes)
         return _stretch(view, sizes, *_batch(view, sizes, demand), 0)
 
     def least_with(load: _Load, demand: Demand = demand) -> int:

@@ -113,7 +113,8 @@ class ShardDataset(IterableDataset[Any]):
         """This rank's steps in a whole epoch."""
         place = self._place()
         self._refuse_empty_epochs(place.world)
-        return self._pipeline.planner.length(self._options.batching(place.world), place.rank)
+        epoch = self._progress.upcoming().epoch
+        return self._pipeline.planner.length(self._options.batching(place.world), place.rank, epoch)
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
@@ -185,7 +186,7 @@ class ShardDataset(IterableDataset[Any]):
             )
 
     def _refuse_stuck(self, steps: Steps) -> None:
-        if steps.stuck and (self._options.shuffle or steps.schedule.first or steps.schedule.origin.legs):
+        if steps.stuck and (self._options.shuffle or steps.schedule.first or steps.schedule.origin.segments):
             raise RuntimeError(
                 f"this loop keeps leaving epoch {steps.schedule.origin.epoch} early, and would get the same batches "
                 "again. One of several ranks cannot move on by itself, since it cannot know that the others left too. "
@@ -225,14 +226,12 @@ class ShardDataset(IterableDataset[Any]):
     @property
     def _settings(self) -> dict[str, Any]:
         """What the order depends on, besides the position."""
-        options, fields = self._options, self._view.assembler.fields
+        fields = self._view.assembler.fields
         return {
             "store": self._view.identity,
             "samples": len(self._view),
             "fields": None if fields is None else sorted(fields),
-            "seed": options.seed,
-            "shuffle": options.shuffle,
-            "shuffle_window": options.window,
+            **self._pipeline.planner.order.settings(),
         }
 
     @cached_property

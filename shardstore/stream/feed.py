@@ -9,7 +9,7 @@ from ..base.sizes import MIB
 from ..base.values import Array
 from ..columns.table import Samples, Table, join_samples
 from ..distributed.rank import decode_threads
-from ..plan.order import Span
+from ..plan.orders.order import Span
 from ..plan.planner import Schedule
 from ..store.view import View
 from .budget import Budget
@@ -44,7 +44,7 @@ def feed(
     helpers, remote = max(threads - 1 - cutter, budget.requests - 1), budget.requests > 0
     crew = crew or Crew(helpers, budget.memory, remote, borrowed=not remote and not cutter)
     try:
-        if schedule.order.windowed:
+        if schedule.windowed:
             loads = _windows(view, schedule, steps, crew)
         else:
             loads = _stretches(view, schedule, steps, budget.steps_per_load, crew)
@@ -81,16 +81,14 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
 
 
 def _windows(view: View, schedule: Schedule, steps: range, crew: Crew) -> Iterator[_Load]:
-    for interval in schedule.intervals(steps.start, steps[-1] + 1):
-        for span in schedule.order.spans(*interval):
-            yield _load(view, span, crew)
+    for span in schedule.spans(steps.start, steps[-1] + 1):
+        yield _load(view, span, crew)
 
 
 def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew: Crew) -> Iterator[_Load]:
     """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
     for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
-        intervals = schedule.intervals(first, min(first + together, steps[-1] + 1))
-        spans = [span for interval in intervals for span in schedule.order.spans(*interval)]
+        spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
         starts, stops = map(np.concatenate, zip(*(span.runs for span in spans)))
         yield _Load(sum(span.length for span in spans), view.load(starts, stops, crew), None)
 

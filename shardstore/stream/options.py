@@ -9,8 +9,8 @@ import torch
 
 from ..base.sizes import parse_size, whole_number
 from ..distributed.rank import Place, checked_place, resolve_device
-from ..plan.deal import TAILS
-from ..plan.position import Batching, Limits
+from ..plan.orders.order import OrderOptions
+from ..plan.position import TAILS, Batching, Limits
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Options:
     def single(self) -> bool:
         """Whether samples are handed out one by one."""
         return self.batch_size is None and not self.limits
+
+    @property
+    def order(self) -> OrderOptions:
+        return OrderOptions(self.shuffle, self.seed, self.window)
 
     def fixed_device(self) -> torch.device | None:
         """Return where batches go. A bare "cuda" stays the GPU that it meant when this process first asked."""

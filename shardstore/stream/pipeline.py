@@ -18,7 +18,7 @@ from ..base.permutations import derive_key
 from ..base.values import Array
 from ..columns.assemble import Assembler
 from ..formats.registry import find_format
-from ..plan.blocks import Blocks
+from ..plan.orders.registry import make_order
 from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner, Schedule
 from ..store.measure import measure
@@ -81,18 +81,16 @@ class Pipeline:
         self.options = options
         # A shuffle starts from the stored order, whatever order a subset was given in.
         self.view = view.sorted() if options.shuffle else view
-        blocks = Blocks(view.catalog.entries, self.view.selection) if options.shuffle and len(view) else None
-        self.planner = Planner(len(view), blocks, options.seed, options.window, _Measures(self.view))
-        self.budget = plan_budget(
-            self.view, blocks, options.window, self._demand(self.view is not view), options.memory
-        )
+        order = make_order(view.catalog.entries, self.view.selection, options.order)
+        self.planner = Planner(order, _Measures(self.view))
+        self.budget = plan_budget(self.view, order, options.window, self._demand(self.view is not view), options.memory)
         self._make = _BatchMaker(view.assembler, options.single, options.collate, options.transform)
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
 
     def _demand(self, copied: bool) -> Demand:
         options, count = self.options, len(self.view)
-        samples, size, fixed = options.batch_size or 1, None, 8 * count * copied
+        samples, size, fixed = options.batch_size or 1, None, 8 * count * copied + self.planner.order.nbytes
         if options.limits:
             names, values = zip(*options.limits)
             table, limits = self.planner.measure((*names, "bytes")), np.array(values)
@@ -131,7 +129,9 @@ class Pipeline:
             portions = stage(feed(self.view, schedule, steps, self.budget, options.single, crew))
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
-                key = derive_key(torch.initial_seed(), options.seed, position.epoch, len(position.legs), schedule.rank)
+                key = derive_key(
+                    torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank
+                )
                 batches = stage(in_workers(self._make, portions, min(options.workers, len(steps)), key))
             else:
                 batches = map(self._make, portions)

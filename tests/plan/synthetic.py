@@ -4,7 +4,8 @@ import numpy as np
 
 from shardstore.formats.entry import ShardEntry
 from shardstore.formats.index import IndexRef
-from shardstore.plan.blocks import Blocks
+from shardstore.plan.orders.order import OrderOptions
+from shardstore.plan.orders.registry import make_order
 from shardstore.plan.planner import Planner
 
 
@@ -28,12 +29,12 @@ def entry(samples, block, sample_bytes=44, large_blocks=()):
 
 def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes=None):
     selection = range(sum(each.samples for each in entries)) if selection is None else selection
-    blocks = Blocks(entries, selection) if shuffle and len(selection) else None
-    return Planner(len(selection), blocks, seed, window, lambda names: np.stack([sizes[name] for name in names]))
+    order = make_order(entries, selection, OrderOptions(shuffle, seed, window))
+    return Planner(order, lambda names: np.stack([sizes[name] for name in names]))
 
 
 def samples_of(schedule, first, last):
-    parts = [part for interval in schedule.intervals(first, last) for part in schedule.order.samples(*interval)]
+    parts = schedule.order.samples(schedule.intervals(first, last))
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
@@ -46,4 +47,4 @@ def batches_of(schedule):
 
 
 def spans_of(schedule):
-    return [span for part in schedule.intervals(schedule.first, schedule.steps) for span in schedule.order.spans(*part)]
+    return list(schedule.spans(schedule.first, schedule.steps))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shardstore.plan.position import Batching, Leg, Position
+from shardstore.plan.position import Batching, Position, Segment
 from shardstore.plan.spread import spread_at
 from tests.plan.synthetic import batches_of, entry, planner, samples_of, spans_of
 
@@ -18,8 +18,8 @@ def test_more_blocks_than_are_held_at_once_are_each_visited_once(blocks, block):
     plan, batching = planner([entry(blocks * block, block)], window=10**6), Batching(3, 1000, (), "exact")
     schedules = [plan.schedule(Position(0), batching, rank) for rank in range(3)]
     shares = [samples_of(schedule, 0, schedule.steps) for schedule in schedules]
-    assert np.array_equal(np.sort(np.concatenate(shares)), np.arange(plan.samples))
-    late = plan.schedule(Position(0, (Leg(batching, 19),)), batching, 2)
+    assert np.array_equal(np.sort(np.concatenate(shares)), np.arange(plan.order.length))
+    late = plan.schedule(Position(0, (Segment(batching, 19),)), batching, 2)
     assert np.array_equal(samples_of(late, late.first, late.steps), shares[2][19_000:])
 
 
@@ -36,7 +36,7 @@ def test_giant_blocks_overfill_a_window_by_one_block_at_most():
     spans = spans_of(plan.schedule(Position(0), Batching(1, 50, (), "even"), 0))
     assert sum(span.length for span in spans) == 10_000
     for span in spans:
-        weights = plan.blocks.at(span.runs.starts // 10)[1]
+        weights = plan.order.blocks.at(span.runs.starts // 10)[1]
         assert weights[:-1].sum() <= 20_000
     assert np.median([span.length for span in spans]) > 250  # the giants do not shrink the other windows
 
@@ -54,7 +54,7 @@ def test_with_limits_a_rank_keeps_to_its_own_blocks_and_batches_are_full(world):
     sizes = np.random.default_rng(0).lognormal(3.4, 0.9, 60_000).clip(2, 5000).astype(np.int64)
     plan = planner([entry(20_000, 20)] * 3, window=10**6, sizes={"nodes": sizes})
     batching = Batching(world, 1, (("nodes", 2000),), "even")
-    assert sizes.sum() / (plan.length(batching, 0) * world * 2000) > 0.85
+    assert sizes.sum() / (plan.length(batching, 0, 0) * world * 2000) > 0.85
     for epoch in range(4):
         spans = spans_of(plan.schedule(Position(epoch), batching, world // 2))
         assert sum(map(held, spans)) - sum(span.length for span in spans) < 40
@@ -62,8 +62,8 @@ def test_with_limits_a_rank_keeps_to_its_own_blocks_and_batches_are_full(world):
 
 def test_any_rank_of_a_billion_rows_resumes_from_one_window():
     plan, batching = planner([entry(3_000_000, 5957)] * 334, window=4 << 20), Batching(1024, 4096, (), "even")
-    steps = plan.length(batching, 0)
-    late = plan.schedule(Position(0, (Leg(batching, steps - 2),)), batching, 1023)
+    steps = plan.length(batching, 0, 0)
+    late = plan.schedule(Position(0, (Segment(batching, steps - 2),)), batching, 1023)
     assert sum(map(held, spans_of(late))) < 80_000
     other = Batching(1000, 512, (), "exact")
     moved = [plan.schedule(late.position(steps - 1), other, rank) for rank in (0, 999)]

@@ -67,9 +67,11 @@ def check_limits(plan, shares, batching):
 @given(planners(), counted, st.integers(0, 3))
 def test_counted_batches_follow_the_table_of_tails(plan, batching, epoch):
     shares, (world, size, _, tail) = shares_of(plan, Position(epoch), batching), batching
-    check_coverage(shares, set(range(plan.samples)), batching)
-    assert [plan.length(batching, rank) for rank in range(world)] == [len(share) for share in shares]
-    assert len(shares[0]) == (plan.samples // (world * size) if tail == "drop" else -(-plan.samples // (world * size)))
+    check_coverage(shares, set(range(plan.order.length)), batching)
+    assert [plan.length(batching, rank, 0) for rank in range(world)] == [len(share) for share in shares]
+    assert len(shares[0]) == (
+        plan.order.length // (world * size) if tail == "drop" else -(-plan.order.length // (world * size))
+    )
     late = [len(batch) for share in shares for batch in share[max(0, len(shares[0]) - 2) :]]
     assert all(len(batch) == size for share in shares for batch in share[: None if tail == "drop" else -2])
     assert max(late, default=0) - min(late, default=0) <= 1
@@ -81,15 +83,15 @@ def test_counted_batches_follow_the_table_of_tails(plan, batching, epoch):
 def test_limits_hold_in_the_same_number_of_steps_in_every_epoch(plan, batching):
     for epoch in range(2):
         shares = shares_of(plan, Position(epoch), batching)
-        check_coverage(shares, set(range(plan.samples)), batching)
+        check_coverage(shares, set(range(plan.order.length)), batching)
         check_limits(plan, shares, batching)
-        assert [plan.length(batching, rank) for rank in range(batching.world)] == [len(share) for share in shares]
+        assert [plan.length(batching, rank, 0) for rank in range(batching.world)] == [len(share) for share in shares]
 
 
 @settings(max_examples=100)
 @given(planners(), st.lists(st.tuples(counted | limited, st.floats(0, 0.7)), min_size=2, max_size=4))
 def test_each_leg_deals_out_just_what_the_earlier_ones_left(plan, legs):
-    position, left = Position(1), set(range(plan.samples))
+    position, left = Position(1), set(range(plan.order.length))
     for batching, part in legs:
         shares = shares_of(plan, position, batching)
         check_coverage(shares, left, batching)

@@ -66,8 +66,7 @@ def plan_epoch(path, rank):
     data = shardstore.ShardDataset(path, batch_size=4096, shuffle=True, rank=rank, world_size=RANKS)
     pipeline = pipeline_of(data)
     schedule = pipeline.planner.schedule(Position(0), pipeline.options.batching(RANKS), rank)
-    spans = (span for interval in schedule.intervals(0, len(data)) for span in schedule.order.spans(*interval))
-    return sum(len(span.rows(None, False)) for span in spans)
+    return sum(len(span.rows(None, False)) for span in schedule.spans(0, schedule.steps))
 
 
 def seconds(function, *arguments):

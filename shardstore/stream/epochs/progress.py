@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from ...plan.cursor import Cursor, Pass
 from ...plan.planner import Schedule
 from ...plan.position import Position
+from .cursor import Cursor, Pass
 from .journal import Journal, journal_of
 
 Plan = Callable[[Position], Schedule]
@@ -155,6 +155,10 @@ class Progress:
             )
         return self.cursor.reported
 
+    def upcoming(self) -> Position:
+        self.catch_up()
+        return self.cursor.upcoming()
+
     def set_epoch(self, epoch: int) -> None:
         self.tell(self.on_set_epoch, epoch)
 
@@ -180,7 +184,7 @@ class Progress:
     def _end(self, current: Pass, schedule: Schedule) -> None:
         # A rank with one step less reports the epoch's end only now, when the others have taken their last.
         if current.running or self.cursor.reported == current.reached:
-            self.cursor.finish(current, schedule.position(schedule.deal.steps))
+            self.cursor.finish(current, schedule.end)
             self._tell_persistent_workers()
 
     def _tell_persistent_workers(self) -> None:

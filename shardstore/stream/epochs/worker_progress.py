@@ -54,7 +54,7 @@ class WorkerProgress:
             )
         self._loaded, schedule = _Mark(position, own["step"]), plan(position)
         step = self._numbers(schedule, own["step"]).start
-        reached = schedule.position(step if step < schedule.steps else schedule.deal.steps)
+        reached = schedule.position(step) if step < schedule.steps else schedule.end
         self._progress.tell(self._progress.on_worker_load, self._number, self._workers, step, reached)
 
     def rewind(self) -> None:

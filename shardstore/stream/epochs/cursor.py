@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 
-from .position import Position
+from ...plan.position import Position
 
 _MOST_LEFT = 2  # one may have been a long look by this rank alone
 
