@@ -61,6 +61,20 @@ def free_memory() -> int:
     return max(0, free)
 
 
+def total_memory() -> int:
+    """Return the most memory that this process could have, were it alone."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for group in _control_groups("memory"):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limit for limit in limits if limit > 0)
+
+
+def resident_memory() -> int:
+    """Return the memory that this process has now."""
+    resident = _statistic(Path("/proc/self/status"), "VmRSS:")
+    return peak_memory() if resident is None else resident * 1024
+
+
 def peak_memory() -> int:
     """Return the most resident memory that this process has had."""
     peak = _statistic(Path("/proc/self/status"), "VmHWM:")

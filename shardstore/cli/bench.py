@@ -12,13 +12,13 @@ from ..base.machine import peak_memory
 from ..base.sizes import MIB, format_size
 from ..distributed.rank import decode_threads
 from ..plan.position import Position
+from ..read.threads import ReadThreads
 from ..store.catalog import Catalog
 from ..store.reader import Store, view_of
 from ..stream.dataset import ShardDataset, pipeline_of
-from ..stream.threads import Crew
 
 
-class _Stopwatch(Crew):
+class _Stopwatch(ReadThreads):
     """Does all of a pass on the calling thread, and times its nested parts."""
 
     def __init__(self, memory: int) -> None:
@@ -42,7 +42,7 @@ class _Stopwatch(Crew):
         return iter(self.timed("load", items.__next__), None)
 
 
-def _run(dataset: ShardDataset, seconds: float, crew: Crew | None = None) -> tuple[int, float]:
+def _run(dataset: ShardDataset, seconds: float, crew: ReadThreads | None = None) -> tuple[int, float]:
     """Return the samples and the seconds of one pass."""
     pipeline, started, samples = pipeline_of(dataset), time.perf_counter(), 0
     schedule = pipeline.planner.schedule(Position(0), pipeline.options.batching(1), 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..base.values import Array
-from ..read.workspace import Workspace
+from ..base.workspace import Workspace
 
 # Below this many units a run, an index for every unit beats a slice for every run, which holds the interpreter lock.
 _SLICE_WORTHY = 100

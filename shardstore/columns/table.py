@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..base.values import Array
-from ..read.workspace import Workspace
+from ..base.workspace import Workspace
 from .column import Column, join_columns
 from .layout import Layout
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from ..base.lru import Lru
 from ..base.sizes import MIB
+from ..base.workspace import PLAIN
 from ..columns.rows import Slab, count_of
 from ..columns.schema import Schema
 from ..errors import CorruptStoreError, SourceError, printable
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.read import Shard
-from ..read.workspace import PLAIN
 from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal

@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from ..base.values import Array
+from ..base.workspace import Workspace
 from ..columns.column import Column, expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import Mixture, Samples, Table
@@ -15,7 +16,6 @@ from ..formats.damage import damaged
 from ..formats.read import Shard
 from ..store.catalog import Catalog
 from .jobs import Read, Want
-from .workspace import Workspace
 
 # Returns the columns whose values to read, and those of which only the shapes are wanted.
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]

@@ -8,12 +8,12 @@ import numpy as np
 
 from .. import libraries as adapters
 from ..base.values import Array
+from ..base.workspace import PLAIN
 from ..columns.assemble import Recipe, pooled_columns
 from ..columns.layout import ColumnSpec, Layout
 from ..columns.table import Table
 from ..errors import printable
 from ..read.load import load_runs
-from ..read.workspace import PLAIN
 from ..tree.leaves import carrier
 from ..tree.nodes import find_paths, graph_library, leaves_under, path_text
 from .view import View

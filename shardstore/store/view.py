@@ -9,12 +9,12 @@ import numpy as np
 
 from ..base.sizes import MIB
 from ..base.values import Array
+from ..base.workspace import PLAIN, Workspace
 from ..columns.assemble import Assembler
 from ..columns.column import expand_runs
 from ..columns.layout import Layout
 from ..columns.table import Samples, join_samples
 from ..read.load import Choice, load_runs
-from ..read.workspace import PLAIN, Workspace
 from .catalog import Catalog
 
 GROUP_BYTES = 4 * MIB  # scattered samples are picked from about this much at a time

@@ -40,7 +40,7 @@ class Demand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """A pass's depths of reading ahead."""
 
     memory: int
@@ -156,7 +156,7 @@ def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Calla
     return "".join(f", or {change}" for change in changes) + f".{cause}"
 
 
-def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: int | None) -> Budget:
+def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: int | None) -> MemoryBudget:
     """Return the depths that fit `memory`."""
     sizes = _Sizes(view, order.resamples or not view.sorted().ascending)
     samples, batch = _batch(view, sizes, demand)
@@ -196,4 +196,4 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     spare -= more * request
     threaded = load.steps != 1 and not demand.single and batch >= _THREAD_WORTHY
     batches = 1 + min(_BATCHES_AHEAD - 1, spare // batch) if threaded else 0
-    return Budget(memory, load.steps, loads, batches, requests + more)
+    return MemoryBudget(memory, load.steps, loads, batches, requests + more)

@@ -11,15 +11,15 @@ from ..columns.table import Samples, Table, join_samples
 from ..distributed.rank import decode_threads
 from ..plan.orders.order import Span
 from ..plan.planner import Schedule
+from ..read.threads import ReadThreads
 from ..store.view import View
-from .budget import Budget
-from .threads import Crew
+from .budget import MemoryBudget
 
 _NARROW_BYTES = 256  # a wider value takes longer to copy than the cache miss that finds it
 _PILE_BYTES = 2 * MIB  # each thread holds a copy of one
 
 
-class Portion(NamedTuple):
+class StepSamples(NamedTuple):
     """One step's samples. With a `row`, it is that one sample of a shared table; otherwise the table is its own."""
 
     step: int
@@ -36,13 +36,13 @@ class _Load(NamedTuple):
 
 
 def feed(
-    view: View, schedule: Schedule, steps: range, budget: Budget, single: bool, crew: Crew | None = None
-) -> Iterator[Portion]:
+    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, crew: ReadThreads | None = None
+) -> Iterator[StepSamples]:
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
     threads = 1 if crew else decode_threads()
     cutter = budget.batches_ahead > 0 and threads > 1
     helpers, remote = max(threads - 1 - cutter, budget.requests - 1), budget.requests > 0
-    crew = crew or Crew(helpers, budget.memory, remote, borrowed=not remote and not cutter)
+    crew = crew or ReadThreads(helpers, budget.memory, remote, borrowed=not remote and not cutter)
     try:
         if schedule.windowed:
             loads = _windows(view, schedule, steps, crew)
@@ -60,7 +60,7 @@ def feed(
             raise
 
 
-def _load(view: View, span: Span, crew: Crew) -> _Load:
+def _load(view: View, span: Span, crew: ReadThreads) -> _Load:
     samples = view.load(*span.runs, crew)
     narrow: list[Array] = []
     if span.riffle:
@@ -80,12 +80,12 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
     return [column.data.reshape(-1, column.width) for column in columns if column.width]
 
 
-def _windows(view: View, schedule: Schedule, steps: range, crew: Crew) -> Iterator[_Load]:
+def _windows(view: View, schedule: Schedule, steps: range, crew: ReadThreads) -> Iterator[_Load]:
     for span in schedule.spans(steps.start, steps[-1] + 1):
         yield _load(view, span, crew)
 
 
-def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew: Crew) -> Iterator[_Load]:
+def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew: ReadThreads) -> Iterator[_Load]:
     """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
     for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
         spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
@@ -93,12 +93,14 @@ def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew
         yield _Load(sum(span.length for span in spans), view.load(starts, stops, crew), None)
 
 
-def _whole(loads: Iterator[_Load], steps: range) -> Iterator[Portion]:
+def _whole(loads: Iterator[_Load], steps: range) -> Iterator[StepSamples]:
     for step in steps:
-        yield Portion(step, next(loads).samples)
+        yield StepSamples(step, next(loads).samples)
 
 
-def _cut(loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, crew: Crew) -> Iterator[Portion]:
+def _cut(
+    loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, crew: ReadThreads
+) -> Iterator[StepSamples]:
     load, used = None, 0
     for step in range(steps.start, steps[-1] + 1):
         missing, wanted, parts = 1 if single else schedule.size(step), step in steps, []
@@ -108,16 +110,16 @@ def _cut(loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool,
                 load, used = next(loads), 0
             count = min(missing, load.length - used)
             if wanted and single:
-                yield Portion(step, load.samples, used if load.rows is None else int(load.rows[used]))
+                yield StepSamples(step, load.samples, used if load.rows is None else int(load.rows[used]))
             elif wanted:
                 part = slice(used, used + count)
                 parts.append(load.samples.take(part if load.rows is None else load.rows[part], crew))
             missing, used = missing - count, used + count
         if parts:
-            yield Portion(step, _drained(parts, crew))
+            yield StepSamples(step, _drained(parts, crew))
 
 
-def _drained(parts: list[Samples], crew: Crew) -> Samples:
+def _drained(parts: list[Samples], crew: ReadThreads) -> Samples:
     """Join parts and forget them, so that a suspended generator does not keep its last batch alive."""
     joined = join_samples(parts, crew)
     parts.clear()

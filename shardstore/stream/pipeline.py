@@ -21,14 +21,14 @@ from ..formats.registry import find_format
 from ..plan.orders.registry import make_order
 from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner, Schedule
+from ..read.threads import ReadThreads
 from ..store.measure import measure
 from ..store.view import View
 from .batch.collate import Collator
 from .budget import Demand, plan_budget
-from .feed import Portion, feed
+from .feed import StepSamples, feed
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
-from .threads import Crew
 from .workers.processes import in_workers
 
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
@@ -60,7 +60,7 @@ class _BatchMaker:
     def __reduce__(self) -> tuple[Any, ...]:
         return _BatchMaker, (self.assembler, self.single, self.collate, self.transform)
 
-    def __call__(self, portion: Portion) -> Any:
+    def __call__(self, portion: StepSamples) -> Any:
         _, samples, row = portion
         try:
             if self.single:
@@ -111,13 +111,13 @@ class Pipeline:
                 message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
                 warnings.warn(message, stacklevel=3)
 
-    def batches(self, schedule: Schedule, steps: range, crew: Crew | None = None) -> Generator[Any, None, None]:
+    def batches(self, schedule: Schedule, steps: range, crew: ReadThreads | None = None) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
         batches = self._batches(schedule, steps, crew)
         _passes.add(batches)
         return batches
 
-    def _batches(self, schedule: Schedule, steps: range, crew: Crew | None) -> Generator[Any, None, None]:
+    def _batches(self, schedule: Schedule, steps: range, crew: ReadThreads | None) -> Generator[Any, None, None]:
         if not steps:
             return
         options = self.options

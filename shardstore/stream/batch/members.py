@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...base.values import Array
+from ...base.workspace import PLAIN
 from ...columns.assemble import Assembler, Recipe, pooled_columns
 from ...columns.column import Column, join_columns
 from ...columns.table import Mixture, Samples, Table
-from ...read.workspace import PLAIN
 
 Numbers = Sequence[int]  # a node's number in each group
 

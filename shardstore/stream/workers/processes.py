@@ -20,14 +20,14 @@ import torch
 
 from ...base.permutations import derive_key
 from ...base.values import TORCH_CARRIERS
+from ...base.workspace import PLAIN
 from ...errors import portable_error
 from ...files import dumps_for_worker
 from ...libraries.torch.parts import take_apart, to_tensor
-from ...read.workspace import PLAIN
-from ..feed import Portion
+from ..feed import StepSamples
 from .generators import Generators, seed_process
 
-Make = Callable[[Portion], Any]
+Make = Callable[[StepSamples], Any]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -96,7 +96,7 @@ def _unpickled(make: bytes) -> Make:
 def _seeded(make: Make, key: int) -> Make:
     generators = Generators(make)
 
-    def seeded(portion: Portion) -> Any:
+    def seeded(portion: StepSamples) -> Any:
         seed = derive_key(key, portion.step)
         generators.seed(seed)
         seed_process(seed)
@@ -136,9 +136,9 @@ class _Worker:
         except Exception as error:
             raise _cannot_start("no process could be started", error) from error
 
-    def send(self, portion: Portion) -> None:
+    def send(self, portion: StepSamples) -> None:
         if portion.row is not None:
-            portion = Portion(portion.step, portion.samples.take(slice(portion.row, portion.row + 1), PLAIN))
+            portion = StepSamples(portion.step, portion.samples.take(slice(portion.row, portion.row + 1), PLAIN))
         try:
             self._pipe.send_bytes(_dump(portion))
         except OSError:
@@ -173,7 +173,7 @@ class _Worker:
             self._pipe.close()
 
 
-def in_workers(make: Make, portions: Iterator[Portion], count: int, key: int) -> Iterator[Any]:
+def in_workers(make: Make, portions: Iterator[StepSamples], count: int, key: int) -> Iterator[Any]:
     """Yield `make(portion)` in order. Each batch seeds the random generators from `key` and its step."""
     workers: list[_Worker] = []
     busy: deque[_Worker] = deque()

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..base.values import Array
+from .values import Array
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,9 +15,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..base.values import Array
+from ..base.workspace import Workspace
 from ..files import give_up_at
-from ..read.buffers import BufferPool
-from ..read.workspace import Workspace
+from .buffers import BufferPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,7 +46,7 @@ class _Flag(threading.Event):
         return self._set
 
 
-class Crew(Workspace):
+class ReadThreads(Workspace):
     """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead.
 
     With `borrowed`, one helper's core is the caller's. It helps only while the caller has to wait for its items.

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from shardstore.stream.threads import Crew
+from shardstore.read.threads import ReadThreads
 
 
 def threads_used(crew, patience):
@@ -23,7 +23,7 @@ def threads_used(crew, patience):
 
 @pytest.mark.parametrize("borrowed", [True, False])
 def test_the_callers_core_is_borrowed_only_while_it_has_to_wait(borrowed):
-    crew, made, asked = Crew(1, 0, borrowed=borrowed), threading.Event(), threading.Event()
+    crew, made, asked = ReadThreads(1, 0, borrowed=borrowed), threading.Event(), threading.Event()
 
     def items():
         yield "early"
