@@ -36,13 +36,13 @@ def company(distributed: bool) -> Iterator[Company]:
     import torch.distributed as dist
     from torch.distributed.rendezvous import rendezvous
 
-    from ..distributed.group import Team
-    from ..distributed.rank import find_place, group_place, local_ranks
+    from ..distributed.group import Group
+    from ..distributed.rank import find_rank, group_rank, local_ranks
 
-    if find_place().world == 1:
+    if find_rank().world == 1:
         yield Company()
         return
-    if group_place() is None:
+    if group_rank() is None:
         # Under a prefix of its own: torchrun's store outlives the group, and a group that the script starts later
         # would find this one's addresses in it.
         store, rank, world = next(rendezvous("env://"))
@@ -53,7 +53,7 @@ def company(distributed: bool) -> Iterator[Company]:
     else:
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     try:
-        team = Team(group, None)
-        yield Company(*team.place, local_ranks(), team.together)
+        team = Group(group, None)
+        yield Company(*team.rank, local_ranks(), team.together)
     finally:
         dist.destroy_process_group(group)

@@ -12,22 +12,22 @@ import torch.distributed as dist
 
 from ..base.sizes import MIB
 from ..errors import ShardstoreError
-from .rank import Place, group_place, resolve_device, variable
+from .rank import Rank, group_rank, resolve_device, variable
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 16 * MIB
 
 
-class Team:
+class Group:
     """A process group, or this process alone where there is none. `device` is the one that NCCL should use."""
 
     def __init__(self, group: Any, device: torch.device | None) -> None:
         self._group = group
-        self.place, self._device = Place(0, 1), None
-        if group_place() is not None:
+        self.rank, self._device = Rank(0, 1), None
+        if group_rank() is not None:
             if dist.get_rank(group) < 0:
                 raise ValueError("this process is not a member of the group that it passed")
-            self.place = Place(dist.get_rank(group), dist.get_world_size(group))
+            self.rank = Rank(dist.get_rank(group), dist.get_world_size(group))
             # Not get_backend, which is "undefined" where init_process_group was left to choose.
             backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
             on_gpu = device is not None and device.type == "cuda"
@@ -41,10 +41,10 @@ class Team:
 
     def exchange(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
-        if self.place.world == 1:
+        if self.rank.world == 1:
             return [value]
         # NCCL sends through GPU memory, so a large value goes a piece at a time.
-        data, size = pickle.dumps(value), max(1, _MESSAGE_BYTES // self.place.world)
+        data, size = pickle.dumps(value), max(1, _MESSAGE_BYTES // self.rank.world)
         lengths, pieces = zip(*self._all_gather((len(data), data[:size])))
         received = list(map(bytearray, pieces))
         for start in range(size, max(lengths), size):
@@ -53,32 +53,33 @@ class Team:
         return [pickle.loads(received.pop(0)) for _ in lengths]
 
     def _all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.place.world
+        values: list[Any] = [None] * self.rank.world
         with contextlib.nullcontext() if self._device is None else torch.cuda.device(self._device):
             dist.all_gather_object(values, value, group=self._group)
         return values
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Return every rank's result of `work`. If it raises on any rank, all raise, and the group stays usable."""
-        if self.place.world == 1:
+        if self.rank.world == 1:
             return [work()]
         try:
             result = work()
             packed = cloudpickle.dumps(result)  # here, so that a result that cannot be sent fails on all ranks too
         except Exception as error:
-            ours = isinstance(error, ShardstoreError)
-            summary = str(error) if ours else f"{type(error).__name__}: {error}"
-            self.exchange((None, (type(error) if ours else RuntimeError, summary, traceback.format_exc())))
+            self.exchange((None, (_describe(error), traceback.format_exc())))
             raise
         outcomes: list[tuple[bytes, Any]] = self.exchange((packed, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                kind, summary, trace = failure
-                message = f"rank {rank} failed: {summary}"
-                relayed = kind(*message.split("\n")) if issubclass(kind, ShardstoreError) else kind(message)
+                described, trace = failure
+                if isinstance(described, str):
+                    relayed: Exception = RuntimeError(f"rank {rank} failed: {described}")
+                else:
+                    kind, lines, place, advice = described
+                    relayed = kind(*lines, place=(f"rank {rank} failed", *place), advice=advice)
                 relayed.add_note(f"On rank {rank}:\n{trace}")
                 raise relayed
-        return [result if rank == self.place.rank else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]
+        return [result if rank == self.rank.number else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]
 
     def check_same(self, what: str, value: Any, advice: str) -> None:
         """Raise on all ranks unless they agree."""
@@ -89,7 +90,7 @@ class Team:
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace a tensor with its sum over the ranks."""
-        if self.place.world > 1 and tensor.numel():
+        if self.rank.world > 1 and tensor.numel():
             sent = tensor.to(self._device or "cpu").contiguous()
             dist.all_reduce(sent, group=self._group)
             if sent.data_ptr() != tensor.data_ptr():
@@ -98,14 +99,14 @@ class Team:
     @torch.no_grad()
     def broadcast(self, *tensors: torch.Tensor) -> None:
         """Replace tensors with rank 0's. Small ones share a message."""
-        if self.place.world == 1:
+        if self.rank.world == 1:
             return
         bucket: list[torch.Tensor] = []
         size = 0
         for tensor in tensors:
             if tensor.layout != torch.strided:  # a sparse tensor's size in bytes may differ between the ranks
-                first: Any = self.exchange(None if self.place.rank else tensor.detach().cpu())[0]
-                if self.place.rank:
+                first: Any = self.exchange(None if self.rank.number else tensor.detach().cpu())[0]
+                if self.rank.number:
                     tensor.copy_(first)
             elif tensor.numel():
                 bucket.append(tensor)
@@ -122,7 +123,14 @@ class Team:
         mine = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
         sent = torch.cat(mine)
         dist.broadcast(sent, 0 if self._group is None else dist.get_global_rank(self._group, 0), group=self._group)
-        if self.place.rank:
+        if self.rank.number:
             for tensor, old, new in zip(tensors, mine, sent.split([len(each) for each in mine])):
                 if not torch.equal(old, new):
                     tensor.copy_(new.clone().view(tensor.dtype).view(tensor.shape))
+
+
+def _describe(error: Exception) -> Any:
+    """Return an error as plain values. One that could not be sent would leave the other ranks waiting."""
+    if isinstance(error, ShardstoreError):
+        return type(error), (error.cause, *error.details), error.place, error.advice
+    return f"{type(error).__name__}: {error}"

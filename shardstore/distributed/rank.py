@@ -13,23 +13,23 @@ from ..base.sizes import whole_number
 _MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter lock
 
 
-class Place(NamedTuple):
-    """A rank among others."""
+class Rank(NamedTuple):
+    """One process of `world`."""
 
-    rank: int
+    number: int
     world: int
 
 
-def checked_place(rank: int, world: int) -> Place:
-    place = Place(whole_number(rank, "rank", 0), whole_number(world, "world_size", 1))
-    if place.rank >= place.world:
+def checked_rank(rank: int, world: int) -> Rank:
+    checked = Rank(whole_number(rank, "rank", 0), whole_number(world, "world_size", 1))
+    if checked.number >= checked.world:
         raise ValueError(f"rank must be below world_size, but they are {rank} and {world}")
-    return place
+    return checked
 
 
-def group_place() -> Place | None:
-    """Return this process's place in torch.distributed, if that has been started."""
-    return Place(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+def group_rank() -> Rank | None:
+    """Return this process's rank in torch.distributed, if that has been started."""
+    return Rank(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
 
 
 def variable(name: str) -> int | None:
@@ -40,18 +40,18 @@ def variable(name: str) -> int | None:
     return int(text) if text else None
 
 
-def find_place(inherited: Place | None = None) -> Place:
+def find_rank(inherited: Rank | None = None) -> Rank:
     """Ask torch.distributed, then torchrun's variables. A spawned loader worker has only what it `inherited`."""
-    place = group_place() or (inherited if get_worker_info() else None)
-    if place is not None:
-        return place
+    known = group_rank() or (inherited if get_worker_info() else None)
+    if known is not None:
+        return known
     rank, world = variable("RANK"), variable("WORLD_SIZE")
     if (rank is None and (world or 1) > 1) or (rank and world is None):
         raise ValueError(
             f"WORLD_SIZE is {world} and RANK is {rank}, so this process cannot tell its share. Call "
             "torch.distributed.init_process_group() first, set both variables, or pass rank= and world_size=."
         )
-    return checked_place(rank or 0, world or 1)
+    return checked_rank(rank or 0, world or 1)
 
 
 def resolve_device(device: torch.device) -> torch.device:
@@ -68,8 +68,8 @@ def local_ranks() -> int:
     if neighbours := variable("LOCAL_WORLD_SIZE"):
         return neighbours
     # Without a launcher's word, all ranks may be here, or one for each GPU.
-    place = group_place()
-    world = place.world if place else variable("WORLD_SIZE") or 1
+    known = group_rank()
+    world = known.world if known else variable("WORLD_SIZE") or 1
     return min(world, torch.cuda.device_count()) if world > 1 and torch.cuda.device_count() > 1 else world
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..base.permutations import derive_key
 from ..base.sizes import parse_size, whole_number
-from ..distributed.rank import Place, find_place, group_place, variable
+from ..distributed.rank import Rank, find_rank, group_rank, variable
 from ..files import PathLike
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
@@ -22,7 +22,7 @@ from ..tree.rebuild import Unbuildable
 from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding
 from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
-from .options import Options, parse_device, parse_limits, parse_place
+from .options import Options, parse_device, parse_limits, parse_rank
 from .pipeline import Pipeline
 from .workers.generators import OF_THE_PROCESS, Generators
 
@@ -82,22 +82,22 @@ class ShardDataset(IterableDataset[Any]):
             collate,
             whole_number(num_workers, "num_workers", 0),
             parse_device(device),
-            parse_place(rank, world_size),
+            parse_rank(rank, world_size),
         )
         self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
         self._pipeline = Pipeline(self._view, self._options)
         self._pipeline.warn_of_oversized()
         self._progress = Progress()
         self._worker_progress: WorkerProgress | None = None
-        self._inherited: Place | None = None
+        self._inherited: Rank | None = None
         self._warned = False
         self._settled_epoch: int | None = None
-        self._refuse_empty_epochs((self._options.place or group_place() or Place(0, 1)).world)
+        self._refuse_empty_epochs((self._options.rank or group_rank() or Rank(0, 1)).world)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has neither the process group nor its parent's stack.
-        refuse_second_sharding(self._options.place or group_place())
-        return {**vars(self), "_inherited": group_place() or self._inherited}
+        refuse_second_sharding(self._options.rank or group_rank())
+        return {**vars(self), "_inherited": group_rank() or self._inherited}
 
     @property
     def num_samples(self) -> int:
@@ -111,10 +111,10 @@ class ShardDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
-        place = self._place()
-        self._refuse_empty_epochs(place.world)
+        rank = self._rank()
+        self._refuse_empty_epochs(rank.world)
         epoch = self._progress.upcoming().epoch
-        return self._pipeline.planner.length(self._options.batching(place.world), place.rank, epoch)
+        return self._pipeline.planner.length(self._options.batching(rank.world), rank.number, epoch)
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
@@ -137,7 +137,7 @@ class ShardDataset(IterableDataset[Any]):
         """Make the next pass go on from a `state`, on any number of ranks."""
         position = decode_state(state, self._settings)
         if (worker := self._in_worker()) is not None:
-            worker.load(position, state.get("worker", {}), self._plan(self._place()))
+            worker.load(position, state.get("worker", {}), self._plan(self._rank()))
         elif "worker" in state:
             raise ValueError("this is the state of one DataLoader worker: load it through its StatefulDataLoader")
         else:
@@ -150,20 +150,20 @@ class ShardDataset(IterableDataset[Any]):
 
     def _stream(self, worker: WorkerProgress | None) -> Iterator[Any]:
         # This is a generator, so a pass takes its ranks, epoch and position at its first next().
-        place = self._place()
-        refuse_second_sharding(place)
+        rank = self._rank()
+        refuse_second_sharding(rank)
         if not self._options.single:
             refuse_batches_of_one_batch(self)
-        self._refuse_empty_epochs(place.world)
+        self._refuse_empty_epochs(rank.world)
         # Processes that were all given world_size=1 may share one model, and then need the same batches.
-        job = group_place() or self._inherited
-        alone = place.world == 1 and (job.world if job else variable("WORLD_SIZE") or 1) == 1
-        steps = (worker or self._progress).begin(self._plan(place), alone)
+        job = group_rank() or self._inherited
+        alone = rank.world == 1 and (job.world if job else variable("WORLD_SIZE") or 1) == 1
+        steps = (worker or self._progress).begin(self._plan(rank), alone)
         with contextlib.closing(steps):
             self._refuse_stuck(steps)
             self._warn_of_repeats(steps)
             if worker is not None:
-                self._seed_worker(steps, place)
+                self._seed_worker(steps, rank)
             with contextlib.closing(self._pipeline.batches(steps.schedule, steps.numbers)) as batches:
                 for step in steps.numbers:
                     ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
@@ -173,8 +173,8 @@ class ShardDataset(IterableDataset[Any]):
                     yield ready.pop()
             steps.end()
 
-    def _plan(self, place: Place) -> Plan:
-        return partial(self._pipeline.planner.schedule, batching=self._options.batching(place.world), rank=place.rank)
+    def _plan(self, rank: Rank) -> Plan:
+        return partial(self._pipeline.planner.schedule, batching=self._options.batching(rank.world), rank=rank.number)
 
     def _refuse_empty_epochs(self, world: int) -> None:
         size, samples = self._options.batch_size or 1, len(self._view)
@@ -205,23 +205,23 @@ class ShardDataset(IterableDataset[Any]):
                 stacklevel=3,
             )
 
-    def _seed_worker(self, steps: Steps, place: Place) -> None:
+    def _seed_worker(self, steps: Steps, rank: Rank) -> None:
         """A DataLoader seeds only its workers' global generators, and alike on ranks that were seeded alike."""
         options, epoch = self._options, steps.schedule.origin.epoch
         if options.transform is not None or options.collate is not None:
-            generators = Generators(options.transform, options.collate, OF_THE_PROCESS if place.world > 1 else None)
-            generators.seed(derive_key(torch.initial_seed(), options.seed, epoch, place.rank, steps.numbers.start))
+            generators = Generators(options.transform, options.collate, OF_THE_PROCESS if rank.world > 1 else None)
+            generators.seed(derive_key(torch.initial_seed(), options.seed, epoch, rank.number, steps.numbers.start))
 
     def _in_worker(self) -> WorkerProgress | None:
         """Return this copy's own progress, if it is in a DataLoader's worker."""
         info = get_worker_info()
         if info is not None and self._worker_progress is None:
-            batching = self._options.batching(self._place().world)
+            batching = self._options.batching(self._rank().world)
             self._worker_progress = WorkerProgress(self._progress, info, batching, wrapped=info.dataset is not self)
         return self._worker_progress
 
-    def _place(self) -> Place:
-        return self._options.place or find_place(self._inherited)
+    def _rank(self) -> Rank:
+        return self._options.rank or find_rank(self._inherited)
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -270,9 +270,9 @@ class FullPass:
         self.options, self.identity, self.samples = dataset._options, dataset._view.identity, dataset.num_samples
         self._pipeline = dataset._in_order
 
-    def share(self, place: Place) -> Generator[tuple[Any, int], None, None]:
+    def share(self, rank: Rank) -> Generator[tuple[Any, int], None, None]:
         """Yield each of a rank's batches with its number of samples."""
-        schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(place.world, "exact"), place.rank)
+        schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(rank.world, "exact"), rank.number)
         with contextlib.closing(self._pipeline.batches(schedule, range(schedule.steps))) as batches:
             for step in range(schedule.steps):
                 yield _next(batches, self._pipeline.view), schedule.size(step)

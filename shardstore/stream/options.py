@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..base.sizes import parse_size, whole_number
-from ..distributed.rank import Place, checked_place, resolve_device
+from ..distributed.rank import Rank, checked_rank, resolve_device
 from ..plan.orders.order import OrderOptions
 from ..plan.position import TAILS, Batching, Limits
 
@@ -28,7 +28,7 @@ class Options:
     collate: Callable[[list[Any]], Any] | None
     workers: int
     device: torch.device | None
-    place: Place | None
+    rank: Rank | None
     _devices: dict[int, torch.device] = field(default_factory=dict)  # by process; `replace` shares it
 
     def __post_init__(self) -> None:
@@ -83,12 +83,12 @@ def parse_limits(batch_limit: Mapping[str, Any] | None, batch_size: int | None) 
     )
 
 
-def parse_place(rank: int | None, world_size: int | None) -> Place | None:
+def parse_rank(rank: int | None, world_size: int | None) -> Rank | None:
     if rank is None and world_size is None:
         return None
     if world_size is None or (rank is None and world_size != 1):
         raise ValueError("rank and world_size go together: pass both or neither")
-    return checked_place(rank or 0, world_size)
+    return checked_rank(rank or 0, world_size)
 
 
 def parse_device(device: Any) -> torch.device | None:

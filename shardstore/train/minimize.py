@@ -9,7 +9,7 @@ import torch
 
 from ..base.extras import require
 from ..base.values import Array
-from ..distributed.group import Team
+from ..distributed.group import Group
 from .objective import Evaluation
 from .vector import Vector
 
@@ -18,7 +18,7 @@ _FLAT = 1e-5  # SciPy's own gtol
 
 
 def minimize(
-    team: Team,
+    team: Group,
     point: Vector,
     evaluate: Callable[[], Evaluation],
     max_iter: int,
@@ -43,7 +43,7 @@ def minimize(
         return any(team.together(lambda: until is not None and bool(until(dict(metrics)))))
 
     actions: dict[str, Callable[[], Any]] = {"evaluate": visit, "check": is_done}
-    if team.place.rank:
+    if team.rank.number:
         while command := team.exchange("")[0]:
             actions[command]()
         return team.together(lambda: None)[0]

@@ -66,7 +66,7 @@ class Objective:
 
     def _agree(self, call: Any) -> None:
         """Check that the ranks do the same, and give all of them rank 0's parameters and buffers."""
-        if self._team.place.world == 1:
+        if self._team.rank.world == 1:
             return
         parameters = self.parameters()
         mine = (call, [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in parameters])
@@ -85,7 +85,7 @@ class Objective:
         self._share_buffers()
 
     def _share_buffers(self) -> None:
-        if self._team.place.world > 1:
+        if self._team.rank.world > 1:
             buffers = dict(self._model.named_buffers())
             forms = self._team.exchange({name: (each.shape, each.dtype, each.layout) for name, each in buffers.items()})
             # One that a rank has grown to fit its batches is a cache.
@@ -145,7 +145,7 @@ class Objective:
             assert problem.penalty is not None
             penalty = float(scalar(value := problem.penalty(), "penalty()"))
             # Rank 0's counts. The others take part, as its forward and its backward may both communicate.
-            slopes, others = backward(value, "penalty", float(team.place.rank == 0))
+            slopes, others = backward(value, "penalty", float(team.rank.number == 0))
             gradient.add(slopes)
             self.outside.note(others, PENALTY, None)
             torch.clear_autocast_cache()

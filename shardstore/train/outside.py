@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..distributed.group import Team
+from ..distributed.group import Group
 from .rows import Contents
 from .snapshots import seed_generators
 
@@ -33,7 +33,7 @@ class _Sighting:
 class Outside:
     """`leaves` lists the same ones in the same order on every rank."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Group) -> None:
         self.leaves: list[torch.Tensor] = []
         self._team = team
         self._seen: Any = WeakIdKeyDictionary()
@@ -65,11 +65,11 @@ class Outside:
         team, before = self._team, len(self.leaves)
         once = {(seen.step, seen.company) for seen in self._seen.values() if not seen.twice} - self._checked
         steps = {step for step, _ in once}
-        team.together(lambda: len(rerun(team.place.rank, steps - {PENALTY})))  # the leaves are not to be sent
+        team.together(lambda: len(rerun(team.rank.number, steps - {PENALTY})))  # the leaves are not to be sent
         if any(team.exchange(PENALTY in steps)):  # it may communicate
-            team.together(lambda: len(rerun(team.place.rank, {PENALTY})))
+            team.together(lambda: len(rerun(team.rank.number, {PENALTY})))
         self._checked |= once
-        if team.place.world == 1:
+        if team.rank.world == 1:
             self._adopt(list(self._seen))
         else:
             self._match(rerun)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardstore.distributed.group import Team
+from shardstore.distributed.group import Group
 from shardstore.train.vector import Vector
 
 
@@ -23,9 +23,9 @@ from shardstore.train.vector import Vector
 def test_nccl_is_recognised_in_a_group_that_chose_its_own_backend(config, device, expected):
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert Team(None, None).exchange(1) == [1]
+        assert Group(None, None).exchange(1) == [1]
         with mock.patch.object(dist, "get_backend_config", return_value=config):
-            assert str(Team(None, torch.device(device))._device) == expected
+            assert str(Group(None, torch.device(device))._device) == expected
     finally:
         dist.destroy_process_group()
 

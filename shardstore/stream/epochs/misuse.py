@@ -6,7 +6,7 @@ from types import FrameType
 
 from torch.utils.data import default_collate
 
-from ...distributed.rank import Place
+from ...distributed.rank import Rank
 
 
 def _callers(module: str) -> Iterator[FrameType]:
@@ -16,8 +16,8 @@ def _callers(module: str) -> Iterator[FrameType]:
             yield frame
 
 
-def refuse_second_sharding(place: Place | None) -> None:
-    if place and place.world > 1 and any(_callers("accelerate.data_loader")):
+def refuse_second_sharding(rank: Rank | None) -> None:
+    if rank and rank.world > 1 and any(_callers("accelerate.data_loader")):
         raise ValueError(
             "Accelerate is dividing a ShardDataset among ranks that has divided itself already, which would lose "
             "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly. "

@@ -9,12 +9,12 @@ from ..dataset import ShardDataset
 
 def state_after(dataset: ShardDataset, epoch: int, steps: int) -> dict[str, Any]:
     """Return the state after some steps of an epoch."""
-    return encode_state(dataset._plan(dataset._place())(Position(epoch)).position(steps), dataset._settings)
+    return encode_state(dataset._plan(dataset._rank())(Position(epoch)).position(steps), dataset._settings)
 
 
 def batching_of(dataset: ShardDataset) -> Batching:
     """Return how a dataset deals its samples on the present ranks."""
-    return dataset._options.batching(dataset._place().world)
+    return dataset._options.batching(dataset._rank().world)
 
 
 def settle_epoch(dataset: ShardDataset, epoch: int) -> None:
