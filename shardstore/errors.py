@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 
 def printable(*lines: str) -> str:
@@ -25,7 +25,7 @@ class ShardstoreError(Exception):
         advice: The ways out, as whole sentences.
         details: Further lines, such as one for each bad file.
 
-    >>> print(SourceError("it has 3 rows", place="y", advice="Use fields= to leave it out.").within("7.pkl"))
+    >>> print(SourceError("it has 3 rows", place=["7.pkl", "y"], advice="Use fields= to leave it out."))
     7.pkl: y: it has 3 rows. Use fields= to leave it out.
     """
 
@@ -38,21 +38,6 @@ class ShardstoreError(Exception):
         self.advice = _parts(advice)
         self.details = details
 
-    def within(self, *place: str) -> Self:
-        """Put an outer place before this error's own, and return the error."""
-        self.place = (*place, *self.place)
-        return self
-
-    def advising(self, *advice: str) -> Self:
-        """Add a way out that only the caller knows of, and return the error."""
-        self.advice = (*self.advice, *advice)
-        return self
-
-    @property
-    def lines(self) -> list[str]:
-        """The message, line by line."""
-        return str(self).split("\n")
-
     def __str__(self) -> str:
         cause = self.cause if self.cause.endswith((".", ":", "?")) else f"{self.cause}."
         return printable(" ".join([": ".join([*self.place, cause]), *self.advice]), *self.details)
@@ -63,6 +48,19 @@ class ShardstoreError(Exception):
 
 def _parts(text: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, [text] if isinstance(text, str) else text))
+
+
+def amended(
+    error: ShardstoreError,
+    *details: str,
+    place: str | Sequence[str] = (),
+    advice: str = "",
+    kind: type[ShardstoreError] | None = None,
+) -> ShardstoreError:
+    """Return an error with what only a caller knows: a place around its own, more advice, or more lines."""
+    return (kind or type(error))(
+        error.cause, *error.details, *details, place=(*_parts(place), *error.place), advice=(*error.advice, advice)
+    )
 
 
 class SourceError(ShardstoreError):

@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+from .base.library import libraries_of_class
 from .errors import printable
 
 
@@ -160,17 +161,21 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
     done: dict[int, Any] = {}
 
     def visit(value: Any) -> Any:
-        cls = type(value)
+        cls: type = type(value)
         if id(value) in done:
             return done[id(value)]
         if cls is not Record and callable(getattr(cls, "to", None)):
-            # PyG moves a graph in place; a shallow copy leaves the original where it is.
-            result = done[id(value)] = move(copy.copy(value) if hasattr(cls, "stores") else value)
-            if cls.__module__ == "torch" and getattr(value, "__dict__", None):  # Tensor.to drops a tensor's attributes
-                vars(result).update(vars(value))
+            for library in libraries_of_class(cls):
+                if (result := library.move(value, move, visit)) is not None:
+                    break
+            else:
+                result = move(value)
+            done[id(value)] = result
         elif isinstance(value, tuple):
             moved = [visit(item) for item in value]
-            result = tuple.__new__(cls, moved) if any(new is not old for new, old in zip(moved, value)) else value
+            result = (
+                tuple.__new__(type(value), moved) if any(new is not old for new, old in zip(moved, value)) else value
+            )
         elif isinstance(value, dict | UserDict | list | UserList | deque):
             result = done[id(value)] = copy.copy(value)
             for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):

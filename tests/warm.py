@@ -88,6 +88,7 @@ def take_over(request, received, executable):
     os.environ.update(environment)
     sys.path[:] = [*environment["PYTHONPATH"].split(":"), *(path for path in sys.path[1:] if path not in before)]
     importlib.invalidate_caches()
+    sys.stdout = sys.__stdout__ = open(1, "w", 1, closefd=False)  # noqa: SIM115 - the old one may think it can seek
     sys.executable = executable
     importlib.import_module("multiprocessing").set_executable(executable)
     importlib.import_module("tempfile").tempdir = None
@@ -101,7 +102,7 @@ def take_over(request, received, executable):
 
 def run(first, *rest):
     """Run `-c code`, `-m module` or a script as `__main__`."""
-    if first in ("-u", "-B"):
+    if first in ("-u", "-B", "-P"):
         return run(*rest)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if first == "-c":

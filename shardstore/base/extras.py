@@ -17,5 +17,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"{purpose} needs {module.partition('.')[0]}, which failed to import ({error}). {install_advice(extra)}"
+            f"{purpose} needs {module.partition('.')[0]}, which failed to import ({error})",
+            advice=install_advice(extra),
         ) from error

@@ -3,10 +3,10 @@
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from ..errors import printable
-from .explain import explain
+from ..errors import ShardstoreError, printable
 from .parser import make_parser
 
 
@@ -26,11 +26,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        lines, status = explain(error)
-        print(f"shardstore {options.command}: {printable(*lines)}", file=sys.stderr)
+        message, status = _outcome(error)
+        print(f"shardstore {options.command}: {message}", file=sys.stderr)
         return status
     except KeyboardInterrupt:
         advice = " The same command goes on from the finished shards." if options.command == "convert" else ""
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
     return 0
+
+
+def _outcome(error: Exception) -> tuple[str, int]:
+    """Return the message and the exit status."""
+    if isinstance(error, ShardstoreError):
+        return str(error), 1
+    if isinstance(error, OSError | ValueError | TypeError):
+        return printable(str(error)), 1 if isinstance(error, OSError) else 2
+    if isinstance(error, MemoryError):
+        return "memory ran out. Free some; to convert, use fewer --workers or a smaller --shard-size.", 1
+    return printable(*"".join(traceback.format_exception(error)).splitlines()), 1  # it is our fault

@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, printable
+from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, amended, printable
 from ..files import Location, folder_at, shown
 from ..sources.find.search import source_locations
 from ..store.catalog import damage_report
@@ -62,7 +62,7 @@ def verify(options: Namespace) -> None:
     except NoStoreError as error:
         if not options.against:
             raise
-        raise NoStoreError(*error.lines, "The store comes first, and its sources go after --against.") from None
+        raise amended(error, "The store comes first, and its sources go after --against.") from None
     store.verify()
     print(printable(f"{shown(options.store)}: every checksum is right ({counted(len(store), 'sample')})."))
     if options.against:

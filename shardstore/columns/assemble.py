@@ -11,9 +11,9 @@ import numpy as np
 
 from ..base.lru import Lru
 from ..base.sizes import MIB
-from ..base.values import Array, Foreign
-from ..errors import ShardstoreError, SourceError, printable
-from ..tree.fields import Fields, keep, may_need
+from ..base.values import Array, Fields, Foreign
+from ..errors import ShardstoreError, SourceError, amended
+from ..tree.fields import keep, may_need
 from ..tree.flatten import Flat
 from ..tree.leaves import Leaf, LeafType, as_array, carrier, decode
 from ..tree.nodes import Nodes
@@ -50,10 +50,12 @@ def _explained(function: Callable[P, R]) -> Callable[P, R]:
             if isinstance(error, Unbuildable):
                 raise error.named(store) from error.__cause__
             if isinstance(error, SourceError):
-                raise _OtherFields(printable(f"{store}: {error}")) from None
+                raise _OtherFields(str(amended(error, place=store))) from None
             raise ShardstoreError(
-                f"{store}: a stored sample cannot be rebuilt ({error!r:.200}). Check that classes= and the "
-                "installed libraries fit what was stored. If they do, the store was not written by shardstore."
+                f"a stored sample cannot be rebuilt ({error!r:.200})",
+                place=store,
+                advice="Check that classes= and the installed libraries fit what was stored. If they do, the store "
+                "was not written by shardstore.",
             ) from error
 
     return run

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..base.sizes import KIB
-from ..base.values import Array
+from ..base.values import Array, Path
 from ..tree.flatten import Flat
 from ..tree.leaves import LeafType
-from ..tree.nodes import Nodes, Path, class_names, find_paths, top_level_fields
+from ..tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
 from .column import Column
-from .layout import POOL, POOLED, STRUCTURE, ColumnSpec, Form, Layout, leaf_numbers
+from .layout import POOL, POOLED, STRUCTURE, ColumnSpec, Form, Layout
 from .packed import pack_leaf
 from .rows import Slab
 from .schema import Schema, Tally

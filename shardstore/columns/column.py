@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from ..base.values import Array
-from ..base.workspace import Workspace
 
 # Below this many units a run, an index for every unit beats a slice for every run, which holds the interpreter lock.
 _SLICE_WORTHY = 100
@@ -15,6 +15,16 @@ _SLICE_WORTHY = 100
 _UNLOCK_WORTHY = 1 << 17
 # An index takes up to 16 times what it picks. Choosing the way anew for so many runs keeps it under 2 MB.
 _RUNS_AT_ONCE = 1024
+
+
+class Allocator(Protocol):
+    """Where copies get their memory, in place of numpy's own."""
+
+    def allocate(self, size: int) -> Array: ...
+
+
+def _allocate(size: int, space: Allocator | None) -> Array:
+    return np.empty(size, np.uint8) if space is None else space.allocate(size)
 
 
 def running_total(sizes: Array) -> Array:
@@ -111,13 +121,13 @@ class Column:
         data = self.data[bounds[start] : bounds[stop]]
         return Column(data, self.itemsize, stop - start, None, self.shapes[start:stop])
 
-    def take(self, rows: Array | slice, space: Workspace) -> "Column":
+    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Column":
         """Return a copy of these values."""
         if isinstance(rows, slice):
             return join_columns([self.part(rows.start, rows.stop)], space)
         if self.shapes is None:
             width = self.width
-            data = space.allocate(len(rows) * width)
+            data = _allocate(len(rows) * width, space)
             if width:  # "clip" spares numpy a buffered copy
                 self.data.reshape(-1, width).take(rows, 0, data.reshape(-1, width), "clip")
             return Column(data, self.itemsize, len(rows), self.shape)
@@ -125,15 +135,15 @@ class Column:
         starts = bounds[rows]
         sizes = bounds[rows + 1] - starts
         taken = running_total(sizes)
-        data = space.allocate(int(taken[-1]))
+        data = _allocate(int(taken[-1]), space)
         copy_runs(self.data, starts, sizes, data)
         return Column(data, self.itemsize, len(rows), None, self.shapes[rows], taken)
 
 
-def join_columns(columns: Sequence[Column], space: Workspace) -> Column:
+def join_columns(columns: Sequence[Column], space: Allocator | None = None) -> Column:
     """Return a copy of these columns, end to end."""
     first, count = columns[0], sum(column.count for column in columns)
-    data = space.allocate(sum(len(column.data) for column in columns))
+    data = _allocate(sum(len(column.data) for column in columns), space)
     np.concatenate([column.data for column in columns], out=data)
     if first.shape is not None and all(column.shape == first.shape for column in columns):
         return Column(data, first.itemsize, count, first.shape)

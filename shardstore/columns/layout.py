@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..base.values import Path
 from ..tree.leaves import LeafType, carrier
-from ..tree.nodes import Nodes, Path, compact_json, nodes_from_json, nodes_to_json
+from ..tree.nodes import Nodes, compact_json, leaf_numbers, nodes_from_json, nodes_to_json
 
 POOLED = -1  # in place of a column's number: the leaf is in the sample's pool
 
@@ -25,11 +26,6 @@ class Form(NamedTuple):
         fields = json.loads(text)
         nodes = nodes_from_json(fields["nodes"])
         return cls(nodes, dict(zip(leaf_numbers(nodes), fields["columns"], strict=True)))
-
-
-def leaf_numbers(nodes: Nodes) -> list[int]:
-    """Return the numbers of the nodes that are leaves."""
-    return [number for number, node in enumerate(nodes) if node.kind == "leaf"]
 
 
 class ColumnSpec(NamedTuple):

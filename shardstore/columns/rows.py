@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base.sizes import MIB
-from ..base.values import TensorData
-from ..libraries.torch.parts import unwrapped
+from ..base.values import TensorData, unwrapped
 from ..tree.flatten import Flat, flatten
 from ..tree.leaves import Leaf, LeafType, carrier, encode
 from ..tree.nodes import Nodes
@@ -34,11 +33,6 @@ class Slab:
 def count_of(item: Flat | Slab) -> int:
     """Return how many samples an item is."""
     return item.count if isinstance(item, Slab) else 1
-
-
-def count_rows(tree: Any) -> int:
-    """Return how many rows a tree has. A SourceError says why it has none."""
-    return RowTemplate(tree).count
 
 
 def split_rows(tree: Any) -> Iterator[Slab | Flat]:
@@ -67,9 +61,7 @@ def _lone_bytes(template: RowTemplate) -> int:
 
 
 def _cut(column: Any, index: int | slice) -> Any:
-    if isinstance(column, TensorData):
-        return TensorData(column.array[index, ...], column.dtype, column.requires_grad)
-    return column[index]
+    return column.with_array(column.array[index, ...]) if isinstance(column, TensorData) else column[index]
 
 
 def _as_column(values: Any) -> tuple[LeafType, Column] | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
+from ..base.library import all_libraries
+from ..base.values import Fields, Path
 from ..tree.dtypes import parse_dtype
-from ..tree.fields import ATTRIBUTES, Fields, is_position, may_need
+from ..tree.fields import ATTRIBUTES, is_position, may_need
 from ..tree.leaves import LeafType
-from ..tree.nodes import Path, path_text
+from ..tree.nodes import path_text
 
 # Stores whose keys are data have no end of fields. These keep the manifest small.
 MAX_FIELDS = 500
@@ -113,8 +115,8 @@ class Schema:
             for name in (keys if fields is None else fields)
         ]
         if fields is not None:
-            batched = any(tally.path[:1] == ("__slices__",) for tally in self.tallies)
-            names += ["batch", "ptr"] * batched + [ATTRIBUTES]
+            tops = {tally.path[0] for tally in self.tallies if tally.path}
+            names += [*(name for library in all_libraries() for name in library.also_listed(tops)), ATTRIBUTES]
         order = {name: position for position, name in enumerate(dict.fromkeys(names))}
         inner = order.keys() - {*keys, ATTRIBUTES} if self.keys else set()  # the attributes of a graph's types
 

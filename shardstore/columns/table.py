@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..base.values import Array
-from ..base.workspace import Workspace
-from .column import Column, join_columns
+from .column import Allocator, Column, join_columns
 from .layout import Layout
 
 
@@ -22,7 +21,7 @@ class Table:
     def locate(self, row: int) -> tuple["Table", int]:
         return self, row
 
-    def take(self, rows: Array | slice, space: Workspace) -> "Table":
+    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Table":
         """Return a copy of these samples."""
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         return Table(self.layout, count, {number: column.take(rows, space) for number, column in self.columns.items()})
@@ -43,7 +42,7 @@ class Mixture:
     def locate(self, row: int) -> tuple[Table, int]:
         return self.tables[self.which[row]], int(self.rows[row])
 
-    def take(self, rows: Array | slice, space: Workspace) -> "Samples":
+    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Samples":
         """Return a copy of these samples."""
         used, which = np.unique(self.which[rows], return_inverse=True)
         sources, places = self.rows[rows], np.empty(len(which), np.int64)
@@ -58,7 +57,7 @@ class Mixture:
 Samples = Table | Mixture
 
 
-def join_samples(parts: Sequence[Samples], space: Workspace) -> Samples:
+def join_samples(parts: Sequence[Samples], space: Allocator | None = None) -> Samples:
     """Return these samples, end to end. The parts must not be used afterwards."""
     first = parts[0]
     if len(parts) == 1:

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import libraries as adapters
+from ..base.library import as_dataset, library_of
 from ..base.sizes import MIB
-from ..base.values import Foreign, Undivided
+from ..base.values import Foreign, Path, Undivided, unwrapped
 from ..errors import SourceError
-from ..libraries.torch.datasets import as_dataset
-from ..libraries.torch.parts import unwrapped
 from ..record import Record, new_record
 from ..tree.flatten import flatten
-from ..tree.nodes import Path, key_label, path_text
+from ..tree.nodes import key_label, path_text
 from ..tree.objects import MAPPINGS, is_member, lighten
 
 _MAX_PARTS = 100_000
@@ -41,7 +39,7 @@ class RowTemplate:
         self.columns: list[Any] = []
         self._paths: list[Path] = []
         self._parts = 0
-        self._indexes: list[tuple[Path, Foreign]] = []  # frames and series whose index is not the default
+        self._foreign: list[tuple[Path, Foreign]] = []
         self._undivided: dict[Path, Any] | None = {}
         self._tree = self._find(tree, ())
         if self._undivided and not self.columns:  # np.savez(file, data={...}) has its rows nowhere else
@@ -49,16 +47,20 @@ class RowTemplate:
             self._tree = self._find(tree, ())
         lengths = [len(unwrapped(column)) for column in self.columns]
         if not lengths:
-            raise SourceError('split="rows" found no array, list or DataFrame to take rows from. Try another split.')
+            raise SourceError(
+                'split="rows" found no array, list or DataFrame to take rows from', advice="Try another split."
+            )
         if len(set(lengths)) > 1:
             listed = [f"{path_text(path)} has {length:,} rows" for path, length in zip(self._paths, lengths)]
             odd = next(i for i, length in enumerate(lengths) if length != lengths[0])
             listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
             raise SourceError(
-                f'split="rows" needs one length, but {", ".join(listed)}. Use fields= (--fields) to leave some out.'
+                f'split="rows" needs one length, but {", ".join(listed)}',
+                advice="Use fields= (--fields) to leave some out.",
             )
         self.count = lengths[0]
-        _refuse_lost_index(self._indexes)
+        for library in dict.fromkeys(library_of(foreign.kind) for _, foreign in self._foreign):
+            library.check_rows(self._foreign)
         for path, content in (self._undivided or {}).items():
             _refuse_hidden_column(path, content, self.count)
         if self._paths == [()]:
@@ -76,25 +78,19 @@ class RowTemplate:
         if (dataset := as_dataset(value)) is not None:
             if dataset.computed and path:
                 raise SourceError(
-                    f'split="rows" cannot divide {path_text(path)}, a dataset, beside other values. '
-                    "Pick it out with transform= (--transform)."
+                    f'split="rows" cannot divide {path_text(path)}, a dataset, beside other values',
+                    advice="Pick it out with transform= (--transform).",
                 )
             return self._find(dataset.take(np.arange(dataset.size)) if dataset.size else [], path)
         value = value.tolist() if type(value) is PackedArray else lighten(value)
         if isinstance(value, Foreign):
-            columns = adapters.columns(value)
+            columns = library_of(value.kind).columns(value)
             if columns is None:
                 raise SourceError(
-                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}. '
-                    'Use split="items" (--split items) or fields= (--fields).'
+                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}',
+                    advice='Use split="items" (--split items) or fields= (--fields).',
                 )
-            if value.kind == "pandas.series" and value.parts.get("__attrs__"):
-                raise SourceError(
-                    f'split="rows" would lose the attrs of the Series {path_text(path)}. In transform= (--transform), '
-                    "keep them with to_frame(), or drop them with to_numpy()."
-                )
-            if "__index__" in value.parts:
-                self._indexes.append((path, value))
+            self._foreign.append((path, value))
             return self._find(columns, path)
         if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
             value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
@@ -154,7 +150,7 @@ def _is_plain(value: Any) -> bool:
 def _listed(values: Any) -> list[Any]:
     if type(values) is range and values[_MAX_RANGE:]:
         raise SourceError(
-            f"a range of over {_MAX_RANGE:,} numbers holds no data. Leave it out with fields= (--fields)."
+            f"a range of over {_MAX_RANGE:,} numbers holds no data", advice="Leave it out with fields= (--fields)."
         )
     return list(values)
 
@@ -171,8 +167,8 @@ def _without_list_class(record: Record, path: Path) -> Any:
     if origin.items:
         raise SourceError(
             f'split="rows" cannot divide {path_text(path)}, a {origin.name}: it is a list with attributes, which no '
-            "row could keep. Make it a plain list with transform= (--transform), or leave it out with "
-            "fields= (--fields)."
+            "row could keep",
+            advice="Make it a plain list with transform= (--transform), or leave it out with fields= (--fields).",
         )
     return record
 
@@ -183,24 +179,9 @@ def _refuse_hidden_column(path: Path, content: Any, count: int) -> None:
     if count * flat.nbytes > _MAX_COPIES and any(leaf.shape[:1] == (count,) for leaf in flat.leaves):
         raise SourceError(
             f'split="rows" would give all of {path_text(path)} to each row, since it was saved as an array without '
-            "axes. To divide it too, pass transform=dict (--transform builtins:dict). Or use fields= (--fields)."
+            "axes",
+            advice="To divide it too, pass transform=dict (--transform builtins:dict). Or use fields= (--fields).",
         )
-
-
-def _refuse_lost_index(indexed: list[tuple[Path, Foreign]]) -> None:
-    """A Series gives only its values, so its index must be that of a frame, which keeps it as a column."""
-
-    def content(foreign: Foreign) -> Any:
-        flat = flatten(foreign.parts["__index__"])
-        return flat.nodes, [bytes(leaf.raw()) for leaf in flat.leaves]
-
-    for path, series in indexed:
-        frames = (content(frame) for _, frame in indexed if frame.kind == "pandas.frame")
-        if series.kind != "pandas.frame" and content(series) not in frames:
-            raise SourceError(
-                f'split="rows" would lose the index of the Series {path_text(path)}. In a transform, keep it with '
-                "reset_index(), or drop it with to_numpy()."
-            )
 
 
 def _refuse_list_of_columns(column: Any) -> None:
@@ -213,7 +194,7 @@ def _refuse_list_of_columns(column: Any) -> None:
     lengths = {len(array) for array in arrays}
     if len(lengths) == 1 and len(arrays[0]) > len(arrays) and len({(a.shape, a.dtype) for a in arrays}) > 1:
         raise SourceError(
-            f"this list holds {len(arrays)} arrays of {len(arrays[0]):,} rows each. To take rows across them, make it "
-            "a tuple (transform=tuple, or --transform builtins:tuple). For a sample per array, use "
-            'split="items" (--split items).'
+            f"this list holds {len(arrays)} arrays of {len(arrays[0]):,} rows each",
+            advice="To take rows across them, make it a tuple (transform=tuple, or --transform builtins:tuple). For "
+            'a sample per array, use split="items" (--split items).',
         )

@@ -87,4 +87,6 @@ def unchanged(source: Source) -> Iterator[None]:
 
 def changed(source: Source) -> SourceError:
     """Return the error for a source that did not hold still."""
-    return SourceError(f"{source.name}: it changed while it was being read. Convert it once it is complete.")
+    return SourceError(
+        "it changed while it was being read", place=source.name, advice="Convert it once it is complete."
+    )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from ..errors import DestinationError, ShardstoreError, SourceError, printable
+from ..errors import DestinationError, ShardstoreError, SourceError, amended, printable
 from ..files import Location, is_remote
 from ..sources.find.listing import key_of
 from ..sources.find.search import Source, find_sources
@@ -30,7 +30,7 @@ def choose_sources(
             try:
                 destination.inspect()
             except ShardstoreError as obstacle:  # the arguments may be swapped
-                raise SourceError(*error.lines, f"Also, {obstacle}") from None
+                raise amended(error, f"Also, {obstacle}") from None
         raise
     if met and destination.overwrite and (manifest := destination.inspect()) is not None:
         _check_nothing_is_lost(History(destination.folder, manifest, extraction), sources)
@@ -44,8 +44,9 @@ def _check_nothing_is_lost(history: History, sources: Sequence[Source]) -> None:
     if missing or history.has_writer_samples:
         raise DestinationError(
             f"{history.url} is both a source and the destination: it lies among the sources, and holds samples from "
-            f"{missing[0].name if missing else 'a Writer'}, which the others lack. To keep those, pass append=True "
-            "(--append) instead, or choose another destination. To drop them, delete the store first."
+            f"{missing[0].name if missing else 'a Writer'}, which the others lack",
+            advice="To keep those, pass append=True (--append) instead, or choose another destination. To drop "
+            "them, delete the store first.",
         )
 
 
@@ -87,8 +88,10 @@ def without_own_stores(
                 continue
             if beside:
                 raise SourceError(
-                    f"{source.name}: it is a store that holds {beside[0].name}, which is among the sources too, and "
-                    "other samples besides. Taking both would repeat samples: name the one or the other."
+                    f"it is a store that holds {beside[0].name}, which is among the sources too, and other samples "
+                    "besides",
+                    place=source.name,
+                    advice="Taking both would repeat samples: name the one or the other.",
                 )
         kept.append(source)
     return kept, skipped

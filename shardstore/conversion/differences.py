@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..columns.assemble import Assembler, unpack_samples
-from ..columns.layout import leaf_numbers
 from ..columns.rows import Slab, count_of
 from ..store.catalog import Catalog
 from ..store.view import View
 from ..tree.flatten import Flat
 from ..tree.leaves import Leaf
-from ..tree.nodes import find_paths, path_text
+from ..tree.nodes import find_paths, leaf_numbers, path_text
 from ..tree.objects import Classes
 
 

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from ..base.library import as_dataset
 from ..columns.rows import Slab, split_rows
-from ..errors import CorruptStoreError, NoStoreError, SourceError
+from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
 from ..files import folder_at
-from ..libraries.torch.datasets import as_dataset
 from ..sources.find.search import Source
 from ..sources.job import Skipped
 from ..sources.read import read_objects
-from ..sources.split.fields import select
-from ..sources.split.items import fitting_splits, items
+from ..sources.split import choose_fields, fitting_splits, items
 from ..store.catalog import Catalog
 from ..store.manifest import read_manifest
 from ..store.reader import Store
@@ -91,11 +90,12 @@ class Extraction:
                 notes.outlines.setdefault(outline, notes.member)
         except SourceError as error:
             kind = SourceError if self.transform is None else TransformError
-            raise kind(f"{source.name}: {error}") from error.__cause__
+            raise amended(error, place=source.name, kind=kind) from error.__cause__
         except (RecursionError, MemoryError) as error:
             raise SourceError(
-                f"{source.name}: it is too large or too deep to split ({error!r}). "
-                "Use fewer workers, or save it in smaller, flatter objects."
+                f"it is too large or too deep to split ({error!r})",
+                place=source.name,
+                advice="Use fewer workers, or save it in smaller, flatter objects.",
             ) from None
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
@@ -119,15 +119,15 @@ class Extraction:
             except Exception as error:
                 raise SourceError(f"the transform raised {_describe(error)}") from error
             if held[0] is None:
-                raise SourceError("the transform returned None. It must return the object to store.")
+                raise SourceError("the transform returned None", advice="It must return the object to store.")
         if self.split and (dataset := as_dataset(held[0])):  # fields= is about its samples, whichever the split
             for piece in dataset.pieces():
                 if type(piece) is list:
-                    yield from (flatten(select(sample, self.fields, None)) for sample in items(piece))
+                    yield from (flatten(choose_fields(sample, self.fields, None)) for sample in items(piece))
                 else:
-                    yield from split_rows(select(piece, self.fields, "rows"))
+                    yield from split_rows(choose_fields(piece, self.fields, "rows"))
             return
-        value = select(held.pop(), self.fields, self.split)
+        value = choose_fields(held.pop(), self.fields, self.split)
         if self.split == "rows":
             yield from split_rows(value)
         elif self.split == "items":
@@ -149,7 +149,7 @@ def _as_source() -> Iterator[None]:
     try:
         yield
     except (CorruptStoreError, NoStoreError) as error:
-        raise SourceError(*error.lines) from None
+        raise amended(error, kind=SourceError) from None
 
 
 def _describe(error: Exception) -> str:

@@ -89,7 +89,9 @@ class RowsCheck:
             if first.fields == outline.fields:
                 found = f"by its name it holds {outline.role}, and {first_name} holds {first.role}"
             raise SourceError(
-                f'{name}: {found}. split="rows" would put them one after the other in one list. If they are columns of '
-                'one table, load them and call Writer.add_rows({"x": x, "y": y}). Otherwise leave one out by naming '
-                "the other files, as with a glob, or convert each into a store of its own."
+                found,
+                place=name,
+                advice='split="rows" would put them one after the other in one list. If they are columns of one '
+                'table, load them and call Writer.add_rows({"x": x, "y": y}). Otherwise leave one out by naming the '
+                "other files, as with a glob, or convert each into a store of its own.",
             )

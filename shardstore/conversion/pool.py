@@ -134,8 +134,9 @@ class _Worker:
             names = [source.name for source in self.task.sources] if self.task else [""]
             place = names[0] if len(names) == 1 else f"one of {names[0]} to {names[-1]}"
             raise ShardstoreError(
-                f"a worker died with exit code {self._process.wait()} while converting {place}. Code -9 usually means "
-                "that memory ran out: use fewer workers. The same command goes on from the finished shards."
+                f"a worker died with exit code {self._process.wait()} while converting {place}",
+                advice="Code -9 usually means that memory ran out: use fewer workers. The same command goes on from "
+                "the finished shards.",
             ) from None
 
     def close(self) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..base.sizes import MIB
-from ..columns.layout import leaf_numbers
 from ..columns.rows import Slab, count_of
 from ..errors import SourceError
 from ..sources.find.search import Source
@@ -19,7 +18,7 @@ from ..store.records import Seeds
 from ..store.view import View
 from ..tree.flatten import Flat
 from ..tree.leaves import LeafType, carrier
-from ..tree.nodes import find_paths
+from ..tree.nodes import find_paths, leaf_numbers
 from .differences import items_in
 from .extract import Extraction, Notes, TransformError
 from .seeding import Generators, source_seeds

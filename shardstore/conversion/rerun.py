@@ -71,9 +71,9 @@ class Rerun:
                 raise self._refusal(source, match)
         if other := self._other_meaning() or self._other_results():
             raise DestinationError(
-                f"{url} cannot be appended to like this: {other}, and its samples would be of two kinds. Pass the same "
-                f"split, fields and transform as before; or convert all its sources anew with overwrite=True "
-                f"(--overwrite); or {_APART}."
+                f"{url} cannot be appended to like this: {other}, and its samples would be of two kinds",
+                advice="Pass the same split, fields and transform as before; or convert all its sources anew with "
+                f"overwrite=True (--overwrite); or {_APART}.",
             )
         new = [source for source, match in zip(self._sources, self._matches) if not match]
         stores = [source for source in new if source.is_store]
@@ -84,14 +84,16 @@ class Rerun:
         url, old = self._history.url, self._history.held[match.record].record.name
         if match.verdict == "edited":
             return SourceError(
-                f"{source.name}: it has changed since it went into {url} as {old}, and appending it again could repeat "
-                "samples. Leave it out, give it another name if it is all new data, or convert all the store's "
-                "sources anew with overwrite=True (--overwrite)."
+                f"it has changed since it went into {url} as {old}, and appending it again could repeat samples",
+                place=source.name,
+                advice="Leave it out, give it another name if it is all new data, or convert all the store's "
+                "sources anew with overwrite=True (--overwrite).",
             )
         return SourceError(
-            f"{source.name}: it has the same bytes as {old}, which is in {url}, so it may be a copy or new data. If it "
-            f"is a copy, leave it out. If it is new, name the store's earlier sources in the same call, {old} among "
-            "them: equal files in one call are all data."
+            f"it has the same bytes as {old}, which is in {url}, so it may be a copy or new data",
+            place=source.name,
+            advice="If it is a copy, leave it out. If it is new, name the store's earlier sources in the same call, "
+            f"{old} among them: equal files in one call are all data.",
         )
 
     @staticmethod
@@ -190,9 +192,10 @@ class Rerun:
                 yield source.key
             elif is_whole or shared:
                 raise SourceError(
-                    f"{source.name}: it was made from {(shared or known)[0].record.name}, which {self._history.url} "
-                    "holds too, so appending it could repeat samples. Append its other sources themselves, or open "
-                    "both stores as a list."
+                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds too, so "
+                    "appending it could repeat samples",
+                    place=source.name,
+                    advice="Append its other sources themselves, or open both stores as a list.",
                 )
 
     def stored_rows(self) -> tuple[Outline, str] | None:

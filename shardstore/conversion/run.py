@@ -257,7 +257,7 @@ class ConversionJob:
             if not finished or isinstance(error, TransformError):
                 self.destination.abandon()
             elif isinstance(error, SourceError):
-                error.args = (f"{error}\nThe finished shards are kept, and the same command goes on from them.",)
+                error.details += ("The finished shards are kept, and the same command goes on from them.",)
 
     def _commit(self, plan: _Plan, outcomes: list[Outcome]) -> None:
         summary, first = self._summary, self._first

@@ -14,7 +14,7 @@ from ..base.sizes import MIB
 from ..base.workspace import PLAIN
 from ..columns.rows import Slab, count_of
 from ..columns.schema import Schema
-from ..errors import CorruptStoreError, SourceError, printable
+from ..errors import CorruptStoreError, SourceError
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.read import Shard
@@ -189,8 +189,8 @@ class Runner:
                 if not self.skip_errors:
                     self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
-                cause = str(error).removeprefix(printable(f"{source.name}: "))
-                outcome.failed[path] = published_text(cause, source)
+                error.place = tuple(part for part in error.place if part != source.name)  # the record names it
+                outcome.failed[path] = published_text(str(error), source)
                 if samples or passed:  # the shards so far may hold some of it
                     return start_over()
             if checksum is None:  # to know it again when it has been moved

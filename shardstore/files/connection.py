@@ -84,7 +84,9 @@ def connect(location: Location) -> tuple[Any, str]:
     links = [link.replace("::", _COLONS) for link in links_of(url)]
     if _COLONS in links[-1] and any(link.startswith(("zip", "tar", "libarchive")) for link in links[:-1]):
         raise ShardstoreError(
-            f'{shown(url)}: fsspec cannot look into an archive with "::" in its name. Give the archive\'s own URL.'
+            'fsspec cannot look into an archive with "::" in its name',
+            place=shown(url),
+            advice="Give the archive's own URL.",
         )
     if is_web(url):  # the HTTP client would drop a line break or a tab, and ask for another file
         links[-1] = re.sub(r"[\t\n\r]", lambda control: quote(control[0]), links[-1])
@@ -92,13 +94,15 @@ def connect(location: Location) -> tuple[Any, str]:
         fs, path = fsspec.url_to_fs("::".join(links), **_with_defaults(url, location.options))
     except ImportError as error:
         advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
-        raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error}). {advice}") from error
+        raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error})", advice=advice) from error
     except ValueError as error:
         if not (unknown := re.match(r"Protocol not known: (\S+)", str(error))):
             raise
         raise UnknownProtocolError(
-            f"{shown(url)}: fsspec knows no protocol {unknown[1]!r}. Check its spelling (s3://, gs://, https:// and "
-            "the like), install the package that provides it, or give a local path."
+            f"fsspec knows no protocol {unknown[1]!r}",
+            place=shown(url),
+            advice="Check its spelling (s3://, gs://, https:// and the like), install the package that provides it, "
+            "or give a local path.",
         ) from None
     if _is_s3(url):
         getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
@@ -156,8 +160,9 @@ class Connection:
         if self.location.lost:  # to go on without them would be to sign in as whoever this machine names
             raise RefusedError(
                 f"{url} was loaded from a pickle or a checkpoint, which never holds credentials "
-                f"({', '.join(self.location.lost)}). Open the store again with them, and use that one. For a store "
-                "that can be loaded anywhere, leave credentials to the environment or to a profile."
+                f"({', '.join(self.location.lost)})",
+                advice="Open the store again with them, and use that one. For a store that can be loaded anywhere, "
+                "leave credentials to the environment or to a profile.",
             )
         try:
             return connect(self.location)
@@ -200,9 +205,13 @@ class Connection:
         cause = [*_causes(error)][-1]
         detail = f"{f'HTTP {status}, ' if status else ''}{self._summary(cause)}"
         if refused:
-            return RefusedError(f"{url}: access was refused ({detail}). Check the credentials and storage_options.")
+            return RefusedError(
+                f"access was refused ({detail})", place=url, advice="Check the credentials and storage_options."
+            )
         tries = f" {attempts} times" if attempts > 1 else ""
-        return RemoteError(f"{url}: the request failed{tries} ({detail}). Check the URL, the network and the server.")
+        return RemoteError(
+            f"the request failed{tries} ({detail})", place=url, advice="Check the URL, the network and the server."
+        )
 
     def _summary(self, error: BaseException) -> str:
         return f"{type(error).__name__}: {self.location.without_secrets(str(error))}"[:300]

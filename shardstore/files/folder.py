@@ -117,6 +117,8 @@ def writing(folder: Folder) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = "Make room" if full else "Check the path and its permissions"
-        failure = WriteError(f"{folder.url} cannot be written: {error.strerror or error}. {advice}, and try again.")
+        failure = WriteError(
+            f"{folder.url} cannot be written: {error.strerror or error}", advice=f"{advice}, and try again."
+        )
         failure.errno = error.errno
         raise failure from error

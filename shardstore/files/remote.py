@@ -110,6 +110,6 @@ class RemoteFolder(Folder):
     def lock(self) -> Iterator[bool]:
         if self._on_web:
             raise WriteError(
-                f"{self.url} cannot be written: web servers are read-only. Convert to a folder, and upload it."
+                f"{self.url} cannot be written: web servers are read-only", advice="Convert to a folder, and upload it."
             )
         yield False

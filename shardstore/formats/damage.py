@@ -14,8 +14,9 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 def damaged(folder: Folder, name: str, cause: object) -> CorruptStoreError:
     """Return the error for a bad file of a store."""
     return CorruptStoreError(
-        f"{folder.locate(name)} is damaged: {cause}. Restore it or convert again; `shardstore verify` lists every "
-        "bad file. If the store was overwritten while open, open it again."
+        f"{folder.locate(name)} is damaged: {cause}",
+        advice="Restore it or convert again; `shardstore verify` lists every bad file. If the store was overwritten "
+        "while open, open it again.",
     )
 
 

@@ -83,8 +83,8 @@ def encode_index(
     text = compact_json(fields).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise ShardstoreError(
-            f"one sample has so many parts that listing them takes over {MAX_HEADER_BYTES // MIB} MiB. "
-            'If it is a collection of samples, pass split="items" (--split items).'
+            f"one sample has so many parts that listing them takes over {MAX_HEADER_BYTES // MIB} MiB",
+            advice='If it is a collection of samples, pass split="items" (--split items).',
         )
     header = zlib.compress(text)
     if len(text) > _header_limit(header):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from ..errors import ShardstoreError, SourceError
+from ..errors import ShardstoreError, SourceError, amended
 from ..files import without_credentials
 from .limits import MAX_MESSAGE
 
@@ -22,19 +22,19 @@ class NeedsCode(SourceError):
 def needs_code(name: str) -> NeedsCode:
     """Return the error for a global that would have to be run."""
     return NeedsCode(
-        f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names. "
-        "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
+        f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names",
+        advice="If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code.",
     )
 
 
 def cut_short() -> SourceError:
     """Return the error for data that ends too soon."""
-    return SourceError(f"it ends in the middle of its data: it is truncated or damaged. {RESTORE}")
+    return SourceError("it ends in the middle of its data: it is truncated or damaged", advice=RESTORE)
 
 
 def damaged(cause: str) -> SourceError:
     """Return the error for data that makes no sense."""
-    return SourceError(f"it is damaged: {cause}. {RESTORE}")
+    return SourceError(f"it is damaged: {cause}", advice=RESTORE)
 
 
 def exactly(value: Any, cls: type[T]) -> T:
@@ -63,7 +63,9 @@ def summary(error: BaseException) -> str:
 
 def unreadable(error: BaseException) -> SourceError:
     """Return the error for a failure of the disk or the network."""
-    return SourceError(f"it cannot be read ({summary(error)}). Check its path, its permissions and the connection.")
+    return SourceError(
+        f"it cannot be read ({summary(error)})", advice="Check its path, its permissions and the connection."
+    )
 
 
 @contextmanager
@@ -72,19 +74,17 @@ def located(name: str) -> Iterator[None]:
     try:
         yield
     except ShardstoreError as error:
-        raise SourceError(
-            error.cause, *error.details, place=(name, *error.place), advice=error.advice
-        ) from error.__cause__
+        raise amended(error, place=name, kind=SourceError) from error.__cause__
     except MemoryError:
         raise SourceError(
-            f"{name}: there is not enough memory to read it. Use fewer workers, or smaller files."
+            "there is not enough memory to read it", place=name, advice="Use fewer workers, or smaller files."
         ) from None
     except RecursionError:
-        raise SourceError(f"{name}: it is nested too deeply to read. Save it in a flatter form.") from None
+        raise SourceError("it is nested too deeply to read", place=name, advice="Save it in a flatter form.") from None
     except OSError as error:
-        raise SourceError(f"{name}: {unreadable(error)}") from None
+        raise amended(unreadable(error), place=name) from None
     except Exception as error:
         # Damage can put any value anywhere, so every exception in a decoder means the same.
         trace = "".join(traceback.format_exception(error))
         cause = error if without_credentials(trace) == trace else None
-        raise SourceError(f"{name}: {damaged(summary(error))}") from cause
+        raise amended(damaged(summary(error)), place=name) from cause

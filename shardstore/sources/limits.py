@@ -41,8 +41,8 @@ def check_fits_memory(count: int) -> None:
     """Refuse one piece of data that is larger than this machine's memory."""
     if count > _physical_memory():
         raise SourceError(
-            f"it holds {_amount(count)} in one piece, more than this machine's memory. "
-            'Arrays in .npy, .npz and Zarr sources are read in parts with split="rows" (--split rows).'
+            f"it holds {_amount(count)} in one piece, more than this machine's memory",
+            advice='Arrays in .npy, .npz and Zarr sources are read in parts with split="rows" (--split rows).',
         )
 
 
@@ -72,8 +72,8 @@ class Meter:
         if self._used + count > limit:
             limit = limit if limit == self._source_limit else self._object_limit
             raise SourceError(
-                f"{self._cause} past {_amount(limit)}, the limit for a source of {_amount(self._size)}. "
-                f"If the file is sound, {self._advice}"
+                f"{self._cause} past {_amount(limit)}, the limit for a source of {_amount(self._size)}",
+                advice=f"If the file is sound, {self._advice}",
             )
 
     def next_object(self) -> None:
@@ -96,8 +96,8 @@ class Budget:
         self._steps -= count
         if self._steps < 0:
             raise SourceError(
-                f"it takes more than {self._step_limit:,} steps to decode, the limit for a source of its size. "
-                "If the file is sound, decompress it first, or raise the limit with trust=True (--trust)."
+                f"it takes more than {self._step_limit:,} steps to decode, the limit for a source of its size",
+                advice="If the file is sound, decompress it first, or raise the limit with trust=True (--trust).",
             )
 
     def next_object(self) -> None:

@@ -18,7 +18,7 @@ from .find.search import Given, find_sources
 from .job import Job, Survey
 from .limits import Budget
 from .read import run_job
-from .split.items import fitting_splits
+from .split import fitting_splits
 from .unpickle.standins import Internal
 
 _MAX_OBJECTS = 1000

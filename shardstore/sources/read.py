@@ -55,7 +55,7 @@ def run_job(source: Source, job: Job) -> Iterator[Any]:
     """Yield a source's objects."""
     with located(source.name), ExitStack() as stack:
         if source.is_store:
-            raise SourceError("it is a store already. Read it with shardstore.open, or see `shardstore info`.")
+            raise SourceError("it is a store already", advice="Read it with shardstore.open, or see `shardstore info`.")
         if source.is_zarr:
             objects = read_zarr(source, job)
         else:
@@ -80,7 +80,9 @@ def _opened(source: Source, job: Job) -> Iterator[Reader]:
 def _read(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[Any]:
     """Yield the objects of a file of any kind."""
     if depth > MAX_WRAPPERS:
-        raise SourceError(f"it has more than {MAX_WRAPPERS} layers of compression and archives. Unpack it first.")
+        raise SourceError(
+            f"it has more than {MAX_WRAPPERS} layers of compression and archives", advice="Unpack it first."
+        )
     head = reader.ahead(HEAD)
     kind = sniff(head)
     if kind == "zfile":
@@ -115,7 +117,7 @@ def _read_unlikely(reader: Reader, job: Job) -> Iterator[Any]:
         raise
     except Exception:
         raise SourceError(
-            f"it is not a pickle or any other kind of file that shardstore reads, or it is damaged. {RESTORE}"
+            "it is not a pickle or any other kind of file that shardstore reads, or it is damaged", advice=RESTORE
         ) from None
     yield from _read_sequence(reader, job)
 
@@ -155,7 +157,9 @@ def _read_tar(reader: Reader, job: Job, names: Names, depth: int) -> Iterator[An
     visible = set(_visible([member.name for member in members], job, names))
     members = [member for member in members if member.name in visible]
     if visible >= {"sys_info", "pickle", "tensors", "storages"}:
-        raise SourceError("it is in torch's earliest format, a tar. Load it with torch.load, and save it again.")
+        raise SourceError(
+            "it is in torch's earliest format, a tar", advice="Load it with torch.load, and save it again."
+        )
     if samples := webdataset.group_samples(members):
         job.note("WebDataset tar")
         used = [member for sample in samples for member in sample.members.values()]
@@ -199,7 +203,9 @@ def _load_sample(
     for field, (member, content) in zip(parts.members, opened):
         with located(member.name):
             if field == "__key__":
-                raise SourceError("its field is named __key__, which is where the sample's key goes. Rename it.")
+                raise SourceError(
+                    "its field is named __key__, which is where the sample's key goes", advice="Rename it."
+                )
             sample[field] = webdataset.decode_field(member, content, load)
     job.is_real = job.real  # each member is finished
     return sample
@@ -210,7 +216,7 @@ def _visible(members: list[str], job: Job, names: Names) -> list[str]:
     for name in members:
         parts = name.split("/")
         if parts[-1] in ("zarr.json", ".zarray"):
-            raise SourceError("it is an archive with Zarr data in it. Unpack it, and convert the folder.")
+            raise SourceError("it is an archive with Zarr data in it", advice="Unpack it, and convert the folder.")
         if any(map(is_hidden, parts)):
             job.skip(": ".join((*names, name)), "hidden")
         else:
@@ -223,5 +229,5 @@ def _choose(members: list[str], probe: Callable[[str], bool], job: Job, names: N
     for name, reason in clutter.items():
         job.skip(": ".join((*names, name)), reason)
     if len(clutter) == len(members):
-        raise SourceError(f"it is an archive with no data files in it. {NO_DATA}")
+        raise SourceError("it is an archive with no data files in it", advice=NO_DATA)
     return [name for name in members if name not in clutter]

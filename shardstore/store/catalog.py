@@ -98,7 +98,7 @@ class Catalog:
 
 def damage_report(problems: Sequence[CorruptStoreError]) -> CorruptStoreError:
     """Return one error for all that verifying found. Each by itself would advise verifying."""
-    findings = [str(problem).partition(". Restore")[0].removesuffix(".") + "." for problem in problems]
+    findings = [f"{problem.cause}." for problem in problems]
     advice = (
         f"Restore {'it' if len(problems) == 1 else 'them'} from a copy, or convert again with overwrite=True "
         "(--overwrite). If the store was overwritten while open, open it again."

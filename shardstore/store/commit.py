@@ -10,13 +10,14 @@ from typing import Self
 from google_crc32c import value as crc32c
 
 from ..columns.schema import Schema
-from ..errors import CorruptStoreError, DestinationError, NoStoreError
+from ..errors import CorruptStoreError, DestinationError, NoStoreError, amended
 from ..files import Folder, is_remote, writing
 from ..formats import index
 from ..formats.entry import ShardEntry
 from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
 from .ownership import is_vacant, last_generation, mark, own_files, remove_own, stems_of, sweep, was_a_store
 
+_REPLACE = "To replace the store, pass overwrite=True (--overwrite)."
 _ORDER = "The sources come first and the destination last."
 
 
@@ -52,7 +53,7 @@ class Destination:
                 advice = "Wait until it has ended"
                 if os.environ.get("WORLD_SIZE", "1") != "1":
                     advice = "For ranks to share one conversion, pass distributed=True (--distributed)"
-                raise DestinationError(f"another writer is at work on {folder.url}. {advice}.") from None
+                raise DestinationError(f"another writer is at work on {folder.url}", advice=f"{advice}.") from None
             except (NotADirectoryError, FileExistsError):
                 raise _file_in_the_way(folder) from None
             if created:
@@ -80,18 +81,18 @@ class Destination:
             if self._damaged and self.overwrite:
                 return None
             if self._damaged:
-                raise DestinationError(f"{error} To replace the store, pass overwrite=True (--overwrite).") from None
+                raise amended(error, advice=_REPLACE, kind=DestinationError) from None
         raise DestinationError(
-            f"{folder.url} holds files that are not a store, and they are never overwritten. Choose a new or empty "
-            f"folder. {_ORDER}"
+            f"{folder.url} holds files that are not a store, and they are never overwritten",
+            advice=f"Choose a new or empty folder. {_ORDER}",
         )
 
     def taken(self, detail: str = "", *, appendable: bool = True) -> DestinationError:
         """Return the error for a store that is in the way."""
         other = "append=True (--append) to add to it" if appendable else "choose another destination"
         return DestinationError(
-            f"{self.folder.url} already holds a store{detail}. Pass overwrite=True (--overwrite) to replace it, "
-            f"or {other}."
+            f"{self.folder.url} already holds a store{detail}",
+            advice=f"Pass overwrite=True (--overwrite) to replace it, or {other}.",
         )
 
     @property
@@ -130,16 +131,20 @@ class Destination:
             folder.publish(self._claim, self.prefix.encode(), exclusive=True)
         except FileExistsError:
             raise DestinationError(
-                f"another writer is committing to {folder.url}. Try again; if none is running, one was killed at "
-                f"that very step: delete {folder.locate(self._claim)} first."
+                f"another writer is committing to {folder.url}",
+                advice="Try again; if none is running, one was killed at that very step: delete "
+                f"{folder.locate(self._claim)} first.",
             ) from None
         try:
             if _generation(self._current()) != _generation(self.found):
-                raise DestinationError(f"another writer changed {folder.url} meanwhile. Nothing was added: try again.")
+                raise DestinationError(
+                    f"another writer changed {folder.url} meanwhile", advice="Nothing was added: try again."
+                )
             if missing:
                 raise DestinationError(
-                    f"{folder.locate(min(missing))} was written, and is not there. Something removed it, or the "
-                    "destination is not one folder for all processes: then use a shared disk or a URL."
+                    f"{folder.locate(min(missing))} was written, and is not there",
+                    advice="Something removed it, or the destination is not one folder for all processes: then use "
+                    "a shared disk or a URL.",
                 )
             folder.publish(NAME, data)
         finally:
@@ -177,8 +182,10 @@ class Destination:
 def _file_in_the_way(folder: Folder) -> DestinationError:
     for parent in () if is_remote(folder.url) else Path(folder.url).parents:
         if os.path.lexists(parent) and not parent.is_dir():
-            return DestinationError(f"{folder.url} cannot be made: {parent} is not a folder. Choose another path.")
-    return DestinationError(f"{folder.url} is a file, and a store is a folder. {_ORDER}")
+            return DestinationError(
+                f"{folder.url} cannot be made: {parent} is not a folder", advice="Choose another path."
+            )
+    return DestinationError(f"{folder.url} is a file, and a store is a folder", advice=_ORDER)
 
 
 def _generation(manifest: Manifest | None) -> int:

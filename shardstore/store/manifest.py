@@ -72,8 +72,8 @@ class Manifest:
         )
         if len(data) > MAX_BYTES:
             raise ShardstoreError(
-                f"the manifest of {len(self.shards):,} shards would be larger than {MAX_BYTES // MIB} MiB. "
-                "Use a larger shard_size, or several stores."
+                f"the manifest of {len(self.shards):,} shards would be larger than {MAX_BYTES // MIB} MiB",
+                advice="Use a larger shard_size, or several stores.",
             )
         return data
 
@@ -112,7 +112,7 @@ def read_manifest(folder: Folder) -> Manifest:
             raise ValueError(f"it fails its checksum{hint}")
         if unknown:
             raise ShardstoreError(
-                f"{folder.url} needs {', '.join(unknown)}, which this version lacks. Upgrade shardstore."
+                f"{folder.url} needs {', '.join(unknown)}, which this version lacks", advice="Upgrade shardstore."
             )
         if fields["format"] not in FORMATS:
             raise ValueError("it names no known format")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import libraries as adapters
-from ..base.values import Array
+from ..base.library import library_of
+from ..base.values import Array, Path
 from ..base.workspace import PLAIN
 from ..columns.assemble import Recipe, pooled_columns
 from ..columns.layout import ColumnSpec, Layout
@@ -15,10 +15,9 @@ from ..columns.table import Table
 from ..errors import printable
 from ..read.load import load_runs
 from ..tree.leaves import carrier
-from ..tree.nodes import find_paths, graph_library, leaves_under, path_text
+from ..tree.nodes import find_paths, leaves_under, path_text
 from .view import View
 
-_GRAPH_MEASURES = ("nodes", "edges")
 _STEP_BYTES = 1 << 22
 
 
@@ -104,9 +103,9 @@ class _Group:
         if name == "bytes":
             leaves = self.recipe.blueprint.inputs
             return sum(self.shapes(leaf).prod(axis=1) * carrier(nodes[leaf].meta).itemsize for leaf in leaves)
-        graphs = [number for number in self.paths if graph_library(nodes[number])]
-        if name in _GRAPH_MEASURES and graphs:
-            return sum(self.count(graph, name) for graph in graphs)
+        libraries = {n: library_of(nodes[n].meta[0]) for n in self.paths if nodes[n].kind == "foreign"}
+        if counts := [one.count(_Objects(self, n), name) for n, one in libraries.items() if name in one.counts]:
+            return sum(counts)
         for number, path in self.paths.items():
             if path_text(path) == name:
                 node = nodes[number]
@@ -115,13 +114,18 @@ class _Group:
                 return len(node.values or node.args or node.keys) if node.kind != "foreign" else None
         return None
 
-    def count(self, graph: int, what: Any) -> Array:
-        kind, meta = self.recipe.nodes[graph].meta
-        leaves = leaves_under(self.recipe.nodes, graph)
-        shapes = {path: self.shapes(leaf) for path, leaf in leaves.items()}
-        counts = adapters.measure(kind, json.loads(meta), shapes, lambda path: self.values(leaves[path]), what)
-        if counts is not None:
-            return counts
-        table, assembler = self.outline.load(lambda _: True), self.outline.view.assembler
-        answers = [getattr(assembler.values(table, row)[graph], f"num_{what}") for row in self.rows.tolist()]
-        return np.array([(answer() if callable(answer) else answer) or 0 for answer in answers])
+
+class _Objects:
+    """A library's objects at one node of a group: the `Stored` that it counts."""
+
+    def __init__(self, group: _Group, top: int) -> None:
+        self._group, self._top, self._leaves = group, top, leaves_under(group.recipe.nodes, top)
+        self.meta: dict[str, Any] = json.loads(group.recipe.nodes[top].meta[1])
+        self.shapes = {path: group.shapes(leaf) for path, leaf in self._leaves.items()}
+
+    def values(self, path: Path) -> Array:
+        return self._group.values(self._leaves[path])
+
+    def built(self) -> list[Any]:
+        table, assembler = self._group.outline.load(lambda _: True), self._group.outline.view.assembler
+        return [assembler.values(table, row)[self._top] for row in self._group.rows.tolist()]

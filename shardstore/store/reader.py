@@ -18,7 +18,7 @@ from ..errors import printable
 from ..files import Location, PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
 from ..tree.fields import is_position, lacking, names_of
-from ..tree.nodes import graph_library, key_label
+from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.outline import fields_are_in_values, outline
 from .catalog import Catalog, damage_report
@@ -142,7 +142,7 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
     table, row = whole.load_range(0, 1).locate(0)
     nodes = whole.assembler.recipe(table, row).nodes
     first = lighten(whole.assembler.sample(table, row)) if fields_are_in_values(nodes) else outline(nodes)
-    inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if graph_library(nodes[0]) else ()
+    inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if has_inner_fields(nodes[0]) else ()
     if unknown := [name for name in lacking(first, unknown) if name not in inner]:
         known = list(dict.fromkeys([*keys, *names_of(first)]))[:50]
         raise ValueError(printable(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {known}."))

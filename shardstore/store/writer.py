@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from ..columns.rows import Slab, count_of, split_rows
-from ..errors import ShardstoreError, SourceError
+from ..errors import ShardstoreError, SourceError, amended, printable
 from ..files import Location, PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
 from .commit import Destination
@@ -58,7 +58,7 @@ class Writer:
 
     def __enter__(self) -> Self:
         if self._sink is not None:
-            raise ValueError(f"this Writer of {self._sink.folder.url} is open already: enter its with block once")
+            raise ValueError(printable(f"this Writer of {self._sink.folder.url} is open already: enter it once"))
         destination = self._destination.__enter__()
         try:
             options = ShardOptions.of(*self._arguments, destination.base)
@@ -87,8 +87,8 @@ class Writer:
                     raise ShardstoreError(f"{sink.folder.url} was not committed: an earlier call failed part-way.")
                 if not self._count and self._destination.replaces_samples:
                     raise SourceError(
-                        f"{sink.folder.url} was not overwritten: the Writer got no samples. To be rid of the store, "
-                        "delete its folder."
+                        f"{sink.folder.url} was not overwritten: the Writer got no samples",
+                        advice="To be rid of the store, delete its folder.",
                     )
                 sink.flush()
                 with writing(sink.folder):
@@ -113,7 +113,7 @@ class Writer:
         return self._sink
 
     def _other_process(self) -> str:
-        return (
+        return printable(
             f"the Writer of {self._destination.folder.url} works only in the process that opened it: samples that "
             "another added would be lost. Return them to it, or write a store in each and open them as a list."
         )
@@ -133,5 +133,5 @@ class Writer:
                     sink.add(item)
                     self._count += count_of(item)
             except SourceError as error:
-                raise SourceError(f"{sink.folder.url}: sample {self._count}: {error}") from error.__cause__
+                raise amended(error, place=[sink.folder.url, f"sample {self._count}"]) from error.__cause__
             self._broken = broken

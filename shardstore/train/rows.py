@@ -28,7 +28,7 @@ class Contents:
     def _open(self, value: Any) -> Any:
         if type(value) is dict:
             return value.values()
-        if hasattr(type(value), "num_nodes") or hasattr(type(value), "stores"):
+        if hasattr(type(value), "num_nodes"):
             self.irregular = True
         elif isinstance(getattr(value, "shape", None), tuple):
             self.arrays.append(value)

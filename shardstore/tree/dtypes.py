@@ -26,12 +26,14 @@ def _describe(dtype: np.dtype[Any]) -> Any:
 def _describe_layout(dtype: np.dtype[Any]) -> Any:
     if dtype.names is None or dtype.fields is None:
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or np.dtype(dtype.str) != dtype:
-            raise SourceError(f"the dtype {dtype} cannot be stored. Cast or view it as a built-in numpy dtype first.")
+            raise SourceError(
+                f"the dtype {dtype} cannot be stored", advice="Cast or view it as a built-in numpy dtype first."
+            )
         return dtype.str
     fields = [dtype.fields[name] for name in dtype.names]
     titles = [field[2] if len(field) > 2 else None for field in fields]
     if not all(title is None or isinstance(title, str) for title in titles):
-        raise SourceError(f"the dtype {dtype} has titles that are not text. Remove them first.")
+        raise SourceError(f"the dtype {dtype} has titles that are not text", advice="Remove them first.")
     return {
         "names": list(dtype.names),
         "formats": [_describe(field[0]) for field in fields],
@@ -73,9 +75,9 @@ def _spell_metadata(dtype: np.dtype[Any]) -> Any:
 
 def _unkept(cause: str) -> SourceError:
     return SourceError(
-        f"its dtype's metadata {cause}, and cannot be stored. Leave it out with "
-        "array.view(numpy.lib.format.drop_metadata(array.dtype)): for a file, in transform= (--transform) with "
-        "trust=True (--trust). Or leave out the whole field with fields= (--fields)."
+        f"its dtype's metadata {cause}, and cannot be stored",
+        advice="Leave it out with array.view(numpy.lib.format.drop_metadata(array.dtype)): for a file, in "
+        "transform= (--transform) with trust=True (--trust). Or leave out the whole field with fields= (--fields).",
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.values import Foreign, TensorData
-from ..errors import SourceError
+from ..errors import SourceError, amended
 from ..record import Record
 from .dtypes import metadata_text
 from .leaves import Leaf, encode
@@ -56,13 +56,14 @@ class _Flattener:
             for value, in_key, self.depth in self.queue:  # noqa: B020 - the queue grows meanwhile
                 if self.depth > MAX_DEPTH:
                     raise SourceError(
-                        f"it is nested more than {MAX_DEPTH} levels deep. Flatten it with transform= (--transform)."
+                        f"it is nested more than {MAX_DEPTH} levels deep",
+                        advice="Flatten it with transform= (--transform).",
                     )
                 nodes.append(self.describe(value, in_key))
         except SourceError as error:
             path = find_paths(nodes).get(len(nodes))
             place = "a key" if path is None else f"field {path_text(path[:8])}" if path else "the sample"
-            raise SourceError(f"{place}: {error}") from error.__cause__
+            raise amended(error, place=place) from error.__cause__
         return Flat(tuple(nodes), self.leaves)
 
     def refer(self, value: Any, in_key: bool = False) -> int:
@@ -107,7 +108,9 @@ class _Flattener:
             if cls is OrderedDict and vars(value):  # a state_dict's _metadata
                 extra = (self.refer(vars(value)),)
             elif cls is Counter and vars(value):
-                raise SourceError(f"a Counter's attributes {list(vars(value))} cannot be stored. Use its copy().")
+                raise SourceError(
+                    f"a Counter's attributes {list(vars(value))} cannot be stored", advice="Use its copy()."
+                )
             return Node(MAPPINGS[cls], None, extra, self.refer_keys(value), self.refer_all(value.values()))
         if cls is tuple:
             return Node("tuple", None, self.refer_all(value, in_key))
@@ -125,7 +128,9 @@ class _Flattener:
         if is_code(value):
             return Node("code", name_of(value))
         if value.dtype.kind != "O":
-            raise SourceError(f"the dtype {value.dtype} cannot be stored. Use astype(object), or split its fields.")
+            raise SourceError(
+                f"the dtype {value.dtype} cannot be stored", advice="Use astype(object), or split its fields."
+            )
         metadata = (self.refer(metadata_text(value.dtype), True),) if value.dtype.metadata else ()
         return Node("objects", value.shape, metadata, values=self.refer_all(value.flat))
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..base.values import TORCH_CARRIERS, Array, TensorData
 from ..errors import SourceError
-from ..libraries.torch.parts import to_tensor
 from .dtypes import dtype_text, parse_dtype
 from .plain import READERS, SPELLINGS
 
@@ -81,7 +80,9 @@ def _torch_has(dtype: np.dtype[Any]) -> bool:
 def _array_leaf(family: str, array: Array) -> Leaf:
     leaf_type = LeafType(family, dtype_text(array.dtype), array.ndim)
     if not array.itemsize:
-        raise SourceError(f"the dtype {array.dtype} has no size and cannot be stored. Give it one, or leave it out.")
+        raise SourceError(
+            f"the dtype {array.dtype} has no size and cannot be stored", advice="Give it one, or leave it out."
+        )
     return Leaf(leaf_type, array.shape, array.astype(carrier(leaf_type)) if array.dtype.byteorder == ">" else array)
 
 
@@ -114,6 +115,18 @@ def as_array(leaf_type: LeafType, shape: tuple[int, ...], data: Array) -> Array:
     """View a leaf's bytes as an array of its carrier dtype."""
     dtype = carrier(leaf_type)
     return data.view(dtype).reshape(shape) if math.prod(shape) else np.empty(shape, dtype)
+
+
+def to_tensor(array: Array, dtype: str, requires_grad: bool = False, parameter: bool = False) -> Any:
+    """Return a tensor over a writable array's memory."""
+    import torch
+
+    tensor = torch.from_numpy(array)
+    if TORCH_CARRIERS[dtype].name != dtype:
+        tensor = tensor.view(getattr(torch, dtype))
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:

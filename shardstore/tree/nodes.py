@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import libraries as adapters
-from ..base.values import Foreign
+from ..base.library import library_of
+from ..base.values import Foreign, Path, is_bookkeeping
 from ..record import Record
 from .leaves import LeafType, as_array, decode
 
@@ -45,7 +45,6 @@ class Node(NamedTuple):
 
 
 Nodes = tuple[Node, ...]
-Path = tuple[str, ...]
 
 
 def constant(node: Node) -> Any:
@@ -123,10 +122,14 @@ def leaves_under(nodes: Nodes, top: int) -> dict[Path, int]:
     return {path: number for number, path in find_paths(nodes, top).items() if nodes[number].kind == "leaf"}
 
 
-def graph_library(node: Node) -> str | None:
-    """Return "pyg" or "dgl" if a node is such a graph."""
-    library = node.meta[0].partition(".")[0] if node.kind == "foreign" else None
-    return library if library in ("pyg", "dgl") else None
+def leaf_numbers(nodes: Nodes) -> list[int]:
+    """Return the numbers of the nodes that are leaves."""
+    return [number for number, node in enumerate(nodes) if node.kind == "leaf"]
+
+
+def has_inner_fields(node: Node) -> bool:
+    """Whether `fields=` may name what lies below a node's own parts, as the attributes of a graph's types do."""
+    return node.kind == "foreign" and node.meta[0] in library_of(node.meta[0]).inner_fields
 
 
 def path_text(path: Path) -> str:
@@ -139,7 +142,10 @@ def top_level_fields(nodes: Nodes) -> list[str]:
     found = []
     for label, child in branches(nodes, nodes[0]):
         found += [label] if label is not None else [name for name, _ in branches(nodes, nodes[child]) if name]
-    return [name for name in found if nodes[0].kind != "foreign" or adapters.is_field(nodes[0].meta[0], name)]
+    if nodes[0].kind != "foreign":
+        return found
+    kind = nodes[0].meta[0]
+    return [name for name in found if kind in library_of(kind).named_parts and not is_bookkeeping(name)]
 
 
 def class_names(nodes: Nodes) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import libraries as adapters
+from ..base.library import libraries_of_class, library_named
 from ..base.values import Foreign, TensorData, Undivided
 from ..errors import SourceError
 from ..record import Origin, Placeholder, Record, absorb_state, new_record
@@ -55,22 +55,27 @@ def name_of(code: Any) -> str:
     if not isinstance(code, type):
         bound = getattr(code, "__self__", None)
         if "<" in code.__qualname__ or not (bound is None or isinstance(bound, type(builtins))):
-            raise SourceError(f"the function {code.__qualname__} is code, which a store never holds. Leave it out.")
+            raise SourceError(
+                f"the function {code.__qualname__} is code, which a store never holds", advice="Leave it out."
+            )
     return f"{code.__module__}.{code.__qualname__}"
 
 
 def lighten(value: Any) -> Any:
     """Return a value as a builtin, an array, a TensorData, a Foreign or a Record. Its parts stay as they are."""
-    if type(value) is np.ndarray and value.dtype.hasobject and value.dtype.kind != "O":
-        return adapters.take_apart(value)  # StringDType, or objects among its fields
-    if type(value) in _LIGHT or is_code(value) or isinstance(value, np.generic):
+    cls: type = type(value)
+    if cls is np.ndarray and value.dtype.hasobject and value.dtype.kind != "O":
+        pass  # StringDType, or objects among its fields
+    elif cls in _LIGHT or is_code(value) or isinstance(value, np.generic):
         return value
-    if type(value) is Undivided:
+    if cls is Undivided:
         return lighten(value.content)
-    if type(value) is Member:
+    if cls is Member:
         return new_record(value.__origin__)
-    light = adapters.take_apart(value)
-    return _to_record(value) if light is None else light
+    for library in libraries_of_class(cls):
+        if (light := library.take_apart(value)) is not None:
+            return light
+    return _to_record(value)
 
 
 def is_member(record: Record) -> bool:
@@ -113,7 +118,7 @@ def _to_record(value: Any) -> Record:
     try:
         reduced = value.__reduce_ex__(4)
     except Exception as error:
-        raise SourceError(f"{refusal} ({error}). {advice}") from error
+        raise SourceError(f"{refusal} ({error})", advice=advice) from error
     recipe: Any = (*reduced, None, None, None)[:5] if type(reduced) is tuple else [None] * 5
     maker, args, state, listed, mapped = recipe
     if isinstance(value, enum.Enum):
@@ -128,7 +133,7 @@ def _to_record(value: Any) -> Record:
         # Its own recipe needs a function, but all that it holds is in its attributes.
         origin, state, listed, mapped = Origin(name_of(cls)), object.__getstate__(value), None, None
     else:
-        raise SourceError(f"{refusal}: only its library's code can rebuild it. {advice}")
+        raise SourceError("only its library's code can rebuild it", place=refusal, advice=advice)
     if isinstance(value, tuple) and len(getattr(cls, "_fields", ())) == len(origin.args):
         origin.arg_names = tuple(getattr(cls, "_fields", ()))
     if listed is not None:
@@ -193,7 +198,7 @@ class Classes:
         if isinstance(owner, enum.EnumType) and member in owner.__members__:
             return owner[member]
         found = _HARMLESS.get(name, self(name))
-        return adapters.find_value(name) if found is None else found
+        return library.find_value(name) if found is None and (library := library_named(name)) else found
 
 
 def imported_enum(name: str) -> Any:

@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from ..base.values import Foreign
-from ..columns.layout import leaf_numbers
+from ..base.library import library_of
+from ..base.values import Fields, Foreign
 from ..record import Record, placeholder
-from .fields import Fields, keep
+from .fields import keep
 from .flatten import flatten
 from .leaves import Leaf
-from .nodes import Node, Nodes
+from .nodes import Node, Nodes, leaf_numbers
 from .objects import MAPPINGS, Classes
 from .rebuild import Blueprint
 
@@ -38,7 +38,7 @@ def fields_are_in_values(nodes: Nodes) -> bool:
     root = nodes[0]
     if root.kind == "leaf":
         return root.meta.family in ("list", "numpy", "scalar")
-    return root.kind == "foreign" and (root.meta[0] == "numpy.subclass" or "__columns__" in root.keys)
+    return root.kind == "foreign" and bool(library_of(root.meta[0]).fields_in_values(root.meta[0], root.keys))
 
 
 def select_fields(nodes: Nodes, fields: Fields) -> tuple[Nodes, dict[int, int]]:

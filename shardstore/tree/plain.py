@@ -45,7 +45,9 @@ def _write_zone(zone: datetime.tzinfo | None) -> str:
     if type(zone) is zoneinfo.ZoneInfo and zone.key:
         return f"zone {zone.key}"
     if type(zone) is not datetime.timezone:
-        raise SourceError(f"the time zone {zone!r} cannot be stored. Use datetime.timezone or zoneinfo.ZoneInfo.")
+        raise SourceError(
+            f"the time zone {zone!r} cannot be stored", advice="Use datetime.timezone or zoneinfo.ZoneInfo."
+        )
     offset, *name = zone.__getinitargs__()  # type: ignore[attr-defined]
     return " ".join([str(offset // datetime.timedelta(microseconds=1)), *name])
 

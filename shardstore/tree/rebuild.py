@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import libraries as adapters
+from ..base.library import library_of, unknown_kind
 from ..base.values import Foreign
-from ..columns.layout import leaf_numbers
-from ..errors import ShardstoreError
+from ..errors import ShardstoreError, amended
 from ..record import Origin, new_record, placeholder
 from .dtypes import with_metadata
 from .flatten import flatten
 from .leaves import as_array, decode
-from .nodes import Node, Nodes, constant
+from .nodes import Node, Nodes, constant, leaf_numbers
 from .objects import MAPPINGS, Classes, Member, create, imported_enum, is_member, restore
 
 _MAPPINGS = {kind: cls for cls, kind in MAPPINGS.items()}
@@ -28,7 +27,7 @@ class Unbuildable(ShardstoreError):
     """A sample cannot be built. Only a caller knows which store it is from."""
 
     def named(self, store: str) -> ShardstoreError:
-        return ShardstoreError(f"{store}: {self}")
+        return amended(self, place=store, kind=ShardstoreError)
 
 
 class Blueprint:
@@ -95,7 +94,8 @@ class Blueprint:
                     raise
                 raise Unbuildable(
                     f"a stored sample cannot be rebuilt: the class given for {node.meta[0]} does not fit what was "
-                    f"stored ({error!r:.200}). Leave it out of classes= to get a Record."
+                    f"stored ({error!r:.200})",
+                    advice="Leave it out of classes= to get a Record.",
                 ) from error
         return values
 
@@ -121,7 +121,7 @@ class Blueprint:
                 return self._stand_in(node, origin)
             case "foreign":
                 parts = dict(zip(_keys(node, values), [values[child] for child in node.values]))
-                return adapters.build(Foreign(node.meta[0], parts, json.loads(node.meta[1])), self.classes)
+                return build_foreign(Foreign(node.meta[0], parts, json.loads(node.meta[1])), self.classes)
             case "const":
                 return constant(node)
             case "code":
@@ -139,7 +139,7 @@ class Blueprint:
                 return slice(*args)
             case "objects":
                 return np.empty(node.meta, with_metadata(object, args[0]) if args else object)
-        raise Unbuildable(f"this version cannot build a {kind!r}. Upgrade shardstore.")
+        raise unknown_kind(kind)
 
     def _stand_in(self, node: Node, origin: Origin) -> Any:
         record = new_record(origin)
@@ -175,6 +175,22 @@ class Blueprint:
                 cells[position] = item
         else:
             target.extend(items)
+
+
+def build_foreign(foreign: Foreign, classes: Classes) -> Any:
+    """Return a library's object for a light form whose parts are real values."""
+    try:
+        built = library_of(foreign.kind).build(foreign, classes)
+    except (ShardstoreError, MemoryError):
+        raise
+    except Exception as error:  # the library may raise anything
+        raise ShardstoreError(
+            f"a stored {foreign.kind} cannot be built ({type(error).__name__}: {str(error)[:300]})",
+            advice="Its source may have been damaged, or it may need another version of that library.",
+        ) from error
+    if built is None:
+        raise unknown_kind(foreign.kind)
+    return built
 
 
 def _keys(node: Node, values: list[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from shardstore import libraries as adapters
+from shardstore.base.library import library_of
 from shardstore.tree.objects import lighten
 from shardstore.tree.rebuild import materialize
 from tests.sources.specimens import specimen
@@ -12,7 +12,8 @@ from tests.stores import assert_same
 
 
 def columns(value):
-    return materialize(adapters.columns(lighten(value)))
+    light = lighten(value)
+    return materialize(library_of(light.kind).columns(light))
 
 
 def test_every_cell_of_a_frame_is_in_its_column():

@@ -1,11 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
 
-from shardstore import libraries as adapters
+from shardstore.base.library import library_of
 from shardstore.tree.flatten import flatten
 from shardstore.tree.leaves import carrier
 from shardstore.tree.nodes import find_paths
@@ -18,7 +19,7 @@ class Doubled(Data):
         return 2 * len(self.x)
 
 
-def measured(graphs, what):
+def measured(graphs, what, built=None):
     flats = [flatten(graph) for graph in graphs]
     nodes, paths = flats[0].nodes, find_paths(flats[0].nodes)
     leaf_paths = [paths[number] for number, node in enumerate(nodes) if node.kind == "leaf"]
@@ -29,7 +30,9 @@ def measured(graphs, what):
         return np.concatenate([np.frombuffer(leaf.raw(), carrier(leaf.type)) for leaf in leaves[path]])
 
     kind, meta = nodes[0].meta
-    return adapters.measure(kind, json.loads(meta), shapes, value, what)
+    return library_of(kind).count(
+        SimpleNamespace(meta=json.loads(meta), shapes=shapes, values=value, built=built), what
+    )
 
 
 @pytest.mark.parametrize("what", ["nodes", "edges"])
@@ -62,5 +65,5 @@ def test_counts_are_the_librarys(make, what):
         Data(node_name="a"),
     ],
 )
-def test_no_count_is_given_where_shapes_cannot_tell(graph):
-    assert measured([graph], "nodes") is None
+def test_graphs_are_built_and_asked_where_shapes_cannot_tell(graph):
+    assert measured([graph], "nodes", lambda: [Data(num_nodes=77)]).tolist() == [77]

@@ -5,11 +5,10 @@ import torch
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data
 
-from shardstore import libraries as adapters
-from shardstore.base.values import Foreign
+from shardstore.base.values import Foreign, is_bookkeeping
 from shardstore.errors import ShardstoreError, SourceError
 from shardstore.tree.objects import Classes, lighten
-from shardstore.tree.rebuild import materialize
+from shardstore.tree.rebuild import build_foreign, materialize
 from tests.sources.specimens import KINDS, pyg_graph, pyg_hetero, specimen
 from tests.stores import assert_same
 
@@ -74,16 +73,16 @@ def test_what_cannot_be_kept_is_refused(value):
 @pytest.mark.parametrize("kind", ["os.system", "torch.future", "pandas.future"])
 def test_an_unknown_kind_is_refused(kind):
     with pytest.raises(ShardstoreError, match="Upgrade"):
-        adapters.build(Foreign(kind, {}), Classes())
+        build_foreign(Foreign(kind, {}), Classes())
 
 
 @pytest.mark.parametrize("name", ["torch.load", "torch_geometric.data.download_url", "os.system"])
 def test_only_listed_names_are_values(name):
-    assert adapters.find_value(name) is None
+    assert Classes().value(name) is None
 
 
 def test_a_frame_can_be_built_from_some_of_its_columns():
     frame = pd.DataFrame([[1, 2.5, "x"]], index=["r"], columns=["a", "a", "b"])
     form = lighten(frame)
-    parts = {name: part for name, part in form.parts.items() if name == 2 or not adapters.is_field(form.kind, name)}
+    parts = {name: part for name, part in form.parts.items() if name == 2 or is_bookkeeping(name)}
     assert_same(materialize(Foreign(form.kind, parts, form.meta)), frame[["b"]])

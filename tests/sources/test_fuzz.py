@@ -17,7 +17,7 @@ import zarr
 from shardstore.errors import ShardstoreError, SourceError
 from shardstore.libraries.dgl.parts import import_dgl
 from shardstore.sources.peek import peek
-from shardstore.sources.split.items import fitting_splits, items
+from shardstore.sources.split import fitting_splits, items
 from shardstore.tree.flatten import flatten
 from shardstore.tree.rebuild import materialize
 

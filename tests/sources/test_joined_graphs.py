@@ -8,7 +8,7 @@ from torch_geometric.transforms import AddSelfLoops
 import shardstore
 from shardstore import ShardDataset, SourceError
 from shardstore.libraries.dgl.parts import import_dgl
-from shardstore.sources.split.items import items
+from shardstore.sources.split import items
 from tests.stores import assert_same
 
 from .helpers import pickled

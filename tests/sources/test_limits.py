@@ -24,7 +24,8 @@ from .test_containers import tar_of, zip_of
 _READER = """
 import json, resource, sys, time
 from shardstore.errors import SourceError
-from shardstore.sources import find, read
+from shardstore.sources.find import search as find
+from shardstore.sources import read
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30,) * 2)
 results = {}

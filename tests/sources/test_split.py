@@ -10,8 +10,7 @@ from torch_geometric.data import Batch, Data, InMemoryDataset
 from shardstore.errors import SourceError
 from shardstore.libraries.dgl.parts import import_dgl
 from shardstore.record import Origin, absorb_state, new_record
-from shardstore.sources.split.fields import select
-from shardstore.sources.split.items import fitting_splits, items
+from shardstore.sources.split import choose_fields, fitting_splits, items
 from shardstore.tree.rebuild import materialize
 from tests.stores import assert_same
 
@@ -128,7 +127,7 @@ def test_items_that_each_hold_the_whole_are_refused():
         absorb_state(record, {"x": np.zeros(1000), "dataset": whole})
     with pytest.raises(SourceError, match="share so much"):
         items(whole)
-    assert len(list(items(select(whole, ["x"], "items")))) == 3000
+    assert len(list(items(choose_fields(whole, ["x"], "items")))) == 3000
 
 
 @pytest.mark.parametrize(
@@ -146,24 +145,27 @@ def test_items_that_each_hold_the_whole_are_refused():
     ],
 )
 def test_fields_are_kept_in_the_order_asked_for(form, value, fields, split, expected):
-    assert_same(materialize(select(form(value), fields, split)), expected)
+    assert_same(materialize(choose_fields(form(value), fields, split)), expected)
 
 
 def test_fields_of_objects_and_graphs(form):
-    assert vars(select(form(SimpleNamespace(a=1, b=2)), ["b"], None)) == {"b": 2}
+    assert vars(choose_fields(form(SimpleNamespace(a=1, b=2)), ["b"], None)) == {"b": 2}
     batch = form(Batch.from_data_list([pyg_hetero(2), pyg_hetero(3)]))
-    for graphs in (samples(select(batch, ["x"], "items")), materialize(select(batch, ["x"], None)).to_data_list()):
+    for graphs in (
+        samples(choose_fields(batch, ["x"], "items")),
+        materialize(choose_fields(batch, ["x"], None)).to_data_list(),
+    ):
         assert [(graph["paper"].x.shape[0], graph.edge_types, "label" in graph) for graph in graphs] == [
             (2, [], False),
             (3, [], False),
         ]
-    graph = materialize(select(form(dgl_graph(2)), ["w"], None))
+    graph = materialize(choose_fields(form(dgl_graph(2)), ["w"], None))
     assert (list(graph.ndata), list(graph.edata), graph.num_edges()) == ([], ["w"], 2)
 
 
 def test_a_missing_field_lists_those_that_exist():
     with pytest.raises(SourceError, match=r"item 1 has no field 'a'\. Its fields are: b, c"):
-        select([{"a": 1}, {"b": 1, "c": 2}], ["a"], "items")
+        choose_fields([{"a": 1}, {"b": 1, "c": 2}], ["a"], "items")
 
 
 def test_fitting_splits_counts_the_samples():

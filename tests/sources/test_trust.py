@@ -158,7 +158,8 @@ def test_decoding_imports_none_of_the_libraries(tmp_path):
         pickled(tmp_path, specimen(kind), name=f"{kind}.pkl")
     script = f"""
 import sys
-from shardstore.sources import find, peek, read
+from shardstore.sources.find import search as find
+from shardstore.sources import peek, read
 from shardstore.tree.flatten import flatten
 for source in find.find_sources({str(tmp_path)!r}).sources:
     flatten(next(read.read_objects(source)))

@@ -127,7 +127,9 @@ def load_graphs(reader: Reader, job: Job) -> tuple[list[Foreign], dict[str, Any]
     job.note("dgl.save_graphs")
     _, version, _, count = struct.unpack_from("<4Q", reader.take(_HEADER_BYTES))
     if version != 2:
-        raise SourceError(f"it is in version {version} of DGL's format, and only 2 is read. Load it and save it again.")
+        raise SourceError(
+            f"it is in version {version} of DGL's format, and only 2 is read", advice="Load it and save it again."
+        )
     reader.take(8)  # where the labels end
     decoder = Decoder(reader)
     labels = decoder.features()

@@ -1,8 +1,8 @@
-"""DGL graphs: homogeneous, heterogeneous, batched, and blocks."""
+"""A DGL graph to its light form, and back."""
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.library import Stored
 from ...base.values import Array, FindClass, Foreign, TensorData
 from ...errors import MissingExtraError, SourceError
-from .. import Path
-from ..torch.parts import take_apart as tensor_form
+from ...tree.objects import lighten
 
 GRAPH, BLOCK = "dgl.heterograph.DGLGraph", "dgl.heterograph.DGLBlock"
 _STOCK = {GRAPH, BLOCK, "dgl.heterograph.DGLHeteroGraph"}
@@ -42,7 +42,7 @@ def import_dgl() -> Any:
         except (ImportError, OSError, RuntimeError) as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "dgl":
                 raise MissingExtraError(
-                    "reading a DGL graph needs dgl. Install it: pip install --no-deps dgl."
+                    "reading a DGL graph needs dgl", advice="Install it: pip install --no-deps dgl."
                 ) from error
         # The modules that did load stay, since DGL's library cannot register its types twice.
         sys.modules["dgl.graphbolt"] = ModuleType("dgl.graphbolt")
@@ -91,7 +91,9 @@ def graph_form(
     """
     node_names, edge_names = names
     if not _fits(topology, ndata, edata) or (len(node_names), len(edge_names)) != (len(ndata), len(edata)):
-        raise SourceError("a DGL graph's edges or features do not fit its nodes, so it is damaged. Make it again.")
+        raise SourceError(
+            "a DGL graph's edges or features do not fit its nodes, so it is damaged", advice="Make it again."
+        )
     parts = {
         "ndata": ndata,
         "edata": edata,
@@ -109,15 +111,11 @@ def graph_form(
         meta["sources"] = len(state.get("_srctypes_invmap", ()))
     batch = {part: state.get(f"_batch_num_{part}") for part in ("nodes", "edges")}
     # DGL fills these in on demand for a single graph too.
-    if any(_rows(_light(sizes)) != 1 for part in batch.values() for sizes in (part or {}).values()):
+    if any(_rows(lighten(sizes)) != 1 for part in batch.values() for sizes in (part or {}).values()):
         parts["__batch__"] = batch
     if own := {name: value for name, value in state.items() if name not in _INTERNALS}:
         parts["__dict__"] = own
     return Foreign("dgl.graph", parts, meta)
-
-
-def _light(tensor: Any) -> Any:
-    return tensor if type(tensor).__name__ not in ("Tensor", "Parameter") else tensor_form(tensor)
 
 
 def take_apart(value: Any) -> Any:
@@ -136,7 +134,7 @@ def take_apart(value: Any) -> Any:
         [tuple(ids.cpu().numpy() for ids in coo.edges(number, "eid")[:2]) for number in types],
     )
     ndata, edata = (
-        [{name: tensor_form(frame[name]) for name in frame} for frame in frames]
+        [{name: lighten(frame[name]) for name in frame} for frame in frames]
         for frames in (value._node_frames, value._edge_frames)
     )
     names = list(value.ntypes), list(value.etypes)
@@ -170,10 +168,7 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
     return graph
 
 
-def measure(
-    kind: str, meta: dict[str, Any], shapes: dict[Path, Array], value: Callable[[Path], Array], what: str
-) -> Array | None:
+def count(graphs: Stored, what: str) -> Array:
     if what == "nodes":
-        return np.asarray(value(("__nodes__",)).reshape(-1, len(meta["nodes"])).sum(axis=1), np.int64)
-    lengths = [shapes["__edges__", str(number), "0"][:, 0] for number in range(len(meta["edges"]))]
-    return np.asarray(np.sum(lengths, axis=0), np.int64)
+        return graphs.values(("__nodes__",)).reshape(-1, len(graphs.meta["nodes"])).sum(axis=1)
+    return np.sum([graphs.shapes["__edges__", str(n), "0"][:, 0] for n in range(len(graphs.meta["edges"]))], axis=0)

@@ -1,11 +1,14 @@
-"""numpy: the arrays that are more than typed bytes, and dtypes as values."""
+"""Masked arrays, matrices, arrays of strings or of records with objects, and dtypes."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...base.values import Array, FindClass, Foreign
+from ...base.values import Array, Fields, FindClass, Foreign, Path
 from ...errors import SourceError
+from ...tree.fields import keep, names_of
 
 _SUBCLASSES: dict[str, Any] = {"matrix": np.matrix, "recarray": np.recarray}
 
@@ -13,7 +16,7 @@ _SUBCLASSES: dict[str, Any] = {"matrix": np.matrix, "recarray": np.recarray}
 def subclass_form(name: str, array: Any) -> Foreign:
     """Return the light form of a "matrix" or a "recarray"."""
     if name == "matrix" and not (isinstance(array, np.ndarray) and array.ndim == 2):
-        raise SourceError("a matrix does not have two axes, so it is damaged. Make it again.")
+        raise SourceError("a matrix does not have two axes, so it is damaged", advice="Make it again.")
     return Foreign("numpy.subclass", {"array": array}, {"class": name})
 
 
@@ -30,14 +33,15 @@ def _plain(array: Any) -> Array:
 def _refuse_attributes(array: Any, own: set[str]) -> None:
     if names := sorted(vars(array).keys() - own):
         raise SourceError(
-            f"the attributes {names} of a {type(array).__name__} cannot be stored. Delete them, or put them beside it."
+            f"the attributes {names} of a {type(array).__name__} cannot be stored",
+            advice="Delete them, or put them beside it.",
         )
 
 
 def take_apart(value: Any) -> Any:
     if isinstance(value, np.dtype):
         if value.subdtype or (value.metadata and not value.itemsize):
-            raise SourceError(f"the dtype {value} cannot be stored as a value. Store its name instead.")
+            raise SourceError(f"the dtype {value} cannot be stored as a value", advice="Store its name instead.")
         # A dtype without a size has no arrays.
         return Foreign("numpy.dtype", {"like": np.empty(0, value)} if value.itemsize else {"name": value.str})
     cls = type(value)
@@ -54,17 +58,19 @@ def take_apart(value: Any) -> Any:
         return Foreign("numpy.strings", {"values": value.astype(object), **missing}, {"coerce": value.dtype.coerce})
     if cls is np.ndarray and value.dtype.names and value.dtype.hasobject:
         if any(len(field) > 2 for field in value.dtype.fields.values()):
-            raise SourceError(f"the dtype {value.dtype} has both titles and objects. Remove the titles first.")
+            raise SourceError(f"the dtype {value.dtype} has both titles and objects", advice="Remove the titles first.")
         meta = {"ndim": value.ndim, "aligned": value.dtype.isalignedstruct}
         if value.dtype.metadata:
             raise SourceError(
-                "a dtype with both fields of objects and metadata of its own cannot be stored. Leave the metadata "
-                "out with array.astype(numpy.lib.format.drop_metadata(array.dtype)): for a file, in transform= "
-                "(--transform) with trust=True (--trust)."
+                "a dtype with both fields of objects and metadata of its own cannot be stored",
+                advice="Leave the metadata out with array.astype(numpy.lib.format.drop_metadata(array.dtype)): for "
+                "a file, in transform= (--transform) with trust=True (--trust).",
             )
         return Foreign("numpy.fields", {name: value[name] for name in value.dtype.names}, meta)
     if isinstance(value, np.ndarray) and cls is not np.ndarray:
-        raise SourceError(f"an array of the class {cls.__name__} cannot be stored. Use numpy.asarray on it first.")
+        raise SourceError(
+            f"an array of the class {cls.__name__} cannot be stored", advice="Use numpy.asarray on it first."
+        )
     return None
 
 
@@ -95,6 +101,23 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
 
 def _array(part: Any) -> Any:
     return part if part is None or isinstance(part, np.ndarray) else np.asarray(part)
+
+
+def field_keys(foreign: Foreign) -> Iterable[Any]:
+    if foreign.kind == "numpy.subclass":
+        return names_of(foreign.parts["array"])
+    return foreign.parts if foreign.kind == "numpy.fields" else ()
+
+
+def keep_fields(foreign: Foreign, fields: Fields) -> Foreign | None:
+    if foreign.kind == "numpy.subclass":
+        return replace(foreign, parts={"array": keep(foreign.parts["array"], fields)})
+    return replace(foreign, parts=keep(foreign.parts, fields)) if foreign.kind == "numpy.fields" else None
+
+
+def also_read(paths: Sequence[Path], fields: Fields) -> list[Path]:
+    """A recarray's fields are all in its one array."""
+    return [] if any(path and path[0] in fields for path in paths) else [path for path in paths if "array" in path[:2]]
 
 
 def columns(foreign: Foreign) -> Any:

@@ -1,1 +1,17 @@
-"""pandas."""
+"""pandas: frames, series, indexes, their arrays and their scalars."""
+
+from ...base.library import Library
+from . import parts, split
+
+LIBRARY = Library(
+    take_apart=parts.take_apart,
+    build=parts.build,
+    named_parts={"pandas.frame"},
+    fields=split.field_keys,
+    keep=split.keep_fields,
+    # Labels that cannot name parts are a part themselves, and only its values tell which column is which.
+    fields_in_values=lambda kind, names: "__columns__" in names,
+    also_read=lambda paths, fields: paths if any(path[:1] == ("__columns__",) for path in paths) else (),
+    columns=split.columns,
+    check_rows=split.check_rows,
+)

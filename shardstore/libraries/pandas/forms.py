@@ -1,9 +1,8 @@
-"""The light forms of pandas objects, and their rows. Nothing here needs pandas.
+"""The light forms of pandas objects. Nothing here needs pandas.
 
 A column's values are a numpy array or one of the light forms that `length` knows.
 """
 
-import datetime
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ...errors import SourceError
 
 _RESERVED = {"__index__", "__columns__", "__attrs__"}
 # The part that is as long as the whole.
-_LENGTH_PARTS = {
+LENGTH_PARTS = {
     "pandas.categorical": "codes",
     "pandas.index": "values",
     "pandas.intervals": "left",
@@ -23,14 +22,14 @@ _LENGTH_PARTS = {
     "pandas.strings": "values",
     "pandas.zoned": "values",
 }
-_LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
-_MAX_BARE_RANGE = 10_000_000
 _NAT = np.iinfo(np.int64).min
 
 
 def _check(condition: Any, what: str) -> None:
     if not condition:
-        raise SourceError(f"the parts of a pandas {what} do not fit together, so it is damaged. Make it again.")
+        raise SourceError(
+            f"the parts of a pandas {what} do not fit together, so it is damaged", advice="Make it again."
+        )
 
 
 def _is_vector(values: Any, kinds: str) -> bool:
@@ -44,8 +43,8 @@ def length(values: Any) -> int:
         return len(values)
     if values.kind == "pandas.multiindex":
         return len(values.parts["codes"][0])
-    _check(values.kind in _LENGTH_PARTS, "column")
-    return length(values.parts[_LENGTH_PARTS[values.kind]])
+    _check(values.kind in LENGTH_PARTS, "column")
+    return length(values.parts[LENGTH_PARTS[values.kind]])
 
 
 def _is_index(index: Any) -> bool:
@@ -128,13 +127,14 @@ def period_form(ordinal: int, frequency: str) -> Foreign:
     return Foreign("pandas.period", {"ordinal": ordinal}, {"frequency": frequency})
 
 
-def _is_default(index: Foreign) -> bool:
+def is_default(index: Foreign) -> bool:
+    """Whether an index only numbers the rows."""
     return index.kind == "pandas.range" and index.parts["name"] is None and index.parts["range"] == range(length(index))
 
 
 def _extras(index: Foreign, attrs: Any, needed: bool) -> dict[str, Any]:
     _check(_is_index(index) and type(attrs) is dict, "table")
-    return ({"__index__": index} if needed or not _is_default(index) else {}) | ({"__attrs__": attrs} if attrs else {})
+    return ({"__index__": index} if needed or not is_default(index) else {}) | ({"__attrs__": attrs} if attrs else {})
 
 
 def series_form(values: Any, index: Foreign, name: Any, attrs: dict[Any, Any], unique: bool = False) -> Foreign:
@@ -147,7 +147,7 @@ def series_form(values: Any, index: Foreign, name: Any, attrs: dict[Any, Any], u
 def _label_type(labels: Foreign) -> Any:
     """How to make the index of these labels again from a list of them, or None if that takes more."""
     if labels.kind == "pandas.range":
-        return "range" if _is_default(labels) else None
+        return "range" if is_default(labels) else None
     if labels.kind != "pandas.index" or labels.parts["name"] is not None:
         return None
     values = labels.parts["values"]
@@ -162,7 +162,7 @@ def frame_form(
     """A DataFrame. Plain labels name their parts; otherwise the parts are numbered, and the labels are a part."""
     _check(_is_index(labels) and length(labels) == len(columns), "DataFrame")
     _check(all(length(column) == length(index) and not _is_index(column) for column in columns), "DataFrame")
-    label_type, names = _label_type(labels), _as_list(labels)
+    label_type, names = _label_type(labels), as_list(labels)
     meta: dict[str, Any] = {"unique": True} if unique else {}
     extras = _extras(index, attrs, not columns)
     if label_type and {str, int}.issuperset(map(type, names)) and len(set(names) - _RESERVED) == len(names):
@@ -175,27 +175,23 @@ def frame_columns(frame: Foreign) -> dict[Any, Any]:
     return {name: part for name, part in frame.parts.items() if name not in _RESERVED}
 
 
-def frame_labels(frame: Foreign) -> dict[Any, Any]:
-    """Return each column's label by the name of its part."""
-    labels = _as_list(frame.parts["__columns__"]) if "__columns__" in frame.parts else None
-    return {name: name if labels is None else labels[name] for name in frame_columns(frame)}
-
-
-def _as_list(values: Any) -> list[Any]:
-    rows = _rows(values)
+def as_list(values: Any) -> list[Any]:
+    """Return `cells` as a list."""
+    rows = cells(values)
     return rows if isinstance(rows, list) else list(rows) if rows.dtype.kind in "mM" else rows.tolist()
 
 
-def _take(index: Foreign, codes: Array) -> Any:
+def take(index: Foreign, codes: Array) -> Any:
+    """Return the labels of an index at these positions, and None for -1."""
     if index.kind == "pandas.range":  # which may be far longer than the codes
         return [None if code < 0 else index.parts["range"][code] for code in codes.tolist()]
-    values = _rows(index)
+    values = cells(index)
     if isinstance(values, np.ndarray) and (codes >= 0).all():
         return values[codes]
     return [None if code < 0 else values[code] for code in codes.tolist()]
 
 
-def _rows(values: Any) -> Any:
+def cells(values: Any) -> Any:
     """Return a column's values or an index as an array or a list. None stands for a missing value."""
     if type(values) is not Foreign:
         return values.tolist() if values.dtype.kind == "O" else values
@@ -204,10 +200,10 @@ def _rows(values: Any) -> Any:
         case "pandas.range":
             return np.arange(parts["range"].start, parts["range"].stop, parts["range"].step, dtype=np.int64)
         case "pandas.multiindex":
-            levels = (_take(level, codes) for level, codes in zip(parts["levels"], parts["codes"]))
-            return list(zip(*(level if isinstance(level, list) else _as_list(level) for level in levels)))
+            levels = (take(level, codes) for level, codes in zip(parts["levels"], parts["codes"]))
+            return list(zip(*(level if isinstance(level, list) else as_list(level) for level in levels)))
         case "pandas.categorical":
-            return _take(parts["categories"], parts["codes"])
+            return take(parts["categories"], parts["codes"])
         case "pandas.masked" if parts["missing"].any():
             return [None if missing else value for value, missing in zip(parts["values"], parts["missing"].tolist())]
         case "pandas.zoned":
@@ -215,38 +211,6 @@ def _rows(values: Any) -> Any:
         case "pandas.periods":
             return [None if one == _NAT else period_form(one, meta["frequency"]) for one in parts["ordinals"].tolist()]
         case "pandas.intervals":
-            ends = zip(_as_list(parts["left"]), _as_list(parts["right"]))
+            ends = zip(as_list(parts["left"]), as_list(parts["right"]))
             return [None if a is None or a != a else interval_form(a, b, meta["closed"]) for a, b in ends]
-    return _rows(parts["values"])
-
-
-def _frame_rows(frame: Foreign) -> dict[Any, Any]:
-    named = [(label, _rows(frame.parts[name])) for name, label in frame_labels(frame).items()]
-    index = frame.parts.get("__index__")
-    if index is not None and index.kind == "pandas.multiindex":
-        for number, (level, codes, name) in enumerate(zip(*index.parts.values())):
-            named.append((f"level_{number}" if name is None else name, _take(level, codes)))
-    elif index is not None and not _is_default(index) and named:
-        named.append(("index" if index.parts["name"] is None else index.parts["name"], _rows(index)))
-    if "__attrs__" in frame.parts and named:
-        named.append(("attrs", [frame.parts["__attrs__"]] * len(named[0][1])))
-    result: dict[Any, Any] = {}
-    for position, (label, column) in enumerate(named):
-        if not all(isinstance(word, _LABEL_TYPES) for word in (label if type(label) is tuple else [label])):
-            label = str(position)
-        while label in result:
-            label = f"{label}.{position}"
-        result[label] = column
-    return result
-
-
-def columns(foreign: Foreign) -> Any:
-    """Return a frame as a dict of columns, and a Series, an index or an array as one column."""
-    if foreign.kind == "pandas.frame":
-        return _frame_rows(foreign)
-    if foreign.kind == "pandas.range" and length(foreign) > _MAX_BARE_RANGE:
-        raise SourceError(
-            f"a RangeIndex of {length(foreign):,} rows holds no data. Leave it out with fields= (--fields)."
-        )
-    has_rows = foreign.kind in ("pandas.series", "pandas.multiindex", *_LENGTH_PARTS)
-    return _rows(foreign) if has_rows else None
+    return cells(parts["values"])

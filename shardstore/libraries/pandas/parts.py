@@ -1,4 +1,4 @@
-"""pandas: frames, series, indexes, their arrays and their scalars."""
+"""Live pandas objects to their light forms, and back."""
 
 import datetime
 import zoneinfo
@@ -11,9 +11,6 @@ from ...base.extras import require
 from ...base.values import FindClass, Foreign
 from ...errors import SourceError
 from . import forms
-from .forms import columns
-
-__all__ = ["build", "columns", "take_apart"]
 
 
 def _zone(zone: Any) -> Any:
@@ -41,7 +38,7 @@ def _values(array: Any) -> Any:
         return forms.masked_form(array.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0)), array.isna())
     if isinstance(array, pd.arrays.NumpyExtensionArray | pd.arrays.DatetimeArray | pd.arrays.TimedeltaArray):
         return np.asarray(array)
-    raise SourceError(f"a pandas column of dtype {dtype} cannot be stored. Cast it with astype first.")
+    raise SourceError(f"a pandas column of dtype {dtype} cannot be stored", advice="Cast it with astype first.")
 
 
 def _index(index: Any) -> Foreign:
@@ -56,7 +53,9 @@ def _index(index: Any) -> Foreign:
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
         cls, arguments, *state = index.freq.__reduce__()
         if state or cls not in vars(pd.offsets).values():
-            raise SourceError(f"an index with the frequency {index.freq} cannot be stored. Set its freq to None first.")
+            raise SourceError(
+                f"an index with the frequency {index.freq} cannot be stored", advice="Set its freq to None first."
+            )
         frequency = forms.offset_form(cls.__name__, arguments)
     return forms.index_form(_values(index.array), index.name, frequency)
 
@@ -67,7 +66,7 @@ def take_apart(value: Any) -> Any:
     if isinstance(value, pd.DataFrame | pd.Series):
         if type(value) not in (pd.DataFrame, pd.Series):
             raise SourceError(
-                f"a {type(value).__name__} cannot be stored. Turn it into a plain DataFrame or Series first."
+                f"a {type(value).__name__} cannot be stored", advice="Turn it into a plain DataFrame or Series first."
             )
         index, unique = _index(value.index), not value.flags.allows_duplicate_labels
         if isinstance(value, pd.Series):

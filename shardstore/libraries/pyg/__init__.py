@@ -1,1 +1,22 @@
-"""PyTorch Geometric."""
+"""PyTorch Geometric: Data, HeteroData and their Batches."""
+
+from ...base.library import Library
+from . import fields, parts, split
+
+LIBRARY = Library(
+    take_apart=parts.take_apart,
+    build=parts.build,
+    find_value=parts.find_value,
+    named_parts=parts.KINDS,
+    inner_fields=parts.KINDS,
+    fields=fields.field_keys,
+    keep=fields.keep_fields,
+    also_read=fields.also_read,
+    also_listed=lambda tops: ("batch", "ptr") if "__slices__" in tops else (),
+    items=split.items,
+    counts=("nodes", "edges"),
+    count=parts.count,
+    batched=parts.KINDS,
+    move=parts.move,
+    side_files=dict.fromkeys(("pre_filter.pt", "pre_transform.pt"), "PyG's note of how the dataset was processed"),
+)

@@ -8,12 +8,16 @@ import numpy as np
 import torch
 
 from ...base.extras import require
-from ...base.values import Array
+from ...base.values import Array, FindClass
 from ...columns.column import Column, running_total
-from ...stream.batch.members import Members, Numbers, Unusual
-from ...stream.batch.stacking import tensor_maker
+from ...stream.batch.members import Members, Numbers
+from ...stream.batch.objects import ObjectBatcher
+from ...stream.batch.stacking import split_shapes, tensor_maker
 from ...tree.leaves import LeafType, as_array, carrier, decode
-from ...tree.nodes import Nodes, key_label, leaves_under
+from ...tree.nodes import key_label, leaves_under
+from .gaps import fill_gaps
+from .parts import find_value
+from .subclass import ask_for_class
 
 _MAX_ROWS = 16  # of an index that is joined along its last axis: each row costs a pass over all of them
 
@@ -30,27 +34,29 @@ class _Attribute:
         if self.axis == -1 and (self.tensor or self.number):  # the stock rules shift just what they join so
             self.shifts = (store._key[0], store._key[-1]) if hetero else (None,)
         self._dtype = carrier(leaf_type)
-        if (
+        self.stock = not (  # whether `join` gives what PyG would
             (leaf_type.family == "scalar" and self._dtype.name == "float64")  # PyG takes it for a Python float
             or (self.number and self._dtype.kind == "c")
             or (self.tensor and "batch" in name)
             or (self.shifts and self._dtype.name not in ("int64", "int64" if hetero else "int32"))
             or (self.shifts and hetero and leaf_type.ndim != 2)
-        ):
-            raise Unusual
+        )
         if self.number and self._dtype.kind == "f":
             self._finish = lambda array: torch.from_numpy(array).to(torch.get_default_dtype())
         elif self.tensor or self.number:
             self._finish = tensor_maker(leaf_type, "+grad" in leaf_type.family)
 
-    def join(self, column: Column, firsts: dict[Any, Array]) -> tuple[Any, Array, Any]:
-        """Return the batch's value, its bounds, and what was added to each graph's part."""
+    def join(self, column: Column, firsts: dict[Any, Array]) -> tuple[Any, Array, Any] | None:
+        """Return the batch's value, its bounds, and what was added to each graph's part. None leaves it to PyG."""
         count = column.count
         if not (self.tensor or self.number):
             values = [decode(self.type, as_array(self.type, *column.value(row))) for row in range(count)]
             return values, np.arange(count + 1), None
         last = self.axis == -1 and self.type.ndim > 1
-        lengths, others = _split_shapes(column, last)
+        split = split_shapes(column, last)
+        if split is None or (last and math.prod(split[1]) > _MAX_ROWS):
+            return None
+        lengths, others = split
         bounds = running_total(lengths)
         if last:
             array = _side_by_side(column.data.view(self._dtype), lengths, others, bounds[-1])
@@ -60,35 +66,20 @@ class _Attribute:
             added = np.zeros(count, np.int64)
         elif len(self.shifts) == 1:
             added = firsts[None][:-1].copy()
-            # Not in place on the column: if a later attribute is unusual, the library starts from it.
+            # Not in place on the column: if a later attribute is left to PyG, it starts from the columns.
             array = np.add(array, added.repeat(lengths), out=array if last else None, dtype=self._dtype)
         elif others == [2]:
             ends = np.stack([firsts[key][:-1] for key in self.shifts])
             array += ends.repeat(lengths, 1)
             added = np.ascontiguousarray(ends.T[:, :, None])
         else:
-            raise Unusual
+            return None
         return self._finish(array), bounds, torch.from_numpy(added)
-
-
-def _split_shapes(column: Column, last: bool) -> tuple[Array, list[int]]:
-    """Return each value's length along the first or last axis, and the lengths of its other axes."""
-    if column.shapes is None:
-        shape = list(column.shape or (1,))
-        return np.array(shape.pop(-1 if last else 0)).repeat(column.count), shape
-    shapes = column.shapes if column.shapes.shape[1] else np.ones((column.count, 1), np.int64)
-    lengths, others = (shapes[:, -1], shapes[:, :-1]) if last else (shapes[:, 0], shapes[:, 1:])
-    first = others[0]
-    if others.tobytes() != first.tobytes() * len(others):
-        raise Unusual
-    return lengths, first.tolist()
 
 
 def _side_by_side(flat: Array, lengths: Array, others: list[int], total: int) -> Array:
     """Join C-order arrays along their last axis."""
     rows = math.prod(others)
-    if rows > _MAX_ROWS:
-        raise Unusual
     row_of = np.frombuffer(bytes(range(rows)) * len(lengths), np.uint8).repeat(lengths.repeat(rows))
     array = np.empty((rows, total), flat.dtype)
     for row in range(rows):
@@ -96,39 +87,47 @@ def _side_by_side(flat: Array, lengths: Array, others: list[int], total: int) ->
     return array.reshape(*others, total)
 
 
-class PygColumns:
-    """Batches graphs that are made like `graph`, the one at `top`."""
+class Batcher(ObjectBatcher):
+    """Batches PyG graphs."""
 
-    def __init__(self, nodes: Nodes, top: int, twins: dict[int, Numbers], graph: Any) -> None:
-        pyg = require("torch_geometric.data", "pyg", "A batch of PyG graphs")
+    def check(self, kind: str, meta: dict[str, Any], classes: FindClass) -> None:
+        if "class" in meta and not (classes(meta["class"]) or find_value(meta["class"])):
+            raise ask_for_class(meta)
+
+    def from_objects(self, graphs: list[Any]) -> Any:
+        return self.call("PyG refuses these graphs", _pyg().Batch.from_data_list, fill_gaps(graphs, self.path))
+
+    def prepare(self, members: Members) -> bool:
+        pyg, graph = _pyg(), members.example(self.numbers)
         cls, self._hetero = type(graph), isinstance(graph, pyg.HeteroData)
         stock = pyg.HeteroData if self._hetero else pyg.Data
         if isinstance(graph, pyg.Batch) or not _batches_as(cls, stock):
-            raise Unusual
+            return False
         self._new = partial(pyg.Batch, _base_cls=cls)
         if cls is stock:  # PyG's own way inspects the class anew for each batch
             self._new = partial(type.__call__, type(self._new()))
-        leaves = leaves_under(nodes, top)
+        leaves = leaves_under(self.nodes, self.numbers[0])
         self._stores: dict[Any, list[_Attribute]] = {}
         self._counters: dict[Any, _Attribute] = {}
         for store in graph.stores:
             above = () if store._key is None else (key_label(store._key),)
             if any((*above, name) not in leaves for name in store):
-                raise Unusual
+                return False
             found = {name: leaves[(*above, name)] for name in store if name != "ptr"}  # PyG drops that one
             self._stores[store._key] = attributes = [
-                _Attribute(graph, store, name, twins[leaf], nodes[leaf].meta, self._hetero)
+                _Attribute(graph, store, name, self.twins[leaf], self.nodes[leaf].meta, self._hetero)
                 for name, leaf in found.items()
             ]
             if isinstance(store, pyg.storage.NodeStorage) and store.can_infer_num_nodes:
-                self._counters[store._key] = _node_counter(attributes, pyg.storage.N_KEYS)
+                if (counter := _node_counter(attributes, pyg.storage.N_KEYS)) is None:
+                    return False
+                self._counters[store._key] = counter
             elif "num_nodes" in found:
-                raise Unusual
+                return False
         self._attributes = [attribute for attributes in self._stores.values() for attribute in attributes]
-        if not all(key in self._counters for attribute in self._attributes for key in attribute.shifts):
-            raise Unusual
+        return all(one.stock and self._counters.keys() >= set(one.shifts) for one in self._attributes)
 
-    def batch(self, members: Members) -> Any:
+    def from_columns(self, members: Members) -> Any:
         columns = {attribute: members.column(attribute.leaves) for attribute in self._attributes}
         counts = {
             key: columns[a].data.view(np.int64) if a.number else columns[a].all_shapes()[:, a.axis]
@@ -149,7 +148,9 @@ class PygColumns:
                 if name == "num_nodes":
                     store._num_nodes, values[name] = counts[key].tolist(), int(firsts[key][-1])
                     continue
-                values[name], bounds, added = attribute.join(columns[attribute], firsts)
+                if (joined := attribute.join(columns[attribute], firsts)) is None:
+                    return None
+                values[name], bounds, added = joined
                 (slices if key is None else slices.setdefault(key, {}))[name] = torch.from_numpy(bounds)
                 (increments if key is None else increments.setdefault(key, {}))[name] = added
             if key in counts:
@@ -159,6 +160,10 @@ class PygColumns:
         return batch
 
 
+def _pyg() -> Any:
+    return require("torch_geometric.data", "pyg", "A batch of PyG graphs")
+
+
 def _batches_as(cls: Any, stock: Any) -> bool:
     """Whether a class leaves batching to PyG's own class. A property may stand for any attribute, such as a count."""
     hooks = {"__inc__", "__cat_dim__", "__setattr__", "stores_as", "num_nodes"}
@@ -166,11 +171,9 @@ def _batches_as(cls: Any, stock: Any) -> bool:
     return issubclass(cls, stock) and not any(name in hooks or isinstance(member, property) for name, member in added)
 
 
-def _node_counter(attributes: list[_Attribute], node_keys: set[str]) -> _Attribute:
+def _node_counter(attributes: list[_Attribute], node_keys: set[str]) -> _Attribute | None:
     """Return the attribute from which PyG takes a store's number of nodes."""
     arrays = [a for a in attributes if a.tensor or a.type.family == "numpy"]
     explicit = [a for a in attributes if a.name == "num_nodes"]
     found = explicit or [a for a in arrays if a.name in node_keys] or [a for a in arrays if "node" in a.name]
-    if not found or not (found[0].type == ("python", "<i8", 0) if explicit else found[0].type.ndim):
-        raise Unusual
-    return found[0]
+    return found[0] if found and (found[0].type == ("python", "<i8", 0) if explicit else found[0].type.ndim) else None

@@ -8,8 +8,8 @@ import numpy as np
 from ...base.values import Array, Foreign, TensorData
 from ...columns.column import running_total
 from ...errors import SourceError
-from ...sources.split.joined import array_of, misfit, strays
 from ...tree.objects import lighten
+from ..graphs import array_of, misfit, strays
 from .parts import NODE_ATTRIBUTES, RESERVED, graph_types, join_axis
 
 _NODE_NUMBERS = ("edge_index", "edge_label_index", "face")
@@ -70,8 +70,8 @@ def _check_added(parts: Store, slices: Store, nodes: Array | None, batched: bool
                 raise misfit(name, "puts rows into other graphs than their slices do", optional=False)
         else:
             raise SourceError(
-                f"its attribute {name!r} was set after its graphs were joined, so none of them would keep it. "
-                "Leave it out with fields= (--fields), or leave out split= (--split)."
+                f"its attribute {name!r} was set after its graphs were joined, so none of them would keep it",
+                advice="Leave it out with fields= (--fields), or leave out split= (--split).",
             )
 
 

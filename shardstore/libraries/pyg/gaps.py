@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ...base.values import Path
 from ...stream.batch.stacking import ragged
-from ...tree.nodes import Path, key_label
+from ...tree.nodes import key_label
 
 
 def fill_gaps(graphs: list[Any], path: Path) -> list[Any]:

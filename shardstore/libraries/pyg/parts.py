@@ -1,5 +1,6 @@
-"""PyTorch Geometric: Data, HeteroData and their Batches."""
+"""A PyG graph to its light form, and back."""
 
+import copy
 import json
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...base.extras import require
-from ...base.values import Array, FindClass, Foreign, TensorData
+from ...base.library import Stored
+from ...base.values import Array, FindClass, Foreign, Path, TensorData
 from ...errors import SourceError
-from .. import Path
 from .subclass import GUARDED, UnknownClass, settle_axes
 
+KINDS = ("pyg.data", "pyg.hetero", "pyg.batch")
 DATA = "torch_geometric.data.data.Data"
 HETERO_DATA = "torch_geometric.data.hetero_data.HeteroData"
 _CLASSES = {
@@ -61,7 +63,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _hides_counts(attributes: State) -> bool:
-    """Whether PyG would pass over or look into an attribute that `measure` would take for an array."""
+    """Whether PyG would pass over or look into an attribute that `count` would take for an array."""
     for name, value in attributes.items():
         if type(value) is TensorData:
             continue
@@ -79,7 +81,7 @@ def _storage_parts(storage: State, meta: dict[str, Any]) -> dict[Any, Any]:
     parts = dict(storage["_mapping"])
     if not RESERVED.isdisjoint(parts):
         raise SourceError(
-            f"a graph has an attribute named as one of {sorted(RESERVED)}, which are reserved. Rename it."
+            f"a graph has an attribute named as one of {sorted(RESERVED)}, which are reserved", advice="Rename it."
         )
     if _hides_counts(parts):
         meta["irregular"] = True
@@ -105,12 +107,12 @@ def graph_form(name: str, state: State, batch: bool = False, attributes_of: Call
         if not all(type(key) is str for key in nodes) or not all(
             type(key) is tuple and all(type(word) is str for word in key) for key in edges
         ):
-            raise SourceError("a graph has a node or edge type that is not named by text. Rename it.")
+            raise SourceError("a graph has a node or edge type that is not named by text", advice="Rename it.")
         meta |= {"nodes": list(nodes), "edges": [list(key) for key in edges]}
         stores = {key: _storage_parts(attributes_of(storage), meta) for key, storage in (nodes | edges).items()}
         shared = _storage_parts(attributes_of(state["_global_store"]), {})
         if not (stores.keys().isdisjoint(shared) and RESERVED.isdisjoint(stores)):
-            raise SourceError("a graph has a node type and an attribute of the same name. Rename one of them.")
+            raise SourceError("a graph has a node type and an attribute of the same name", advice="Rename one of them.")
         kind, parts = "pyg.hetero", stores | shared
     if not _GRAPH_INTERNALS.issuperset(state):
         parts["__dict__"] = {key: value for key, value in state.items() if key not in _GRAPH_INTERNALS}
@@ -120,7 +122,7 @@ def graph_form(name: str, state: State, batch: bool = False, attributes_of: Call
 def graph_types(graph: Foreign) -> list[Any]:
     """Return the node and edge types of a PyG graph's light form: its parts that are dicts of attributes."""
     keys = [*graph.meta.get("nodes", ()), *map(tuple, graph.meta.get("edges", ()))]
-    return [key for key in keys if key in graph.parts] if graph.kind.startswith("pyg.") else []
+    return [key for key in keys if key in graph.parts]
 
 
 def take_apart(value: Any) -> Any:
@@ -191,7 +193,7 @@ def _batch_class(base: Any) -> Any:
 
 
 def build(foreign: Foreign, find_class: FindClass) -> Any:
-    if foreign.kind not in ("pyg.data", "pyg.hetero", "pyg.batch"):
+    if foreign.kind not in KINDS:
         return None
     library, meta, parts = _library(), foreign.meta, dict(foreign.parts)
     hetero = "nodes" in meta
@@ -227,10 +229,22 @@ def join_axis(name: str, in_node_store: bool = False, in_hetero: bool = False) -
     return -1 if not in_node_store and ("index" in name or (name == "face" and not in_hetero)) else 0
 
 
-def measure(
-    kind: str, meta: dict[str, Any], shapes: dict[Path, Array], value: Callable[[Path], Array], what: str
-) -> Array | None:
-    if "class" in meta or meta.get("irregular"):  # a subclass may count in its own way
+def move(value: Any, to: Callable[[Any], Any], visit: Callable[[Any], Any]) -> Any:
+    """PyG moves a graph in place, so a shallow copy is moved."""
+    cls: Any = type(value)
+    if not hasattr(cls, "stores"):
+        return None
+    return copy.copy(value).apply(visit) if cls.to is _library().BaseData.to else to(copy.copy(value))
+
+
+def count(graphs: Stored, what: str) -> Array:
+    counts = _count_by_shapes(graphs, what)
+    return np.array([getattr(graph, f"num_{what}") or 0 for graph in graphs.built()]) if counts is None else counts
+
+
+def _count_by_shapes(graphs: Stored, what: str) -> Array | None:
+    meta, shapes = graphs.meta, graphs.shapes
+    if "class" in meta or meta.get("irregular") or not shapes:  # a subclass may count in its own way
         return None
     hetero = "nodes" in meta
     stores: list[Path] = [()]
@@ -242,7 +256,7 @@ def measure(
         if f"num_{what}" in names:
             if shapes[*store, f"num_{what}"].shape[1]:
                 return None
-            total += value((*store, f"num_{what}")).astype(np.int64)
+            total += graphs.values((*store, f"num_{what}")).astype(np.int64)
             continue
         candidates = [name for name in names if name in _COUNTED[what]] or [name for name in names if what[:-1] in name]
         if candidates and (shape := shapes[*store, candidates[0]]).shape[1]:

@@ -3,19 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...base.values import Foreign, TensorData
+from ...base.values import Fields, Foreign, Items, TensorData
 from ...errors import SourceError
-from ...sources.split.joined import Joined, array_of, misfit
+from ...tree.fields import select
 from ...tree.flatten import flatten
 from ...tree.objects import MAPPINGS, is_code, lighten, name_of
+from ..graphs import array_of, misfit, separating, with_fields
 from .edits import check_unedited
 from .parts import DATA, HETERO_DATA, graph_form, graph_types, join_axis
 
 _CACHES = {"_cached_attr"}  # PyG works these out again
 _MAX_SHARED_PARTS = 256
 
-Narrow = Callable[[Foreign], Foreign] | None  # leaves out what fields= does not name
 Steps = tuple[Any, ...]  # an attribute, then keys and positions inside of it
+
+
+@separating()
+def items(light: Any, live: Any, fields: Fields | None) -> Items | None:
+    if type(light) is Foreign and light.kind == "pyg.batch":
+        return with_fields(_batch_graphs(light, live, fields), fields)
+    saved = type(light) in (tuple, list) and 2 <= len(light) <= 4
+    return with_fields(_processed_graphs(light, fields), fields) if saved else None
 
 
 class _StoreCutter:
@@ -25,14 +33,14 @@ class _StoreCutter:
         self._key, self._hetero, self._stock = key, hetero, stock
         self.axes: list[Any] = []  # along which each tensor is cut
 
-    def store(self, parts: dict[Any, Any], slices: Any, offsets: Any) -> Joined:
+    def store(self, parts: dict[Any, Any], slices: Any, offsets: Any) -> Items:
         cutters = {
             name: self._value((name,), value, slices[name], offsets.get(name))
             for name, value in parts.items()
             if name in slices
         }
         if "__nodes__" in parts:
-            cutters["num_nodes"] = Joined(len(parts["__nodes__"]), parts["__nodes__"].__getitem__)
+            cutters["num_nodes"] = Items(len(parts["__nodes__"]), parts["__nodes__"].__getitem__)
         private = _for_every_graph(parts.get("__private__", {}))
         return _together(
             list(cutters),
@@ -40,7 +48,7 @@ class _StoreCutter:
             lambda i: {"_mapping": {name: cutter.get(i) for name, cutter in cutters.items()}, **private},
         )
 
-    def _value(self, path: Steps, value: Any, slices: Any, offsets: Any) -> Joined:
+    def _value(self, path: Steps, value: Any, slices: Any, offsets: Any) -> Items:
         name, light, bounds = path[0], lighten(value), array_of(slices)
         if type(light) in MAPPINGS and type(slices) in MAPPINGS and light.keys() <= slices.keys():
             inner = {k: self._value((*path, k), part, slices[k], offsets and offsets[k]) for k, part in light.items()}
@@ -52,7 +60,7 @@ class _StoreCutter:
             raise misfit(name)
         edges = bounds.tolist()
         if type(light) in (list, tuple) and len(light) == len(edges) - 1:
-            return Joined(len(light), light.__getitem__)
+            return Items(len(light), light.__getitem__)
         if type(light) is not TensorData or edges[0] or (bounds[1:] < bounds[:-1]).any():
             raise misfit(name)
         array, shifts = light.array, None if offsets is None else array_of(offsets)
@@ -66,9 +74,9 @@ class _StoreCutter:
             piece = array[*before, edges[i] : edges[i + 1]]
             if shifts is not None:
                 piece = (piece - shifts[i]).astype(array.dtype, copy=False)
-            return TensorData(piece, light.dtype, light.requires_grad)
+            return light.with_array(piece)
 
-        return Joined(len(edges) - 1, get)
+        return Items(len(edges) - 1, get)
 
     def _axis(self, path: Steps, shape: tuple[int, ...], edges: list[int]) -> int:
         name = next((step for step in reversed(path) if type(step) is str), "")
@@ -85,11 +93,11 @@ class _StoreCutter:
         return axis
 
 
-def _together(name: Any, parts: Sequence[Joined], get: Callable[[int], Any]) -> Joined:
+def _together(name: Any, parts: Sequence[Items], get: Callable[[int], Any]) -> Items:
     sizes = {part.size for part in parts} - {-1}
     if len(sizes) > 1:
         raise misfit(name)
-    return Joined(sizes.pop() if sizes else -1, get)  # -1: nothing in it tells
+    return Items(sizes.pop() if sizes else -1, get)  # -1: nothing in it tells
 
 
 def _for_every_graph(attributes: dict[Any, Any]) -> dict[Any, Any]:
@@ -105,37 +113,46 @@ def _for_every_graph(attributes: dict[Any, Any]) -> dict[Any, Any]:
             what = "the dict at its end" if name == "_metadata" else f"its private attribute {name!r}"
             raise SourceError(
                 f"{what} holds an array, a list or many values, which can be neither divided among its graphs nor "
-                "given to each. Leave it out by naming the graphs' attributes in fields= (--fields)."
+                "given to each",
+                advice="Leave it out by naming the graphs' attributes in fields= (--fields).",
             )
     return kept
 
 
-def _without_private(graph: Foreign) -> Foreign:
+def _narrowed(joined: Foreign, fields: Fields) -> Foreign:
+    """Joined graphs lose their other attributes first, so that one which cannot be cut can be left out."""
+
     def public(parts: dict[Any, Any]) -> dict[Any, Any]:
         return {name: part for name, part in parts.items() if name not in ("__private__", "__dict__")}
 
-    return Foreign(
-        graph.kind, public(graph.parts) | {key: public(graph.parts[key]) for key in graph_types(graph)}, graph.meta
-    )
+    graph = select(joined, fields, "each of its graphs")
+    types = {key: public(graph.parts[key]) for key in graph_types(graph)}
+    return Foreign(graph.kind, public(graph.parts) | types, graph.meta)
 
 
-def _separate(graph: Foreign, slices: Any, offsets: Any) -> Joined:
+def _graph(name: str, shared: Any, stores: dict[Any, Any] | None, own: dict[Any, Any]) -> Foreign:
+    """Return the light form of a graph with these storages. Only a heterogeneous one has `stores`."""
+    state = {"_store": shared}
+    if stores is not None:
+        state = {
+            "_global_store": shared,
+            "_node_store_dict": {key: store for key, store in stores.items() if type(key) is str},
+            "_edge_store_dict": {key: store for key, store in stores.items() if type(key) is not str},
+        }
+    return graph_form(name, state | own, False, dict)
+
+
+def _separate(graph: Foreign, slices: Any, offsets: Any) -> Items:
     parts, types, hetero, stock = graph.parts, graph_types(graph), "nodes" in graph.meta, "class" not in graph.meta
     cutters = {key: _StoreCutter(key, hetero, stock) for key in (None, *types)}
     stores = {key: cutters[key].store(parts[key], slices.get(key, {}), offsets.get(key, {})) for key in types}
     shared = cutters[None].store({name: part for name, part in parts.items() if name not in types}, slices, offsets)
     own = _for_every_graph(parts.get("__dict__", {}))
     axes = [axis for cutter in cutters.values() for axis in cutter.axes]
+    name = graph.meta.get("class", HETERO_DATA if hetero else DATA)
 
     def get(i: int) -> Foreign:
-        state = {"_store": shared.get(i)}
-        if hetero:
-            state = {
-                "_global_store": state["_store"],
-                "_node_store_dict": {key: store.get(i) for key, store in stores.items() if type(key) is str},
-                "_edge_store_dict": {key: store.get(i) for key, store in stores.items() if type(key) is tuple},
-            }
-        form = graph_form(graph.meta.get("class", HETERO_DATA if hetero else DATA), state | own, False, dict)
+        form = _graph(name, shared.get(i), {key: one.get(i) for key, one in stores.items()} if hetero else None, own)
         if not stock:
             form.meta["axes"] = axes
         return form
@@ -145,24 +162,25 @@ def _separate(graph: Foreign, slices: Any, offsets: Any) -> Joined:
     return joined
 
 
-def batch_graphs(batch: Foreign, live: Any, narrow: Narrow) -> Joined:
+def _batch_graphs(batch: Foreign, live: Any, fields: Fields | None) -> Items:
     """Return the graphs of a Batch. `live` is the Batch itself, or its light form again."""
     if "__slices__" not in batch.parts:
         raise SourceError(
-            "this Batch does not record where its graphs end, so it cannot be split. Leave out split= (--split)."
+            "this Batch does not record where its graphs end, so it cannot be split",
+            advice="Leave out split= (--split).",
         )
     by_class = live is not batch and "class" in batch.meta and "get_example" not in vars(live)
     slices, offsets = batch.parts["__slices__"], batch.parts.get("__offsets__", {})
-    if narrow:
-        batch = _without_private(narrow(batch))
+    if fields is not None:
+        batch = _narrowed(batch, fields)
     if by_class:  # it knows how it was joined
         check_unedited(batch, slices, offsets)
         return _by_class(batch, live, slices)
     joined = _separate(batch, slices, offsets)
-    return joined if joined.size >= 0 else Joined(batch.parts.get("__graphs__", 0), joined.get)
+    return joined if joined.size >= 0 else Items(batch.parts.get("__graphs__", 0), joined.get)
 
 
-def _by_class(batch: Foreign, live: Any, slices: Any) -> Joined:
+def _by_class(batch: Foreign, live: Any, slices: Any) -> Items:
     private = {}
     for store in live.stores:
         key = store._key
@@ -183,7 +201,7 @@ def _by_class(batch: Foreign, live: Any, slices: Any) -> Joined:
             vars(store).update(private[store._key])
         return graph
 
-    return Joined(live.num_graphs, get)
+    return Items(live.num_graphs, get)
 
 
 def _from_dict(attributes: dict[Any, Any], name: str) -> Foreign:
@@ -194,17 +212,12 @@ def _from_dict(attributes: dict[Any, Any], name: str) -> Foreign:
         return {"_mapping": {key: value for key, value in own.items() if key not in private}, **private}
 
     if "_global_store" not in attributes:
-        return graph_form(name, {"_store": storage(attributes)}, False, dict)
+        return _graph(name, storage(attributes), None, {})
     stores = {key: storage(own) for key, own in attributes.items()}
-    state = {
-        "_global_store": stores.pop("_global_store"),
-        "_node_store_dict": {key: own for key, own in stores.items() if type(key) is str},
-        "_edge_store_dict": {key: own for key, own in stores.items() if type(key) is not str},
-    }
-    return graph_form(name, state, False, dict)
+    return _graph(name, stores.pop("_global_store"), stores, {})
 
 
-def processed_graphs(saved: Sequence[Any], narrow: Narrow) -> Joined | None:
+def _processed_graphs(saved: Sequence[Any], fields: Fields | None) -> Items | None:
     """(data, slices), to which later versions add a dict of sizes, the graphs' class, or both."""
     graph, slices = lighten(saved[0]), saved[1]
     if (slices is not None and type(slices) not in MAPPINGS) or not all(
@@ -217,12 +230,12 @@ def processed_graphs(saved: Sequence[Any], narrow: Narrow) -> Joined | None:
         return None
     if slices is not None and not ((slices or "__nodes__" in graph.parts) and _are_slices(slices, graph)):
         return None  # a graph and some other dict
-    if narrow:
-        graph = _without_private(narrow(graph))
+    if fields is not None:
+        graph = _narrowed(graph, fields)
     elif extras := [extra for extra in saved[2:] if type(extra) is dict and extra]:
         private = graph.parts.get("__private__", {}) | {"_metadata": extras[0] if len(extras) == 1 else tuple(extras)}
         graph = Foreign(graph.kind, graph.parts | {"__private__": private}, graph.meta)
-    return Joined(1, lambda _: graph) if slices is None else _separate(graph, slices, {})  # one graph has no slices
+    return Items(1, lambda _: graph) if slices is None else _separate(graph, slices, {})  # one graph has no slices
 
 
 def _are_slices(slices: dict[Any, Any], graph: Foreign) -> bool:

@@ -52,6 +52,7 @@ def settle_axes(graph: Any, name: str, axes: Iterable[Any]) -> None:
         elif own is None or own % ndim != axis:
             raise ShardstoreError(
                 f"{name} joins {attribute!r} along another axis than the one that it was cut along when it was "
-                "converted without the class. Convert it again with trust=True (--trust) and a transform that "
-                "returns the list of graphs, such as batch.to_data_list()."
+                "converted without the class",
+                advice="Convert it again with trust=True (--trust) and a transform that returns the list of graphs, "
+                "such as batch.to_data_list().",
             )

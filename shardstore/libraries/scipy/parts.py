@@ -60,7 +60,7 @@ def sparse_form(form: str, is_array: bool, state: Mapping[str, Any], shape: tupl
         state = {**state, "coords": (state["row"], state["col"])}
     parts = {name: state[name] for name in ("data", *INDEX_PARTS[form])}
     if not _fits(form, parts, shape):
-        raise SourceError("a sparse matrix's indices do not fit its shape, so it is damaged. Make it again.")
+        raise SourceError("a sparse matrix's indices do not fit its shape, so it is damaged", advice="Make it again.")
     parts["shape"] = shape
     if own := {name: part for name, part in state.items() if name[:1] != "_" and name not in _INTERNALS | _CACHES}:
         parts["__dict__"] = own
@@ -89,7 +89,9 @@ def take_apart(value: Any) -> Any:
     if not scipy.sparse.issparse(value):
         return None
     if not type(value).__module__.startswith("scipy."):
-        raise SourceError(f"a sparse matrix of the class {type(value).__name__} cannot be stored. Use a SciPy class.")
+        raise SourceError(
+            f"a sparse matrix of the class {type(value).__name__} cannot be stored", advice="Use a SciPy class."
+        )
     state = vars(value) | (vars(value.tocoo()) if value.format in ("lil", "dok") else {})
     return sparse_form(value.format, isinstance(value, scipy.sparse.sparray), state, tuple(map(int, value.shape)))
 
@@ -120,7 +122,7 @@ def columns(foreign: Foreign) -> list[Foreign] | None:
     if foreign.meta["format"] != "csr":
         if rows > _MAX_EMPTY_ROWS + parts["data"].size:
             raise SourceError(
-                f"a sparse matrix has {rows:,} rows, nearly all empty. Store it whole, with another split."
+                f"a sparse matrix has {rows:,} rows, nearly all empty", advice="Store it whole, with another split."
             )
         parts = vars(build(foreign, lambda _: None).tocsr()) | {"__dict__": parts.get("__dict__")}
     data, indices, indptr = parts["data"], parts["indices"], parts["indptr"]

@@ -1,49 +1,26 @@
-"""torch's dataset objects, light or live, as the samples that they would give.
+"""torch's dataset objects, light or live, as the samples that they would give."""
 
-Some samples are a list of them, or columns: an array with a row for each, or a tuple or dict of such.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...base.sizes import MIB
-from ...base.values import Array, Foreign, TensorData
+from ...base.library import OnlyCodeKnows
+from ...base.values import PIECE_BYTES, Array, Dataset, Foreign, TensorData, unwrapped
 from ...errors import SourceError
 from ...record import Record
 from ...tree.objects import lighten, name_of
-from .parts import unwrapped
 
 _TORCH = "torch.utils.data.dataset."
 _STOCK = {_TORCH + name for name in ("TensorDataset", "StackDataset", "ConcatDataset", "Subset")}
-_PIECE_BYTES = 32 * MIB
 _ITEM_BYTES = 4096  # assumed of a list's items
 _MAX_PARTS = 100_000
 _MAX_DEPTH = 64
 _MAX_GROWTH = 500
 
 
-class OnlyCodeKnows(SourceError):
-    """A dataset's samples come from a class that was not loaded."""
-
-
-class Dataset(NamedTuple):
-    """A number of samples, and how to get those at some positions."""
-
-    size: int
-    take: Callable[[Array], Any]
-    sample_bytes: float  # on average
-    computed: bool = False  # by the user's __getitem__, so that their size is not known
-
-    def pieces(self) -> Iterator[Any]:
-        """Yield all samples in order, some at a time."""
-        step = 1 if self.computed else max(1, int(_PIECE_BYTES / max(8, self.sample_bytes)))
-        return (self.take(np.arange(start, min(start + step, self.size))) for start in range(0, self.size, step))
-
-
-def is_dataset(value: Any) -> bool:
+def _is_dataset(value: Any) -> bool:
     """Whether this is one of torch's datasets, or a class of the user's that picks from other datasets as they do."""
     fields = getattr(value, "__dict__", None)
     if type(fields) is not dict:
@@ -66,14 +43,14 @@ def _class_of(value: Any) -> str:
 
 def as_dataset(value: Any) -> Dataset | None:
     """Return the samples of a dataset object, or None for any other value."""
-    if not is_dataset(value):
+    if not _is_dataset(value):
         return None
     reading = _Reading()
     dataset = reading.dataset(value, 0)
-    if dataset.size * dataset.sample_bytes > 8 * _PIECE_BYTES + _MAX_GROWTH * sum(reading.held.values()):
+    if dataset.size * dataset.sample_bytes > 8 * PIECE_BYTES + _MAX_GROWTH * sum(reading.held.values()):
         raise SourceError(
-            f"this dataset repeats its samples so often that they would take over {_MAX_GROWTH} times its space. "
-            "Save it without the repeats."
+            f"this dataset repeats its samples so often that they would take over {_MAX_GROWTH} times its space",
+            advice="Save it without the repeats.",
         )
     return dataset
 
@@ -88,7 +65,7 @@ class _Reading:
     def dataset(self, value: Any, depth: int) -> Dataset:
         self._parts += 1
         if depth > _MAX_DEPTH or self._parts > _MAX_PARTS:
-            raise SourceError("this dataset holds itself, or has too many parts. Save it in a flatter form.")
+            raise SourceError("this dataset holds itself, or has too many parts", advice="Save it in a flatter form.")
         name = _class_of(value)
         if name not in _STOCK:
             return self._sequence(value)
@@ -102,7 +79,9 @@ class _Reading:
                 return _chained(inner, list(value.cumulative_sizes))
             return _side_by_side(inner, keys)
         except (AttributeError, TypeError, ValueError, OverflowError) as error:
-            raise SourceError(f"its {name} is not as torch makes one ({error!r:.200}). Make it again.") from None
+            raise SourceError(
+                f"its {name} is not as torch makes one ({error!r:.200})", advice="Make it again."
+            ) from None
 
     def _sequence(self, value: Any) -> Dataset:
         if type(value) in (list, tuple, range, dict):
@@ -118,9 +97,10 @@ class _Reading:
         if type(value) in (Record, Foreign) or not hasattr(value, "__len__") or not hasattr(value, "__getitem__"):
             raise OnlyCodeKnows(
                 f"only the code of {value.kind if type(value) is Foreign else _class_of(value)} can tell this "
-                "dataset's samples. Pass trust=True (--trust) where that class can be imported. Or rebuild the dataset "
-                "from its arrays with transform= (--transform), as Subset(TensorDataset(s.dataset.x), s.indices) "
-                "does for a Subset s."
+                "dataset's samples",
+                advice="Pass trust=True (--trust) where that class can be imported. Or rebuild the dataset from its "
+                "arrays with transform= (--transform), as Subset(TensorDataset(s.dataset.x), s.indices) does for a "
+                "Subset s.",
             )
         return Dataset(len(value), lambda at: _indexed(value, at), 0, computed=True)
 
@@ -157,7 +137,7 @@ def _indexed(values: Any, positions: Array) -> list[Any]:
 
 
 def _like(column: Any, array: Array) -> Any:
-    return TensorData(array, column.dtype, column.requires_grad) if type(column) is TensorData else array
+    return column.with_array(array) if type(column) is TensorData else array
 
 
 def _packed(parts: Sequence[Any], keys: list[Any] | None) -> Any:

@@ -34,7 +34,9 @@ def load_zipped(archive: Zip, root: str, job: Job) -> Any:
     """Return the value of a file in the zip format."""
     job.note("torch.save")
     if f"{root}/constants.pkl" in archive.members:
-        raise SourceError("it is a TorchScript program, not data. Load it with torch.jit.load, and save its tensors.")
+        raise SourceError(
+            "it is a TorchScript program, not data", advice="Load it with torch.jit.load, and save its tensors."
+        )
     big_endian = f"{root}/byteorder" in archive.members and archive.read(f"{root}/byteorder") == b"big"
     contents: dict[str, bytes] = {}
 

@@ -1,5 +1,6 @@
 """torch: dense, sparse and quantized tensors, and the small values that go with them."""
 
+from collections.abc import Callable
 from functools import cache
 from types import MemberDescriptorType
 from typing import Any
@@ -21,11 +22,6 @@ _CLASSES = {
     *(f"{kind}Tensor" for kind in ["Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double"]),
 }
 _CONSTANTS = {"strided", *SPARSE_PARTS, *QUANTIZED, *TORCH_CARRIERS}
-
-
-def unwrapped(light: Any) -> Any:
-    """Return a light tensor's array, and any other value as it is."""
-    return light.array if type(light) is TensorData else light
 
 
 def constant_form(what: str, name: str) -> Foreign:
@@ -84,7 +80,7 @@ def sparse_form(layout: str, tensors: list[TensorData], shape: tuple[int, ...], 
     """Return the light form of a sparse tensor. torch's kernels do not check indices, so they are checked here."""
     names = SPARSE_PARTS[layout]
     if len(tensors) != len(names) or not _fits(layout, [tensor.array for tensor in tensors], shape):
-        raise SourceError("a sparse tensor's indices do not fit its shape, so it is damaged. Make it again.")
+        raise SourceError("a sparse tensor's indices do not fit its shape, so it is damaged", advice="Make it again.")
     return Foreign(
         "torch.sparse", {**dict(zip(names, tensors)), "shape": shape}, {"layout": layout, "coalesced": coalesced}
     )
@@ -103,7 +99,7 @@ def take_apart(value: Any) -> Any:
         return _tensor_form(value)
     if not stock and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise SourceError(
-            f"a {cls.__name__} wraps other tensors, and cannot be stored. Turn it into a plain tensor first."
+            f"a {cls.__name__} wraps other tensors, and cannot be stored", advice="Turn it into a plain tensor first."
         )
     if not stock:
         attributes = _state_of(value)
@@ -127,7 +123,9 @@ def _state_of(value: Any) -> dict[str, Any]:
     if type(state) is tuple and len(state) == 2 and not _sets_own_state(type(value)):
         state = {**(state[0] or {}), **state[1]}
     if type(state) is not dict or not all(type(name) is str for name in state):
-        raise SourceError(f"the state of a {type(value).__name__} cannot be stored. Turn it into a plain tensor first.")
+        raise SourceError(
+            f"the state of a {type(value).__name__} cannot be stored", advice="Turn it into a plain tensor first."
+        )
     return state
 
 
@@ -142,10 +140,10 @@ def _tensor_form(value: Any) -> TensorData | Foreign:
 
     dtype, layout = str(value.dtype).removeprefix("torch."), str(value.layout).removeprefix("torch.")
     if value.is_meta or value.is_nested:
-        raise SourceError("a meta or nested tensor cannot be stored. Turn it into plain tensors first.")
+        raise SourceError("a meta or nested tensor cannot be stored", advice="Turn it into plain tensors first.")
     plain = value.detach().cpu()
     if any(getattr(plain, "names", ())):  # torch had named tensors up to some release
-        raise SourceError("the names of a tensor's axes cannot be stored. Leave them out with rename(None).")
+        raise SourceError("the names of a tensor's axes cannot be stored", advice="Leave them out with rename(None).")
     if dtype in TORCH_CARRIERS and layout == "strided":
         array = plain.resolve_conj().resolve_neg().view(getattr(torch, TORCH_CARRIERS[dtype].name)).numpy()
         return TensorData(array, dtype, value.requires_grad, isinstance(value, torch.nn.Parameter))
@@ -165,19 +163,7 @@ def _tensor_form(value: Any) -> TensorData | Foreign:
     if dtype in QUANTIZED and plain.qscheme() == torch.per_channel_affine:
         scales, zero_points = take_apart(plain.q_per_channel_scales()), take_apart(plain.q_per_channel_zero_points())
         return quantized_form(plain.int_repr().numpy(), dtype, scales, zero_points, plain.q_per_channel_axis())
-    raise SourceError(f"a {layout} tensor of {dtype} cannot be stored. Turn it into a plain tensor first.")
-
-
-def to_tensor(array: Array, dtype: str, requires_grad: bool = False, parameter: bool = False) -> Any:
-    """Return a tensor over a writable array's memory."""
-    import torch
-
-    tensor = torch.from_numpy(array)
-    if TORCH_CARRIERS[dtype].name != dtype:
-        tensor = tensor.view(getattr(torch, dtype))
-    if parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+    raise SourceError(f"a {layout} tensor of {dtype} cannot be stored", advice="Turn it into a plain tensor first.")
 
 
 def _build_sparse(parts: dict[str, Any], meta: dict[str, Any]) -> Any:
@@ -241,3 +227,12 @@ def find_value(name: str) -> Any:
     import torch
 
     return getattr(torch, short, None)
+
+
+def move(value: Any, to: Callable[[Any], Any], visit: Callable[[Any], Any]) -> Any:
+    """Tensor.to drops a tensor's attributes."""
+    if type(value).__module__ != "torch" or not getattr(value, "__dict__", None):
+        return None
+    moved = to(value)
+    vars(moved).update(vars(value))
+    return moved

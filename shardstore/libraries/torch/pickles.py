@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.values import TORCH_CARRIERS, Array, Foreign, TensorData
+from ...base.values import TORCH_CARRIERS, Array, Foreign, TensorData, unwrapped
 from ...sources.failures import counts, damaged, exactly, needs_code
 from ...sources.unpickle.standins import Internal, Load, Maker, class_name, under
 from . import parts as forms
@@ -120,7 +120,7 @@ def _from_type(load: Load, function: Any, cls: Any, args: Any, state: Any) -> An
 
 def _from_device(load: Load, data: Any, dtype: Any, device: Any, requires_grad: Any) -> TensorData:
     """Tensors of devices without storages, such as XLA's, are saved by way of the CPU."""
-    array, name = exactly(forms.unwrapped(data), np.ndarray), _dtype_name(dtype)
+    array, name = exactly(unwrapped(data), np.ndarray), _dtype_name(dtype)
     if array.dtype != TORCH_CARRIERS[name]:
         raise needs_code("torch._utils._rebuild_device_tensor_from_numpy")
     return TensorData(array, name, _wants_grad(requires_grad, name))

@@ -78,7 +78,9 @@ def load_from_bytes(load: Load, data: Any) -> Internal:
 def parse_id(identifier: Any) -> tuple[str, str, int, int, Any]:
     """Return a storage's key, dtype, number of items, item size, and the part of it that is meant."""
     if type(identifier) is str:
-        raise SourceError("it was saved with pickle_protocol=0, which not even torch can read back. Make it again.")
+        raise SourceError(
+            "it was saved with pickle_protocol=0, which not even torch can read back", advice="Make it again."
+        )
     kind, cls, key, _device, count, *view = exactly(identifier, tuple)
     if exactly(kind, str) != "storage":
         raise damaged("it refers to something other than a storage")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...errors import ShardstoreError, SourceError
+from ...errors import ShardstoreError, SourceError, amended
 from ...files import Location, PathLike, is_web, not_a_path, shown
 from ..failures import unreadable
 from ..job import Skipped
@@ -79,17 +79,17 @@ class _Search:
             top = self.place.entry(self.place.root)
         except (FileNotFoundError, NotADirectoryError):
             if not re.search(r"[*[]" if is_web(self.place.root) else r"[*?[]", self.place.root):
-                raise SourceError("there is no such file or folder. Check the path.") from None
+                raise SourceError("there is no such file or folder", advice="Check the path.") from None
             for entry in sorted(self.place.matches(), key=lambda entry: natural_key(entry.path)):
                 self.visit(entry)
         else:
             if top.kind == "special":
-                raise SourceError("it is a pipe or a device, not a file. Save its data to a file first.")
+                raise SourceError("it is a pipe or a device, not a file", advice="Save its data to a file first.")
             self.visit(top)
             if top.path not in self.entries:
                 self.given_folder = [self.place.locate(top.path)[0].rstrip("/") + "/"]
             if self.skipped.get(top.path) == _UNFINISHED:
-                raise SourceError(f"it is {_UNFINISHED}. Wait for its conversion, or run that again.")
+                raise SourceError(f"it is {_UNFINISHED}", advice="Wait for its conversion, or run that again.")
             if top.kind == "file":  # a file that is asked for by name is never clutter
                 return
         files = [path for path, entry in self.entries.items() if entry.kind == "file"]
@@ -242,14 +242,16 @@ def _search(location: Location, exclude: str | None) -> _Search:
         search = _Search(lister(location), exclude)
         search.run()
     except SourceError as error:
-        raise SourceError(f"{shown(text)}: {error}") from None
+        raise amended(error, place=shown(text)) from None
     except ShardstoreError:
         raise
     except Exception as error:  # remote filesystems raise their own kinds
         failed = getattr(error, "filename", None) or text
-        raise SourceError(f"{shown(str(failed))}: {unreadable(error)}") from None
+        raise amended(unreadable(error), place=shown(str(failed))) from None
     if not search.entries:
         names = ", ".join(path.rpartition("/")[2] for path in list(search.skipped)[:5])
         seen = f" (skipped {len(search.skipped)}, such as {names})" if names else ""
-        raise SourceError(f"{shown(text)}: found no data files{seen}. Check the path, or name the files themselves.")
+        raise SourceError(
+            f"found no data files{seen}", place=shown(text), advice="Check the path, or name the files themselves."
+        )
     return search

@@ -89,16 +89,18 @@ def is_lfs_pointer(head: bytes) -> bool:
 def not_data(head: bytes) -> SourceError | None:
     """Return the error for a file that is plainly something else."""
     if not head:
-        return SourceError(f"it is empty. {RESTORE}")
+        return SourceError("it is empty", advice=RESTORE)
     if is_lfs_pointer(head):
-        return SourceError("it is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.")
+        return SourceError("it is a Git LFS pointer, not the data", advice="Fetch the data with `git lfs pull`.")
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
-        return SourceError("it is an HTML or XML page, not the data: probably a failed download. Download it again.")
+        return SourceError(
+            "it is an HTML or XML page, not the data: probably a failed download", advice="Download it again."
+        )
     if name := next((name for magic, name in _OTHER_FORMATS.items() if head.startswith(magic)), other_data(head)):
         return SourceError(
-            f"it is {name}, which shardstore does not read. Load it and use shardstore.Writer, or leave it out by "
-            "naming the other files, as with a glob."
+            f"it is {name}, which shardstore does not read",
+            advice="Load it and use shardstore.Writer, or leave it out by naming the other files, as with a glob.",
         )
     if not head[:16].strip(b"\0"):
-        return SourceError(f"it starts with zero bytes where its data should be. {RESTORE}")
+        return SourceError("it starts with zero bytes where its data should be", advice=RESTORE)
     return None

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...base.library import OnlyCodeKnows, as_dataset
 from ...errors import SourceError
 from ...libraries.torch import files as torchfile
-from ...libraries.torch.datasets import OnlyCodeKnows, as_dataset
 from ...libraries.torch.storages import MAGIC_NUMBER
 from ..failures import NeedsCode
 from ..job import Job

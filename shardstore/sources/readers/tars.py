@@ -86,7 +86,7 @@ def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
             if len(name) > MAX_NAME:
                 raise damaged(f"a member's name is longer than {MAX_NAME:,} characters")
             if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
-                raise SourceError(f"its member {name} is stored as a sparse file. Unpack the archive first.")
+                raise SourceError(f"its member {name} is stored as a sparse file", advice="Unpack the archive first.")
             target = named.get(_relative(_text(extended.get(b"linkpath", header[157:257]))))
             if kind in (b"0", b"\0", b"7") and not name.endswith("/"):
                 is_data = named_as_data(name) or holds_data(name, reader.ahead(min(size, PROBE)))

@@ -46,8 +46,8 @@ def _running() -> Iterator[None]:
         raise
     except Exception as error:
         raise SourceError(
-            f"loading it with its own code failed ({summary(error)}). "
-            "The modules that it names must be importable here, in versions that can read it."
+            f"loading it with its own code failed ({summary(error)})",
+            advice="The modules that it names must be importable here, in versions that can read it.",
         ) from error
 
 

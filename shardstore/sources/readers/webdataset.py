@@ -136,8 +136,9 @@ def _keys_and_fields(names: list[_Name], by_webdataset: bool) -> list[tuple[str,
     one, other = (".".join((stem, *middle)) for middle in sorted(crowded)[:2])
     raise SourceError(
         f"the dots in its members' names have two meanings: {one} and {other} may be two samples, or fields of the "
-        f"WebDataset sample {stem}. For two samples, rename the members so that no dot comes before the extension. "
-        "For one, write the tar with webdataset.TarWriter."
+        f"WebDataset sample {stem}",
+        advice="For two samples, rename the members so that no dot comes before the extension. For one, write the "
+        "tar with webdataset.TarWriter.",
     )
 
 
@@ -156,8 +157,8 @@ def _group(members: list[Member], cuts: list[tuple[str, str]], by_webdataset: bo
         earlier = whole.members.get(field)
         if earlier and earlier.name != member.name:
             raise SourceError(
-                f"its members {earlier.name} and {member.name} are one field, since WebDataset's fields have no "
-                "case. Rename one."
+                f"its members {earlier.name} and {member.name} are one field, since WebDataset's fields have no case",
+                advice="Rename one.",
             )
         goes_on = bool(whole.members) and runs[-1].key == key
         if goes_on and field in runs[-1].members:
@@ -176,8 +177,8 @@ def _group(members: list[Member], cuts: list[tuple[str, str]], by_webdataset: bo
     lone = repeats and not by_webdataset and len({field for _, field in cuts}) == 1
     if doubtful := twice or (lone and repeats[0][1]):
         raise SourceError(
-            f"it has the member {doubtful.name} twice, which may be an update or another sample. For an update, "
-            "unpack the tar and pack it again. For another sample, give it a key of its own."
+            f"it has the member {doubtful.name} twice, which may be an update or another sample",
+            advice="For an update, unpack the tar and pack it again. For another sample, give it a key of its own.",
         )
     return runs
 

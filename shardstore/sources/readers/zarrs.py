@@ -115,7 +115,9 @@ def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice |
     if not attributes:
         return values[()]
     if (_ATTRIBUTES,) in arrays:
-        raise SourceError(f"it has an array or group named {_ATTRIBUTES}, which is where its attributes go. Rename it.")
+        raise SourceError(
+            f"it has an array or group named {_ATTRIBUTES}, which is where its attributes go", advice="Rename it."
+        )
     # As one text, since that goes with every row under split="rows", where a list among them would not.
     return {**(values[()] if arrays[()] is None else {"data": values[()]}), _ATTRIBUTES: json.dumps(attributes)}
 
@@ -149,7 +151,7 @@ def read_zarr(source: Source, job: Job) -> Iterator[Any]:
     _check_shards(arrays, source)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
-        raise SourceError(f"it is a Zarr group with no arrays in it. {NO_DATA}")
+        raise SourceError("it is a Zarr group with no arrays in it", advice=NO_DATA)
     total = sum(_nbytes(array, array.shape) for array in long)
     if job.piecewise and total > SLAB_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
         job.budget.stored.expect(total, in_pieces=True)

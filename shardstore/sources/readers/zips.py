@@ -26,18 +26,18 @@ class Zip:
             listing = zipfile.ZipFile(reader).infolist()
         except (zipfile.BadZipFile, NotImplementedError) as error:
             raise SourceError(
-                f"it is a zip or torch file that is truncated or damaged ({summary(error)}). {RESTORE}"
+                f"it is a zip or torch file that is truncated or damaged ({summary(error)})", advice=RESTORE
             ) from None
         if min((info.header_offset for info in listing), default=0) > 4:  # zipfile sees only the last of several
             raise SourceError(
-                "it holds several torch.save or np.savez results, or zips, one after another. Only one to a file "
-                "can be read: save each in a file of its own."
+                "it holds several torch.save or np.savez results, or zips, one after another",
+                advice="Only one to a file can be read: save each in a file of its own.",
             )
         files = [info for info in listing if not info.filename.endswith("/")]
         self.members: dict[str, zipfile.ZipInfo] = {info.filename: info for info in files}
         if len(self.members) != len(files):
             raise SourceError(
-                "two of its members have the same name. Unpack the ones that you want, and convert those."
+                "two of its members have the same name", advice="Unpack the ones that you want, and convert those."
             )
         # A damaged length in the directory can swallow the entries after it, and zipfile does not notice.
         if any(b"PK\x01\x02" in info.comment or b"PK\x01\x02" in info.extra[28:] for info in listing):
@@ -48,7 +48,7 @@ class Zip:
             raise damaged(f"its member {name[:200]} is missing")
         info, reader = self.members[name], self.reader
         if info.flag_bits & 1:
-            raise SourceError("it is encrypted. Unpack it first.")
+            raise SourceError("it is encrypted", advice="Unpack it first.")
         reader.budget.step(16)
         reader.seek(info.header_offset)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(reader.take(_LOCAL_HEADER.size))
@@ -65,7 +65,7 @@ class Zip:
             return _Checked(Decompressed(raw, start), info)
         if info.compress_type not in _METHODS:
             raise SourceError(
-                f"it uses zip compression method {info.compress_type}, which is not known. Unpack it first."
+                f"it uses zip compression method {info.compress_type}, which is not known", advice="Unpack it first."
             )
         return _Checked(Decompressed(raw, DECOMPRESSORS[_METHODS[info.compress_type]]), info)
 

@@ -218,7 +218,7 @@ class Builder(ABC):
             # A cycle reached a stand-in before it was replaced.
             if not sum(self._repoint(container) for container in weight.containers):
                 raise SourceError(
-                    "an array, frame or graph in it holds itself through a tuple or a key. Break that cycle."
+                    "an array, frame or graph in it holds itself through a tuple or a key", advice="Break that cycle."
                 )
             weight = weigh(value, watch=self.moved)
             self.spend(weight.size)
@@ -268,8 +268,9 @@ class DryBuilder(Builder):
 def reused_pickler(sign: str) -> SourceError:
     """Return the error for what a pickle does when it takes its own values for those of an earlier one."""
     return SourceError(
-        f"{sign}. Either it is damaged, or one Pickler was reused for several dumps, which is not supported: load "
-        "those with one Unpickler, and save each with pickle.dump."
+        sign,
+        advice="Either it is damaged, or one Pickler was reused for several dumps, which is not supported: load "
+        "those with one Unpickler, and save each with pickle.dump.",
     )
 
 

@@ -22,7 +22,8 @@ def _array(load: Load, record: Record, state: Any) -> Any:
 
 def _array_elsewhere(load: Load, record: Record, state: Any) -> Any:
     raise SourceError(
-        "joblib before 0.10 wrote it, and its arrays are in other files. Load it with joblib.load, and save it again."
+        "joblib before 0.10 wrote it, and its arrays are in other files",
+        advice="Load it with joblib.load, and save it again.",
     )
 
 

@@ -279,7 +279,7 @@ class Unpickler(Builder):
                 return self.refuse(f"copyreg extension {self.reader.number(1 << (ord(op) - 0x82))}")
             case "\x97" | "\x98":  # NEXT_BUFFER, READONLY_BUFFER
                 raise SourceError(
-                    "its arrays were pickled out of band, and are not in it. Save it without buffer_callback."
+                    "its arrays were pickled out of band, and are not in it", advice="Save it without buffer_callback."
                 )
         raise damaged(f"byte {self.reader.tell() - 1:,} is not a pickle instruction")
 

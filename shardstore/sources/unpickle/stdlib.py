@@ -101,7 +101,9 @@ def _zone(load: Load, key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
     try:
         return zoneinfo.ZoneInfo.no_cache(_text(load, key, MAX_NAME))
     except zoneinfo.ZoneInfoNotFoundError:
-        raise SourceError(f"its time zone {key} is not known on this machine. Install the tzdata package.") from None
+        raise SourceError(
+            f"its time zone {key} is not known on this machine", advice="Install the tzdata package."
+        ) from None
 
 
 def _pytz_zone(load: Load, key: Any, offset: Any = None, saving: Any = None, name: Any = None) -> Any:

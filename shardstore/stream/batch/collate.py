@@ -4,16 +4,17 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from ...base.library import library_of, plugins
 from ...base.lru import Lru
 from ...base.sizes import MIB
+from ...base.values import Path
 from ...columns.assemble import Assembler, Recipe
 from ...columns.layout import Layout
 from ...columns.table import Samples, Table
 from ...tree.leaves import carrier
-from ...tree.nodes import Node, Nodes, Path, branches, graph_library
+from ...tree.nodes import Node, Nodes, branches
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import Blueprint
-from .graphs import GraphBatcher
 from .members import Group, Members, find_groups
 from .stacking import Maker, leaf_maker, ragged, stack_number_lists
 
@@ -43,12 +44,19 @@ class Collator:
         return self._assembler.narrowed(batch) if plan.late else batch
 
 
+def _batcher(node: Node) -> Any:
+    """Return the class with which a node's library joins such objects, or None."""
+    if node.kind != "foreign" or (kind := node.meta[0]) not in library_of(kind).batched:
+        return None
+    return plugins("batch")[kind.partition(".")[0]].Batcher
+
+
 def _is_opaque(node: Node, classes: Classes) -> bool:
     """Whether a batch holds a list of such values, as it does of strings."""
     if node.kind == "leaf":
         return node.meta.family == "text"
     if node.kind != "object":
-        return node.kind not in _CONTAINERS and not graph_library(node)
+        return node.kind not in _CONTAINERS and not _batcher(node)
     # Only a container can be made from batched arguments. An enum, or a subclass of str, cannot.
     name, how, *_, extras = node.meta
     cls = classes(name)
@@ -136,8 +144,8 @@ class _Plan:
                 return maker
         if all(_is_opaque(node, self._classes) for node in nodes):
             return partial(Members.values, numbers=numbers)
-        if graph_library(first) and all(graph_library(node) == graph_library(first) for node in nodes):
-            return GraphBatcher(self._structures, numbers, path, self._classes)
+        if (batcher := _batcher(first)) and all(_batcher(node) is batcher for node in nodes):
+            return batcher(self._structures, numbers, path, self._classes)
         if any(node.kind == "leaf" for node in nodes) and all(map(_is_number_list, self._structures, nodes)):
             return partial(stack_number_lists, numbers, path)
         for node in nodes:

@@ -6,16 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...base.values import Array
-from ...base.workspace import PLAIN
 from ...columns.assemble import Assembler, Recipe, pooled_columns
 from ...columns.column import Column, join_columns
 from ...columns.table import Mixture, Samples, Table
 
 Numbers = Sequence[int]  # a node's number in each group
-
-
-class Unusual(Exception):
-    """These values cannot be batched from their columns. They must be built one by one."""
 
 
 class Group:
@@ -35,7 +30,7 @@ class Group:
             self._pooled = self._pooled or pooled_columns(self.table, self.all_rows(), self.recipe)
             return self._pooled[leaf]
         column = self.table.columns[self.recipe.columns[leaf]]
-        return column if self.rows is None else column.take(self.rows, PLAIN)
+        return column if self.rows is None else column.take(self.rows)
 
 
 def find_groups(assembler: Assembler, samples: Samples) -> list[Group]:
@@ -60,7 +55,7 @@ class Members:
 
     def join(self, parts: list[Column]) -> Column:
         """Return the groups' values in the batch's order."""
-        return parts[0] if self._places is None else join_columns(parts, PLAIN).take(self._places, PLAIN)
+        return parts[0] if self._places is None else join_columns(parts).take(self._places)
 
     def column(self, leaves: Numbers) -> Column:
         """Return a leaf's values in the batch's order."""

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...base.values import Array
+from ...base.values import Array, Path
 from ...columns.column import Column
 from ...errors import printable
-from ...libraries.torch.parts import to_tensor
-from ...tree.leaves import LeafType, carrier, decode, is_numeric
-from ...tree.nodes import Path, path_text
+from ...tree.leaves import LeafType, carrier, decode, is_numeric, to_tensor
+from ...tree.nodes import path_text
 from ...tree.plain import READERS
 from .members import Members, Numbers
 
@@ -35,6 +34,16 @@ def tensor_maker(leaf_type: LeafType, requires_grad: bool) -> Callable[[Array], 
     if dtype == carrier(leaf_type).name and not requires_grad:
         return torch.from_numpy
     return partial(to_tensor, dtype=dtype, requires_grad=requires_grad)
+
+
+def split_shapes(column: Column, last: bool = False) -> tuple[Array, list[int]] | None:
+    """Return each value's length along the first or last axis, and those of its other axes, if all share them."""
+    if column.shapes is None:
+        shape = list(column.shape or (1,))
+        return np.array(shape.pop(-1 if last else 0)).repeat(column.count), shape
+    shapes = column.shapes if column.shapes.shape[1] else np.ones((column.count, 1), np.int64)
+    lengths, others = (shapes[:, -1], shapes[:, :-1]) if last else (shapes[:, 0], shapes[:, 1:])
+    return (lengths, others[0].tolist()) if others.tobytes() == others[0].tobytes() * len(others) else None
 
 
 def leaf_maker(types: list[LeafType], numbers: Numbers, path: Path) -> Maker | None:

@@ -23,7 +23,8 @@ from ...base.values import TORCH_CARRIERS
 from ...base.workspace import PLAIN
 from ...errors import portable_error
 from ...files import dumps_for_worker
-from ...libraries.torch.parts import take_apart, to_tensor
+from ...tree.leaves import to_tensor
+from ...tree.objects import lighten
 from ..feed import StepSamples
 from .generators import Generators, seed_process
 
@@ -46,7 +47,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
         plain = dense and value.device.type == "cpu" and not vars(value)  # torch's own pickling keeps attributes
         if plain and str(value.dtype).removeprefix("torch.") in TORCH_CARRIERS:
-            data = take_apart(value)
+            data = lighten(value)
             return to_tensor, (data.array, data.dtype, data.requires_grad)
         return super().reducer_override(value)
 

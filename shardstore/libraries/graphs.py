@@ -1,21 +1,15 @@
 """What taking joined graphs apart needs, whichever library joined them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from ...base.values import Array
-from ...errors import SourceError
-from ...libraries.torch.parts import unwrapped
-from ...tree.objects import lighten
-
-
-class Joined(NamedTuple):
-    """A number of samples, and how to get each."""
-
-    size: int
-    get: Callable[[int], Any]
+from ..base.values import Array, Fields, Items, unwrapped
+from ..errors import SourceError
+from ..tree.fields import select
+from ..tree.objects import lighten
 
 
 def misfit(
@@ -24,9 +18,26 @@ def misfit(
     """Return the error for a part of joined graphs that does not fit the record of how they were joined."""
     without = " or leave it out with fields= (--fields)," * optional
     return SourceError(
-        f"its graphs cannot be told apart: {name!r} {cause}. If it was changed after they were joined, save the "
-        f"graphs as a list,{without} or leave out split= (--split) to keep them joined."
+        f"its graphs cannot be told apart: {name!r} {cause}",
+        advice=f"If it was changed after they were joined, save the graphs as a list,{without} or leave out split= "
+        "(--split) to keep them joined.",
     )
+
+
+@contextmanager
+def separating() -> Iterator[None]:
+    """The record of how graphs were joined is the file's, and may be any value."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise misfit("an attribute") from error
+
+
+def with_fields(graphs: Items | None, fields: Fields | None, choose: Callable[..., Any] = select) -> Items | None:
+    """Return the same graphs, each with only these fields."""
+    if graphs is None or fields is None:
+        return graphs
+    return Items(graphs.size, lambda i: choose(graphs.get(i), fields, f"graph {i}"))
 
 
 def array_of(value: Any) -> Array | None:

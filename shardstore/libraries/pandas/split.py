@@ -1,0 +1,97 @@
+"""Choosing a frame's columns, and cutting pandas objects into rows."""
+
+import datetime
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...base.values import Fields, Foreign, Path
+from ...errors import SourceError
+from ...tree.fields import chosen_keys
+from ...tree.flatten import flatten
+from ...tree.nodes import key_label, path_text
+from ...tree.objects import lighten
+from ...tree.rebuild import materialize
+from .forms import LENGTH_PARTS, as_list, cells, frame_columns, is_default, length, take
+
+_LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
+_MAX_BARE_RANGE = 10_000_000
+
+
+def _labels(frame: Foreign) -> dict[Any, Any]:
+    """Return each column's label by the name of its part."""
+    labels = as_list(frame.parts["__columns__"]) if "__columns__" in frame.parts else None
+    return {name: name if labels is None else labels[name] for name in frame_columns(frame)}
+
+
+def field_keys(foreign: Foreign) -> Iterable[Any]:
+    return _labels(foreign).values() if foreign.kind == "pandas.frame" else ()
+
+
+def keep_fields(frame: Foreign, fields: Fields) -> Foreign | None:
+    if frame.kind != "pandas.frame":
+        return None
+    labels, columns = _labels(frame), frame_columns(frame)
+    names = chosen_keys(columns, fields, lambda name: key_label(labels[name]))
+    kept = {name: columns[name] for name in names}
+    others = {name: part for name, part in frame.parts.items() if name not in columns}
+    if "__columns__" in others and len(names) == len(columns) and names != list(columns):
+        # A frame that has all its columns gives them its labels in turn.
+        kept = dict(enumerate(kept.values()))
+        others["__columns__"] = lighten(materialize(others["__columns__"]).take(names))
+    return replace(frame, parts=kept | others)
+
+
+def _frame_rows(frame: Foreign) -> dict[Any, Any]:
+    named = [(label, cells(frame.parts[name])) for name, label in _labels(frame).items()]
+    index = frame.parts.get("__index__")
+    if index is not None and index.kind == "pandas.multiindex":
+        for number, (level, codes, name) in enumerate(zip(*index.parts.values())):
+            named.append((f"level_{number}" if name is None else name, take(level, codes)))
+    elif index is not None and not is_default(index) and named:
+        named.append(("index" if index.parts["name"] is None else index.parts["name"], cells(index)))
+    if "__attrs__" in frame.parts and named:
+        named.append(("attrs", [frame.parts["__attrs__"]] * len(named[0][1])))
+    result: dict[Any, Any] = {}
+    for position, (label, column) in enumerate(named):
+        if not all(isinstance(word, _LABEL_TYPES) for word in (label if type(label) is tuple else [label])):
+            label = str(position)
+        while label in result:
+            label = f"{label}.{position}"
+        result[label] = column
+    return result
+
+
+def columns(foreign: Foreign) -> Any:
+    """Return a frame as a dict of columns, and a Series, an index or an array as one column."""
+    if foreign.kind == "pandas.frame":
+        return _frame_rows(foreign)
+    if foreign.kind == "pandas.range" and length(foreign) > _MAX_BARE_RANGE:
+        raise SourceError(
+            f"a RangeIndex of {length(foreign):,} rows holds no data", advice="Leave it out with fields= (--fields)."
+        )
+    has_rows = foreign.kind in ("pandas.series", "pandas.multiindex", *LENGTH_PARTS)
+    return cells(foreign) if has_rows else None
+
+
+def check_rows(found: list[tuple[Path, Foreign]]) -> None:
+    """A Series gives only its values. So it has no attrs, and its index is that of a frame, which makes it a column."""
+
+    def index_of(table: Foreign) -> Any:
+        flat = flatten(table.parts["__index__"])
+        return flat.nodes, [bytes(leaf.raw()) for leaf in flat.leaves]
+
+    frames = [frame for _, frame in found if frame.kind == "pandas.frame" and "__index__" in frame.parts]
+    for path, series in (pair for pair in found if pair[1].kind == "pandas.series"):
+        if series.parts.get("__attrs__"):
+            raise SourceError(
+                f'split="rows" would lose the attrs of the Series {path_text(path)}',
+                advice="In transform= (--transform), keep them with to_frame(), or drop them with to_numpy().",
+            )
+        if "__index__" in series.parts and index_of(series) not in map(index_of, frames):
+            raise SourceError(
+                f'split="rows" would lose the index of the Series {path_text(path)}',
+                advice="In a transform, keep it with reset_index(), or drop it with to_numpy().",
+            )

@@ -1,0 +1,146 @@
+"""An object, light or live, to its items and its chosen fields, and which splits fit it."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from ..base.library import all_libraries, as_dataset
+from ..base.values import Fields, Items
+from ..columns.template import RowTemplate
+from ..errors import ShardstoreError, SourceError
+from ..record import Record
+from ..tree.fields import ATTRIBUTES, contents_of, described, is_position, lacking, names_of, select
+from ..tree.nodes import key_label
+from ..tree.objects import MAPPINGS, lighten
+from .expansion import weigh
+from .limits import OBJECT_BYTES, allowance
+
+_DROPPING = "transform=list (--transform builtins:list), or dict for a mapping"
+
+
+def _joined(value: Any, fields: Fields | None = None) -> Items | None:
+    """Return the items that a library has joined into a value, such as the graphs of a batch."""
+    light = lighten(value)
+    return next(filter(None, (library.items(light, value, fields) for library in all_libraries())), None)
+
+
+def _as_items(value: Any) -> Items | None:
+    """Return the items of a container or of joined graphs, or None for any other value."""
+    if joined := _joined(value):
+        return joined
+    contents = contents_of(lighten(value))
+    if type(contents) in MAPPINGS:
+        contents = list(contents.items())
+    elif type(contents) is deque or (
+        type(contents) is np.ndarray and contents.dtype.kind == "O" and contents.ndim == 1
+    ):
+        contents = list(contents)
+    return Items(len(contents), contents.__getitem__) if type(contents) in (list, tuple) else None
+
+
+def _check_no_attributes(light: Any) -> None:
+    """A container of the user's class may have attributes or a state, which no item would keep."""
+    contents = contents_of(light)
+    # Those of a state_dict only say which versions of torch's layers it is for.
+    if type(light) in MAPPINGS and (lost := [name for name in getattr(light, "__dict__", ()) if name != "_metadata"]):
+        raise SourceError(f'split="items" would lose its attributes {lost[:5]}', advice=f"To drop them: {_DROPPING}.")
+    if type(light) is Record and contents is not light:
+        mirrored = contents if type(contents) in MAPPINGS else ()  # as an attribute dict has them
+        if lost := [name for name, value in vars(light).items() if value is not contents and name not in mirrored]:
+            raise SourceError(
+                f'split="items" would lose its attributes {lost[:5]}',
+                advice=f"Put them into the items with transform= (--transform), or drop them: {_DROPPING}.",
+            )
+        if not isinstance(light.__origin__.state, NoneType | dict | Record):  # an attribute dict is its own state
+            raise SourceError(
+                'split="items" would lose its state',
+                advice=f"Leave out split= (--split), or drop the state: {_DROPPING}.",
+            )
+
+
+def _check_sharing(light: Any, joined: Items) -> None:
+    """What several items refer to is stored with each of them, and may be the whole of them again."""
+    whole = weigh(light)
+    if whole.shared:
+        limit, total = allowance(OBJECT_BYTES, whole.size), 0
+        for position in range(joined.size):
+            total += weigh(joined.get(position)).size
+            # Once the first items outweigh the whole many times over, they speak for the rest.
+            if total * (joined.size / (position + 1) if total > 16 * whole.size else 1) > limit:
+                raise SourceError(
+                    f"its items share so much that storing each by itself would take over {OBJECT_BYTES[1]} times "
+                    "the space",
+                    advice="Leave out what they share with fields= (--fields), or leave out split= (--split).",
+                )
+
+
+def items(obj: Any) -> Iterator[Any]:
+    """Yield the samples of split="items".
+
+    >>> list(items({"a": 1, "b": 2}))
+    [('a', 1), ('b', 2)]
+    """
+    joined = _as_items(obj)
+    if joined is None:
+        raise SourceError(
+            f'split="items" needs a list, a tuple, a dict or joined graphs, and this is {described(lighten(obj))}',
+            advice='Use split="rows" (--split rows) for arrays and tables, transform= (--transform) to reach a list '
+            "inside it, or no split.",
+        )
+    _check_no_attributes(lighten(obj))
+    _check_sharing(obj, joined)
+    return map(joined.get, range(joined.size))
+
+
+def choose_fields(obj: Any, fields: Fields | None, split: str | None) -> Any:
+    """Return an object with only these fields, in this order.
+
+    Under split="items" they are the fields of each item, unless they are all keys of the dict or positions in the
+    tuple that is to be split. The values of a dict are its items here.
+
+    >>> choose_fields([{"x": 1, "y": 2}], ["y"], "items"), choose_fields({"a": 1, "b": 2}, ["b", "a"], None)
+    ([{'y': 2}], {'b': 2, 'a': 1})
+    """
+    if fields is None:
+        return obj
+    if split != "items":
+        return select(obj, fields)
+    if joined := _joined(obj, fields):
+        return list(map(joined.get, range(joined.size)))
+    contents, joined = contents_of(lighten(obj)), _as_items(obj)
+    if joined is None or (type(contents) in (tuple, *MAPPINGS) and not lacking(contents, fields)):
+        return select(obj, fields)
+    if type(contents) in MAPPINGS:
+        if not any(names_of(lighten(value)) for value in contents.values()):
+            return select(obj, fields)
+        return {
+            key: value if key_label(key) == ATTRIBUTES else select(value, fields, f"its item {key_label(key)[:60]}")
+            for key, value in contents.items()
+        }
+    if type(contents) is list and all(map(is_position, fields)) and not any(names_of(lighten(x)) for x in contents):
+        return select(obj, fields)
+    return [select(joined.get(i), fields, f"its item {i}") for i in range(joined.size)]
+
+
+def fitting_splits(obj: Any) -> dict[str, int]:
+    """Return how many samples each split would give, for those that fit.
+
+    >>> fitting_splits({"x": np.zeros((5, 2)), "y": np.zeros(5)})
+    {'items': 2, 'rows': 5}
+    """
+    try:
+        if dataset := as_dataset(obj):
+            return {"items": dataset.size, "rows": dataset.size}
+    except SourceError:
+        return {}
+    found = {}
+    with suppress(SourceError):
+        if joined := _as_items(obj):
+            found["items"] = joined.size
+    with suppress(ShardstoreError):
+        found["rows"] = RowTemplate(obj).count
+    return found

@@ -1,1 +1,0 @@
-"""One object of a source to its samples."""

@@ -1,0 +1,76 @@
+"""A library's objects to one batched object: straight from the columns where that can be done, else by the library."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...base.values import FindClass, Path
+from ...tree.nodes import Nodes
+from .members import Members, Numbers
+from .stacking import ragged
+
+
+class ObjectBatcher(ABC):
+    """Batches the objects at one place of a structure. The `Batcher` in a library's batch.py is one.
+
+    `nodes` is the first group's structure, and `twins` gives each of the object's nodes in it a number in every group.
+    """
+
+    def __init__(self, structures: Sequence[Nodes], numbers: Numbers, path: Path, classes: FindClass) -> None:
+        self.nodes, self.numbers, self.path = structures[0], numbers, path
+        self.twins = _twins(structures, numbers)
+        self._by_columns = None if self.twins else False  # None until `prepare` has been asked
+        for nodes, number in zip(structures, numbers):
+            self.check(nodes[number].meta[0], json.loads(nodes[number].meta[1]), classes)
+
+    def __call__(self, members: Members) -> Any:
+        if self._by_columns is None:
+            self._by_columns = self.prepare(members)
+        batch = self.from_columns(members) if self._by_columns else None
+        return self.from_objects(members.values(self.numbers)) if batch is None else batch
+
+    @abstractmethod
+    def from_objects(self, objects: list[Any]) -> Any:
+        """Return the batch of these built objects."""
+
+    def check(self, kind: str, meta: dict[str, Any], classes: FindClass) -> None:  # noqa: B027
+        """Raise if such objects can never be batched."""
+
+    def prepare(self, members: Members) -> bool:
+        """Get ready for `from_columns`, and return whether it may work. All the objects are made alike."""
+        return False
+
+    def from_columns(self, members: Members) -> Any:
+        """Return the same batch without building each object, or None if these values do not allow that."""
+        return None
+
+    def call(self, refusal: str, batch: Callable[[list[Any]], Any], objects: list[Any]) -> Any:
+        """Run the library's own function, which may raise anything."""
+        try:
+            return batch(objects)
+        except MemoryError:
+            raise
+        except Exception as error:
+            said = f"{type(error).__name__}: {error}".strip().rstrip(".")
+            raise ragged(self.path, f"{refusal} ({said})") from error
+
+
+def _twins(structures: Sequence[Nodes], tops: Numbers) -> dict[int, Numbers]:
+    """For each node of the first group's object, its number in every group. Empty if they are not made alike."""
+    twins, queue = {tops[0]: tops}, [tops]
+    for numbers in queue:
+        nodes = [structure[number] for structure, number in zip(structures, numbers)]
+        outlines = {
+            (node.kind, node.meta, len(node.children()), tuple(key for key in node.keys if isinstance(key, str)))
+            for node in nodes
+        }
+        if len(outlines) > 1:
+            return {}
+        for children in zip(*(node.children() for node in nodes)):
+            if children[0] not in twins:
+                twins[children[0]] = children
+                queue.append(children)
+            elif twins[children[0]] != children:
+                return {}
+    return twins
