@@ -98,6 +98,11 @@ class RowTemplate:
             if is_member(value) or value.__origin__.name.startswith(_WITHOUT_ROWS):
                 return Undivided(value)
             value = _without_list_class(value, path)
+        if type(value) is list and value and as_dataset(value[0]):
+            raise SourceError(
+                f"{path_text(path)} is a list of datasets, as random_split gives, and those are not rows",
+                advice="Pick one with transform= (--transform), and make a store of each.",
+            )
         array = unwrapped(value)
         if type(value) is list or (isinstance(array, np.ndarray) and array.ndim):
             self.columns.append(value)

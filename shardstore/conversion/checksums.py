@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from google_crc32c import extend
 
@@ -53,6 +53,16 @@ class Checksum:
             file.seek(start)
             while data := file.read(min(size or MIB, MIB)):
                 self._hash.update(data)
+
+
+def checksums_of_starts(source: Source, sizes: Iterable[int]) -> Iterator[str]:
+    """Yield the checksum that a file would have if it were cut off at each of these sizes."""
+    running = hashlib.sha256()
+    with located(source.name), open_file(source.location, source.size) as file:
+        for size in sorted(sizes):
+            while data := file.read(min(size - file.tell(), MIB)):
+                running.update(data)
+            yield running.hexdigest()[:32]
 
 
 def crc_checksum(source: Source) -> str:

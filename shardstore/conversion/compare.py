@@ -1,11 +1,13 @@
-"""Proof that a store holds every value of its sources, bit for bit."""
+"""Whether a store holds every value that reading its sources gives, bit for bit."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import SourceError
-from ..sources.find.clutter import is_dispensable
+from ..files import Folder, folder_at
+from ..sources.find.clutter import is_dispensable, is_hidden
 from ..sources.find.search import Given, Source, find_sources
+from ..store.ownership import other_files
 from ..store.reader import Store, view_of
 from ..store.records import Skipped
 from .choose import without_own_stores
@@ -25,7 +27,7 @@ class Comparison:
     ) -> None:
         self._extraction = Extraction(None, None, transform, trust)
         ((folder, manifest),) = view_of(store).catalog.stores
-        self._history = History(folder, manifest, self._extraction)
+        self._folder, self._history = folder, History(folder, manifest, self._extraction)
         self.sources = self.samples = 0  # that were found equal
         self.caveats: dict[str, None] = {}
         self.left_out: list[Skipped] = []  # files among the sources that hold no data
@@ -33,7 +35,12 @@ class Comparison:
     def problems(self, sources: Given) -> Iterator[str]:
         """Yield a line for each source that the store does not hold exactly, and for each other file that it lacks."""
         history = self._history
-        found, skipped = find_sources(sources, exclude=history.url)
+        stores_met: list[Folder] = []
+        found, skipped = find_sources(sources, history.url, lambda: stores_met.append(self._folder))
+        for folder in stores_met[:1] + [folder_at(source.location) for source in found if source.is_store]:
+            for name in other_files(folder):
+                reason = "hidden" if is_hidden(name.rpartition("/")[2]) else "not a part of the store around it"
+                skipped.append(Skipped(folder.locate(name), reason))
         matches = history.match(found)
         kept, stores = without_own_stores(
             found, {one.key for one, match in zip(found, matches) if match}, self._extraction

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import traceback
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from ..base.library import as_dataset
-from ..columns.rows import Slab, split_rows
+from ..columns.rows import Slab, count_of, split_rows
 from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
 from ..files import folder_at
 from ..sources.find.search import Source
@@ -24,7 +25,7 @@ from ..store.view import View
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
 from .differences import items_in, whole_view
-from .outline import ROWS_SEEN, Outline, outline_of
+from .outline import ROWS_SEEN, Outline, glance, outline_of
 
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 
@@ -43,6 +44,11 @@ class Notes:
     outlines: dict[Outline, str] = field(default_factory=dict)  # under split="rows": with the first member of each
     member: str = ""  # of an archive, that is being read
     on_read: Callable[[int, bytes], None] | None = None
+    rows: Counter[str] = field(default_factory=Counter)  # by member
+
+    def count(self, item: Flat | Slab) -> Flat | Slab:
+        self.rows[self.member] += count_of(item)
+        return item
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,9 @@ class Extraction:
     def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         try:
             samples, structures = self._split(held, notes), []
+            samples = map(notes.count, samples) if self.split == "rows" else samples
             for item in islice(samples, ROWS_SEEN if self.split == "rows" else 0):
-                structures.append(item.nodes)
+                structures.append(glance(item))
                 yield item
                 del item
             yield from samples

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..base.generators import Generators
+from ..columns.schema import Schema
 from ..errors import SourceError
 from ..files import Folder, folder_at
 from ..sources.find.search import Source
@@ -12,12 +14,12 @@ from ..store.catalog import Catalog
 from ..store.manifest import Manifest, read_manifest
 from ..store.records import Conversion, SourceRecord, read_conversions
 from ..store.view import View
+from ..tree.fields import ATTRIBUTES
 from .checksums import Checksum, changed
 from .differences import Stored, whole_view
 from .extract import Extraction, Notes
 from .matching import Match, match_sources
 from .replay import gives_the_same
-from .seeding import Generators
 
 MEANING = ("split", "fields", "transform")  # the options that decide what the samples are
 
@@ -91,8 +93,14 @@ class History:
 
     def difference(self, source: Source, held: Held, notes: Notes) -> str | None:
         """Compare every value of a source with the store, and say what differs first."""
-        stored, total = Stored(self.view(held)), held.record.samples
         generators = None if self.extraction.transform is None else Generators(self.extraction.transform)
+        found = self._difference(source, held, notes, generators)
+        if found and generators and generators.adopt_late():
+            return self._difference(source, held, notes, generators)
+        return found
+
+    def _difference(self, source: Source, held: Held, notes: Notes, generators: Generators | None) -> str | None:
+        stored, total = Stored(self.view(held)), held.record.samples
         with contextlib.ExitStack() as stack:
             if generators:
                 stack.enter_context(generators.kept())
@@ -103,6 +111,17 @@ class History:
                 if stored.surplus:
                     return f"it has more samples than the {total:,} that the store holds of it"
         return f"it has fewer samples than the {total:,} that the store holds of it" if stored.left else None
+
+    def check_names(self, added: Schema) -> None:
+        """Refuse samples that could not share a batch with the store's, only because 0.1.0 named fields otherwise."""
+        old, new = set(self._catalog.schema.keys or ()), set(added.keys or ())
+        renamed = (new - old) & {*map(str.lower, old - new), ATTRIBUTES}
+        if renamed and old and any(conversion.version == 1 for conversion in self.conversions):
+            raise SourceError(
+                f"version 0.1.0 made it, and its samples lack the field {min(renamed)!r}, which the new ones have",
+                place=self.url,
+                advice="Convert all its sources anew with overwrite=True (--overwrite).",
+            )
 
     def stored_order(self, fields: list[str] | None) -> list[str] | None:
         """Return named fields in the order of the samples that a record of version 1 has of them, if there is one."""

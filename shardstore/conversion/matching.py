@@ -1,5 +1,6 @@
 """Which of the sources in a call are those of a store's records. The time is linear in the number of both."""
 
+import contextlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ..errors import SourceError
 from ..sources.find.search import Source
 from ..store.records import SourceRecord, path_digest
-from .checksums import Checksum, crc_checksum
+from .checksums import Checksum, checksums_of_starts, crc_checksum
 
 Verdict = Literal["same", "edited", "unclear"]
 
@@ -99,7 +100,22 @@ class _Matching:
                     for content in own:
                         if (number := self.free("content", content)) is not None:
                             self.claim(position, number, "unclear")
+        self.match_grown()
         return self.matches
+
+    def match_grown(self) -> None:
+        """A file that was moved, and got more objects at its end, starts with all of a record's bytes."""
+        sizes: dict[str, set[int]] = defaultdict(set)
+        for number, record in enumerate(self.records):
+            if number not in self.claimed and record.kind == "file" and record.samples:
+                sizes[_base(record.name)].add(record.size)
+        for position, source in enumerate(self.sources):
+            if self.matches[position] is None and source.kind == "file":
+                smaller = [size for size in sizes.get(_base(source.relative), ()) if size < source.size]
+                with contextlib.suppress(SourceError):  # reading it will say what is wrong
+                    for content in checksums_of_starts(source, smaller) if smaller else ():
+                        if (grown := self.free("content", content)) is not None:
+                            self.matches[position] = Match("edited", grown)
 
     @staticmethod
     def is_untouched(source: Source, record: SourceRecord) -> bool:

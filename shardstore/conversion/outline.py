@@ -5,32 +5,45 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..columns.rows import Slab
 from ..errors import SourceError
+from ..tree.flatten import Flat
+from ..tree.leaves import carrier
 from ..tree.nodes import Node, Nodes, branches, top_level_fields
 
 MAX_OUTLINES = 1000  # of one task
 ROWS_SEEN = 16  # of each object
 
 _BARE = ""  # the field of a row that has none
+_KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
 _ROLES = {
-    **dict.fromkeys(("x", "feature", "input", "image", "data"), "inputs"),
-    **dict.fromkeys(("y", "label", "target", "mask"), "labels"),
+    **dict.fromkeys(("x", "feature", "feat", "input", "image", "img", "embedding"), "inputs"),
+    **dict.fromkeys(("y", "label", "target", "mask", "output"), "labels"),
 }
 
 
 class Outline(NamedTuple):
-    """An object's rows without all that differs between batches: dtypes, lengths, and what is inside of fields."""
+    """An object's rows, without what is inside of their fields, and what its file's name says."""
 
     fields: tuple[tuple[str, str | None], ...]  # each with what it is; None where that may be anything
-    role: str | None = None  # of bare rows: what their file's name says that they are
+    words: str  # of the name, without those that count: batches of one table usually share them
+    cells: str  # of bare rows: their kind of dtype and their shape
+    rows: int = 0  # in the file, if known
+
+    @property
+    def role(self) -> str | None:
+        """What the name says that bare rows are."""
+        roles = [role for word in self.words.split() if (role := _ROLES.get(word.removesuffix("s")))]
+        weak = "inputs" if "data" in self.words.split() else None
+        return (roles[-1] if roles else weak) if self.fields[0][0] == _BARE else None
 
     @classmethod
     def from_json(cls, row: list[Any]) -> "Outline":
-        return cls(tuple(map(tuple, row[0])), row[1])
+        return cls(tuple(map(tuple, row[0])), *row[1:])
 
     def __str__(self) -> str:
         if self.fields[0][0] == _BARE:
-            return f"each row is {self.fields[0][1] or 'a list'}"
+            return f"each row is {self.fields[0][1] or 'a list'}" + f" ({self.cells})" * bool(self.cells)
         names = [name[:60] + (f" ({what})" if what else "") for name, what in self.fields[:8]]
         return f"each row has {', '.join(names)}{', ...' * (len(self.fields) > 8)}"
 
@@ -46,33 +59,42 @@ def _what(node: Node) -> str | None:
 def _of_nodes(nodes: Nodes) -> Outline | None:
     root = nodes[0]
     if root.kind in ("leaf", "list"):  # a list that is empty, or is of mixed types, is no leaf
-        return Outline(((_BARE, _what(root)),))
+        return Outline(((_BARE, _what(root)),), "", "")
     children = dict(branches(nodes, root))
     fields = [(name, _what(nodes[children[name]]) if name in children else None) for name in top_level_fields(nodes)]
-    return Outline(tuple(fields)) if fields else None
+    return Outline(tuple(fields), "", "") if fields else None
 
 
-def outline_of(structures: Iterable[Nodes], name: str) -> Outline | None:
+def glance(item: Flat | Slab) -> Outline | None:
+    """Return the outline of some rows."""
+    outline, root = _of_nodes(item.nodes), item.nodes[0]
+    if outline is None or root.kind != "leaf" or root.meta.family == "text":
+        return outline
+    shape = item.columns[0].shape if isinstance(item, Slab) else None
+    kind = _KINDS.get(carrier(root.meta).kind, "other values")
+    return outline._replace(cells=kind + (f" of shape {list(shape)}" if shape else ""))
+
+
+def outline_of(glances: Iterable[Outline | None], name: str) -> Outline | None:
     """Return the outline of an object's first rows. Rows that are unlike one another have none."""
-    outlines = [outline for outline in map(_of_nodes, structures) if outline]
+    outlines = list(filter(None, glances))
     if not outlines or not all(are_alike(outlines[0], other) for other in outlines[1:]):
         return None
-    if outlines[0].fields[0][0] != _BARE:
-        return outlines[0]
-    words = re.findall("[a-z]+", name.lower().rpartition(".")[0])
-    roles = [role for word in words if (role := _ROLES.get(word.removesuffix("s")))]
-    return outlines[0]._replace(role=roles[-1] if roles else None)
+    stem = re.sub(r"(?<![0-9a-z])[0-9a-f-]{8,}|(?<=[a-z])(?=[A-Z])", " ", name.rpartition(".")[0])  # hashes; trainX
+    return outlines[0]._replace(words=" ".join(re.findall("[a-z]+", stem.lower())))
 
 
 def are_alike(first: Outline, other: Outline) -> bool:
-    """Whether these may be two batches: most fields are in both, and one at least is the same kind of thing."""
-    if first.role and other.role and first.role != other.role:
-        return False
+    """Whether these may be two batches. Files that are not named alike must have more in common."""
     ours, theirs = dict(first.fields), dict(other.fields)
     shared = ours.keys() & theirs.keys()
-    return 2 * len(shared) > min(len(ours), len(theirs)) and any(
-        ours[name] == theirs[name] or None in (ours[name], theirs[name]) for name in shared
-    )
+    agree = [ours[name] == theirs[name] or None in (ours[name], theirs[name]) for name in shared]
+    if 2 * len(shared) <= min(len(ours), len(theirs)):
+        return False
+    if first.words == other.words:
+        return any(agree)
+    as_columns = first.rows == other.rows > 0 and first.cells and other.cells and first.cells != other.cells
+    return all(agree) and not as_columns and not (first.role and other.role and first.role != other.role)
 
 
 class RowsCheck:
@@ -86,7 +108,7 @@ class RowsCheck:
         first, first_name = self._first = self._first or (outline, name)
         if not are_alike(first, outline):
             found = f"{outline}, but in {'an earlier object of it' if first_name == name else first_name} {first}"
-            if first.fields == outline.fields:
+            if (first.fields, first.cells) == (outline.fields, outline.cells):
                 found = f"by its name it holds {outline.role}, and {first_name} holds {first.role}"
             raise SourceError(
                 found,

@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from ..base.generators import Generators, Seeds, derived_seeds
 from ..base.sizes import MIB
 from ..columns.rows import Slab, count_of
 from ..errors import SourceError
 from ..sources.find.search import Source
-from ..store.records import Seeds
 from ..store.view import View
 from ..tree.flatten import Flat
 from ..tree.leaves import LeafType, carrier
 from ..tree.nodes import find_paths, leaf_numbers
 from .differences import items_in
 from .extract import Extraction, Notes, TransformError
-from .seeding import Generators, source_seeds
 
 _MAX_BYTES = 16 * MIB  # of an object's samples, the first are compared
 # A transform may take its chances from where no seed reaches, and seldom. Only a refusal waits for all the tries.
@@ -37,7 +36,7 @@ def gives_the_same(extraction: Extraction, source: Source, seeds: Seeds, stored:
     differing: Values | None = None
     with generators.kept():
         for attempt in range(_TRIES):
-            fresh = source_seeds(generators.peek(), os.urandom(8))
+            fresh = derived_seeds(generators.peek(), os.urandom(8).hex())
             with generators.seeded(tuple(b if a is None else a for a, b in zip_longest(seeds, fresh)), []):
                 try:
                     ours, count = _first_object(extraction, source, len(stored))
@@ -45,6 +44,8 @@ def gives_the_same(extraction: Extraction, source: Source, seeds: Seeds, stored:
                     return False
                 except SourceError:  # it needs trust=True, say: there is nothing to compare
                     return True
+            if generators.adopt_late():
+                continue
             theirs = _values(items_in(stored.subset(range(count))))
             theirs["count"] = len(stored)
             if differing is None:
@@ -111,7 +112,8 @@ def _close(key: Any, ours: Any, theirs: Any) -> bool:
     if dtype.kind not in "fc":
         return False
     a, b = np.frombuffer(ours[1], dtype), np.frombuffer(theirs[1], dtype)
-    sizes, tolerance = np.abs(b[np.isfinite(b)]), float(np.finfo(dtype).eps) ** 0.7
+    sizes, step = np.abs(b[np.isfinite(b)]), float(np.finfo(dtype).eps)
+    tolerance = min(step**0.7, max(step, 1e-4))  # half precision has only one bit to spare
     with np.errstate(all="ignore"):
         typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
         return bool(np.allclose(a, b, rtol=tolerance, atol=tolerance * typical, equal_nan=True))

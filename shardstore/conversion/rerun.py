@@ -13,7 +13,7 @@ from ..store.records import path_digest
 from .differences import items_in
 from .history import MEANING, Held, History
 from .matching import Match, match_sources
-from .outline import ROWS_SEEN, Outline, outline_of
+from .outline import ROWS_SEEN, Outline, glance, outline_of
 from .transforms import may_be_same
 
 _APART = "convert into a store of its own, and open both as a list"
@@ -140,6 +140,9 @@ class Rerun:
         given = sorted((match.record, position) for position, match in enumerate(self._matches) if match)
         known = [(self._sources[position], history.held[n]) for n, position in given if is_fit(history.held[n])]
         known = known or self._nearby(list(filter(is_fit, history.held)))
+        fit = [held.options["transform"] for held in history.held if may_be_same(held.options["transform"], transform)]
+        if fit and not known and not any(may_be_same(one, transform, "settings") for one in fit):
+            return f"its transform {transform['name']} had other settings"
         latest = [pair for pair in known if pair[1].options is known[-1][1].options is not known[0][1].options]
         for source, held in known[:1] + latest[:1]:
             if not history.replays(source, held):
@@ -203,6 +206,9 @@ class Rerun:
         for held in self._history.held:
             if held.options["split"] == "rows" and held.first is not None and held.record.samples:
                 first = islice(items_in(self._history.view(held)), ROWS_SEEN)
-                outline = outline_of([item.nodes for item in first], held.record.name)
-                return outline and (outline, f"{held.record.name}, which is in the store,")
+                outline = outline_of(map(glance, first), held.record.name)
+                return outline and (
+                    outline._replace(rows=held.record.samples),
+                    f"{held.record.name}, which is in the store,",
+                )
         return None

@@ -10,6 +10,7 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
+from ..base.generators import Generators, Seeds
 from ..base.sizes import whole_number
 from ..errors import CorruptStoreError, DestinationError, SourceError
 from ..files import Location, PathLike, folder_at, writing
@@ -17,7 +18,7 @@ from ..sources.find.search import Source, source_locations
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
 from ..store.reader import Store, field_names, open
-from ..store.records import Conversion, Seeds, Skipped, digest
+from ..store.records import Conversion, Skipped, digest
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
 from .choose import choose_sources
 from .company import Company, company
@@ -28,7 +29,6 @@ from .pool import count_workers, run_tasks
 from .published import published_files
 from .replay import gives_the_same
 from .rerun import Rerun
-from .seeding import Generators
 from .summary import Summary, counted, progress_bar, wants_progress
 from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
 from .transforms import identify
@@ -122,6 +122,7 @@ class ConversionJob:
         ShardOptions.of(format, None if self.destination.append else codec, shard_size)
         self._folder = self.destination.folder
         self._summary = Summary(self._folder.url)
+        self._history: History | None = None  # of the store that is appended to
         self._stored_rows: tuple[Outline, str] | None = None
 
     def run(self, distributed: bool, shown: bool) -> Summary | None:
@@ -217,7 +218,7 @@ class ConversionJob:
             self.extraction, self._recipe["fields"] = replace(self.extraction, fields=fields), fields
         rerun, summary.total = Rerun(history, sources, self._recipe), found.samples
         if self.destination.append:
-            new = rerun.new_sources()
+            new, self._history = rerun.new_sources(), history
             summary.known = len(sources) - len(new)
             self._stored_rows = rerun.stored_rows() if new and self.extraction.split == "rows" else None
             return new
@@ -272,10 +273,12 @@ class ConversionJob:
             if summary.failed:
                 cause = f"every source was skipped. {summary.failed[0]}"
             raise SourceError(f"there are no samples to store: {cause}")
+        schema = reduce(add, (outcome.written.schema for outcome in outcomes))
+        if self._history is not None:
+            self._history.check_names(schema)
         inherited = list(inheritance(zip(sources, records), self.extraction, self._recipe, first))
         record = Conversion(self._recipe, first, records, self._clutter + members, inherited).encode()
         with writing(self._folder):
-            schema = reduce(add, (outcome.written.schema for outcome in outcomes))
             self.destination.commit(plan.options.format, shards, schema, record)
         summary.samples = sum(shard.samples for shard in shards)
         summary.total, summary.shards = first + summary.samples, len(shards)

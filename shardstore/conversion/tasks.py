@@ -7,8 +7,10 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from ..base.generators import Generators, Seeds, derived_seeds
 from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.workspace import PLAIN
@@ -21,7 +23,7 @@ from ..formats.read import Shard
 from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
-from ..store.records import Seeds, Skipped, SourceRecord, path_digest
+from ..store.records import Skipped, SourceRecord, path_digest
 from ..store.sink import ShardOptions, ShardSink, Written
 from ..store.view import View
 from ..tree.flatten import Flat
@@ -30,7 +32,6 @@ from .differences import Stored, whole_view
 from .extract import Extraction, Notes
 from .outline import MAX_OUTLINES, Outline
 from .published import published_files, published_text
-from .seeding import Generators, source_seeds
 
 _MAX_SOURCES = 32_768
 _HELD_BACK = 8 * MIB
@@ -113,11 +114,15 @@ class Runner:
         if outcome.records is not None:
             report(sum(source.size for source in task.sources), outcome.written.samples)
             return outcome
-        generators = None if self.extraction.transform is None else Generators(self.extraction.transform)
+        generators = self._generators
         with generators.kept() if generators else contextlib.nullcontext():
             while outcome.records is None:
                 outcome = self._attempt(task, outcome, report, generators)
         return outcome
+
+    @cached_property
+    def _generators(self) -> Generators | None:
+        return None if self.extraction.transform is None else Generators(self.extraction.transform)
 
     def _is_sound(self, entry: ShardEntry) -> bool:
         try:
@@ -167,7 +172,7 @@ class Runner:
             summer = Checksum(source)
             notes = Notes(fits=outcome.fits, on_read=summer.on_read)
             drawn: list[int | None] = []
-            seeds = source_seeds(self.seeds, (task.start[0], task.start[1] + position))
+            seeds = derived_seeds(self.seeds, task.start[0], task.start[1] + position)
             try:
                 if path not in outcome.failed:
                     with (
@@ -201,6 +206,8 @@ class Runner:
             records.append(SourceRecord(*place, *content, samples, outcome.failed.get(path, ""), tuple(drawn)))
             samples = 0
             report(source.size, 0)
+            if generators and position in (0, len(task.sources) - 1) and generators.adopt_late():
+                return start_over()
         if passed:
             return start_over()
         sink.flush()
@@ -214,6 +221,7 @@ class Runner:
         outcome.skipped += published_files(notes.skipped, [source]) if notes.skipped else ()
         for outline, member in notes.outlines.items():
             if len(outcome.outlines) < MAX_OUTLINES:
+                outline = outline._replace(rows=notes.rows[member] if outline.cells else 0)
                 outcome.outlines.setdefault(outline, (position, member))
 
     def _held_back(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:

@@ -6,7 +6,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -37,6 +37,15 @@ _thread = _Thread()
 def give_up_at(event: threading.Event) -> None:
     """Make this thread stop retrying once an event is set."""
     _thread.unwanted = event
+
+
+class _Inline(ThreadPoolExecutor):
+    """asyncio looks host names up in a pool, and Python shuts all pools when the main thread ends."""
+
+    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*arguments, **options))
+        return future
 
 
 class RemoteError(ShardstoreError, OSError):
@@ -180,6 +189,8 @@ class Connection:
         """Return `request(filesystem)`. `url` names the object in errors. Only a real absence is FileNotFoundError."""
         fs, attempt = self.filesystem()[0], 1
         while True:
+            if not threading.main_thread().is_alive() and hasattr(fs, "loop"):
+                fs.loop.set_default_executor(_Inline())
             try:
                 return request(fs)
             except ShardstoreError:

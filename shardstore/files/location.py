@@ -39,6 +39,8 @@ class Location:
         if not self.url:
             raise ValueError("a path or URL must not be empty")
         self.is_remote = is_remote(self.url)
+        if not self.is_remote and is_remote(bare := re.sub(r"^[\s\ufeff\u200b'\"]+", "", self.url)):
+            raise ValueError(f"{shown(bare)!r} has a blank or a quote before its protocol. Remove it.")
         if self.is_remote:
             check_password(self.url)
         self._ticket = ""

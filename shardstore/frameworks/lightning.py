@@ -8,10 +8,11 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 _KEY = "shardstore"  # in a checkpoint: for each dataset, its state where Lightning saves none or a wrong one
+_WRAPPED = "shardstore.wrapped"  # and the coming epoch of each that is inside another dataset
 
 
 def for_lightning() -> Any:
@@ -33,10 +34,10 @@ def _callback_class(package: str) -> type:
     return type("ShardDatasetResume", (_Hooks, importlib.import_module(package).Callback), {"_package": package})
 
 
-def _flattened(loaders: Any) -> Iterator[Any]:
-    if isinstance(loaders, Mapping | list | tuple):
+def _flattened(loaders: Any, depth: int = 8) -> Iterator[Any]:
+    if depth and isinstance(loaders, Mapping | list | tuple):
         for each in loaders.values() if isinstance(loaders, Mapping) else loaders:
-            yield from _flattened(each)
+            yield from _flattened(each, depth - 1)
     else:
         yield loaders
 
@@ -54,6 +55,26 @@ def _datasets(loaders: Any) -> list[tuple[Any, Any]]:
     return [(loader, data) for loader, data in pairs if isinstance(data, module.ShardDataset)]
 
 
+def _wrapped(loaders: Any) -> list[Any]:
+    """Return the ShardDatasets inside other datasets, as in DataLoader(a + b), whose loaders save no state."""
+    module = sys.modules.get("shardstore.stream.dataset")
+    if module is None:
+        return []
+    plain = [loader for loader, _ in _datasets(loaders)]
+    queue = [loader for loader in _flattened(loaders) if not _stateful(loader) and loader not in plain]
+    found: list[Any] = []
+    seen: set[int] = set()
+    for value in queue:
+        if isinstance(value, module.ShardDataset):
+            found.append(value)
+            continue
+        parts = [each for part in getattr(value, "__dict__", {}).values() for each in islice(_flattened(part), 1000)]
+        inner = {id(part): part for part in parts if isinstance(part, module.IterableDataset) and id(part) not in seen}
+        seen |= inner.keys()
+        queue += inner.values()
+    return found
+
+
 def _stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
@@ -68,6 +89,7 @@ class _Hooks:
     def __init__(self) -> None:
         self._theirs: list[Any] = []  # from the checkpoint: the states that Lightning saved, and those saved here
         self._ours: list[Any] = []
+        self._wrapped: list[int] = []
         # Lightning counts an epoch that max_steps has stopped as done, and then finishes it under the next number.
         self._counted = self._streamed = 0
 
@@ -78,21 +100,29 @@ class _Hooks:
         states = [_true_state(trainer, self._streamed, *pair) for pair in _datasets(trainer.train_dataloader)]
         if any(states) and "loops" in checkpoint:
             checkpoint[_KEY] = states
+        if (wrapped := _wrapped(trainer.train_dataloader)) and "loops" in checkpoint:
+            from ..stream.epochs.steering import coming_epoch
+
+            checkpoint[_WRAPPED] = list(map(coming_epoch, wrapped))
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._theirs = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-        self._ours = checkpoint.get(_KEY, [])
+        self._ours, self._wrapped = checkpoint.get(_KEY, []), checkpoint.get(_WRAPPED, [])
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         theirs, ours, self._theirs, self._ours = self._theirs, self._ours, [], []
-        if not (pairs := _datasets(trainer.train_dataloader)):
+        loop, pairs = trainer.fit_loop, _datasets(trainer.train_dataloader)
+        wrapped, self._wrapped = list(zip(_wrapped(trainer.train_dataloader), self._wrapped)), []
+        if not pairs and not wrapped:
             return
-        loop = trainer.fit_loop
+        for loader, data in pairs:
+            _refuse_surplus_batches(loader, data)
         # A DataLoader's iterator exists by now, and its workers have read ahead from the wrong place.
-        again = any(_has_workers(loader, data) or (theirs and loader is not data) for loader, data in pairs)
+        again = wrapped or any(_has_workers(loader, data) or (theirs and loader is not data) for loader, data in pairs)
         if again:
             loop._data_fetcher.teardown()
         try:
+            _place_wrapped(trainer, wrapped)
             self._counted, self._streamed = _epoch(trainer), _place_datasets(trainer, pairs, theirs, ours)
         finally:
             if again:
@@ -113,7 +143,41 @@ class _Hooks:
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         for loader, data in _datasets(trainer.val_dataloaders):
+            _refuse_surplus_batches(loader, data)
             _forward_epochs(loader, data)
+
+    def on_test_start(self, trainer: Any, module: Any) -> None:
+        for pair in _datasets(trainer.test_dataloaders):
+            _refuse_surplus_batches(*pair)
+
+    def on_predict_start(self, trainer: Any, module: Any) -> None:
+        for pair in _datasets(trainer.predict_dataloaders):
+            _refuse_surplus_batches(*pair)
+
+
+def _refuse_surplus_batches(loader: Any, data: Any) -> None:
+    """Each worker of a DataLoader has a last, short batch of its own. Lightning stops at len(loader) all the same."""
+    if _has_workers(loader, data) and loader.batch_size:
+        from ..stream.epochs.watching import Loader
+
+        batches = Loader(0, 0, loader.num_workers, loader.batch_size, loader.drop_last).batches(len(data))
+        if batches > len(loader):
+            raise ValueError(
+                f"this DataLoader's workers make {batches} batches of the ShardDataset, and Lightning would stop after "
+                f"{len(loader)}. Pass the ShardDataset itself to Lightning, with its own batch_size= and num_workers=."
+            )
+
+
+def _place_wrapped(trainer: Any, wrapped: list[tuple[Any, int]]) -> None:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    if wrapped and trainer.fit_loop.restarting and batches.current.processed and not batches.is_last_batch:
+        raise ValueError(
+            "this checkpoint is from the middle of an epoch, and the ShardDataset is inside another dataset, whose "
+            "position it does not hold. Resume from an epoch's end. To resume anywhere, pass the ShardDataset itself "
+            "to Lightning (it takes a list of stores, and a transform), or use torchdata's StatefulDataLoader."
+        )
+    for data, epoch in wrapped:
+        data.set_epoch(epoch)
 
 
 def _epoch(trainer: Any) -> int:
@@ -144,13 +208,14 @@ def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, A
     if loader is not data and _stateful(loader):
         return None
     ahead = workers or batches.ready > batches.processed or getattr(loop._data_fetcher, "batches", None)
-    countable = loader is data or (loader.batch_size in (None, 1) and getattr(loader, "in_order", True))
+    size = 1 if loader is data else loader.batch_size or 1
+    countable = not workers or (size == 1 and getattr(loader, "in_order", True))
     if not (ahead and countable):
         return None if workers or loader is data else data.state_dict()
     steps, cycles = batches.processed, 0
-    if _cycles(trainer) and steps > len(data) > 0:
-        cycles, steps = divmod(steps, len(data))
-    return state_after(data, epoch + cycles, steps)
+    if _cycles(trainer) and steps > len(loader) > 0:
+        cycles, steps = divmod(steps, len(loader))
+    return state_after(data, epoch + cycles, steps * size)
 
 
 def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> int:

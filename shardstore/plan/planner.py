@@ -36,6 +36,12 @@ class Schedule:
     def steps(self) -> int:
         return self.partition.steps - (self._short and self.batching.tail == "exact")
 
+    @cached_property
+    def fewest_steps(self) -> int:
+        """Those of the rank that has the fewest."""
+        last, ranks = self.partition.steps - 1, range(self.batching.world if self.batching.tail == "exact" else 0)
+        return last + (last < 0 or all(self.partition.size(rank, last) for rank in ranks))
+
     @property
     def windowed(self) -> bool:
         return self.order.order.windowed

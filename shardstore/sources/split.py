@@ -1,6 +1,7 @@
 """An object, light or live, to its items and its chosen fields, and which splits fit it."""
 
-from collections import deque
+import json
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from types import NoneType
@@ -28,13 +29,33 @@ def _joined(value: Any, fields: Fields | None = None) -> Items | None:
     return next(filter(None, (library.items(light, value, fields) for library in all_libraries())), None)
 
 
+def _with_attributes(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """Return a mapping's items. A Zarr group's attributes are none: each member gets the group's and its own."""
+    try:
+        attributes = dict(json.loads(mapping.get(ATTRIBUTES, "")))
+    except (TypeError, ValueError):
+        return list(mapping.items())
+    by_member: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, own in attributes.items():
+        by_member[str(path)[1:].partition("/")[0]][path] = own
+    return [
+        (
+            key,
+            (value if type(value) is dict else {"data": value})
+            | {ATTRIBUTES: json.dumps(by_member[""] | by_member[key])},
+        )
+        for key, value in mapping.items()
+        if key != ATTRIBUTES
+    ]
+
+
 def _as_items(value: Any) -> Items | None:
     """Return the items of a container or of joined graphs, or None for any other value."""
     if joined := _joined(value):
         return joined
     contents = contents_of(lighten(value))
     if type(contents) in MAPPINGS:
-        contents = list(contents.items())
+        contents = _with_attributes(contents)
     elif type(contents) is deque or (
         type(contents) is np.ndarray and contents.dtype.kind == "O" and contents.ndim == 1
     ):
@@ -107,6 +128,8 @@ def choose_fields(obj: Any, fields: Fields | None, split: str | None) -> Any:
     """
     if fields is None:
         return obj
+    if split == "rows" and type(rows := contents_of(lighten(obj))) is list:  # its positions are rows, and no fields
+        return [select(row, fields, f"its item {position}") for position, row in enumerate(rows)]
     if split != "items":
         return select(obj, fields)
     if joined := _joined(obj, fields):

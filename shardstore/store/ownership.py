@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..files import Folder
 from ..formats import index
-from .manifest import RECORDS, SHARDS, UNFINISHED, Manifest, has_signature
+from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, Manifest, has_signature
 
 # Takes a file's name, and the generation that it was written for.
 Unwanted = Callable[[str, int], bool]
@@ -92,3 +92,10 @@ def sweep(folder: Folder, manifest: Manifest | None, unwanted: Unwanted, *, lock
         folder.remove(_MARKER)
     for under in _OWN_FILES:
         folder.remove_if_empty(under)
+
+
+def other_files(folder: Folder) -> list[str]:
+    """Return what a store's folder holds besides the store."""
+    own = {NAME, _MARKER, *_OWN_FILES, *(name for under in _OWN_FILES for name in own_files(folder, under))}
+    names = [*folder.names(), *(f"{under}/{name}" for under in _OWN_FILES for name in folder.names(under))]
+    return [name for name in names if name not in own and not _DRAFT.fullmatch(name.rpartition("/")[2])]

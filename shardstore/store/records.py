@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..base.generators import Seeds
 from ..files import Folder
 from ..formats.damage import checking
 from ..formats.index import natural, parse_json
@@ -15,8 +16,6 @@ from .manifest import FileRef, Manifest
 
 SPLITS = (None, "items", "rows")
 VERSION = 2
-
-Seeds = tuple[int | None, ...]  # for each of a transform's generators; None for one that it did not draw from
 
 
 def digest(*parts: Any) -> str:
@@ -42,7 +41,7 @@ class SourceRecord(NamedTuple):
     checksum: str | None
     samples: int
     error: str = ""
-    seeds: Seeds = ()
+    seeds: Seeds = ()  # of the generators that a transform drew from
 
     @classmethod
     def from_json(cls, row: list[Any]) -> "SourceRecord":
@@ -77,8 +76,8 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
     if split not in SPLITS or not (names is None or (type(names) is list and set(map(type, names)) == {str})):
         raise ValueError("its options are not possible")
     if transform is not None:  # version 1 has a hash of bytecode, which says only that there was one
-        name, text = (None, None) if version == 1 else (transform["name"], transform["text"])
-        options["transform"] = {"name": name and str(name), "text": text and str(text)}
+        parts = {} if version == 1 else transform
+        options["transform"] = {part: parts.get(part) and str(parts[part]) for part in ("name", "text", "settings")}
     return Conversion(
         options,
         None if fields["first"] is None else natural(fields["first"]),

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..base.permutations import derive_key
+from ..base.generators import GLOBALS, Generators, derived_seeds
 from ..base.sizes import parse_size, whole_number
 from ..distributed.rank import Rank, find_rank, group_rank, variable
 from ..files import PathLike
@@ -24,7 +24,6 @@ from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
 from .options import Options, parse_device, parse_limits, parse_rank
 from .pipeline import Pipeline
-from .workers.generators import OF_THE_PROCESS, Generators
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -146,9 +145,9 @@ class ShardDataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         if (worker := self._in_worker()) is not None:
             worker.rewind()
-        return self._stream(worker)
+        return self._stream(worker, self._progress.cursor.begun)
 
-    def _stream(self, worker: WorkerProgress | None) -> Iterator[Any]:
+    def _stream(self, worker: WorkerProgress | None, made_at: int) -> Iterator[Any]:
         # This is a generator, so a pass takes its ranks, epoch and position at its first next().
         rank = self._rank()
         refuse_second_sharding(rank)
@@ -158,7 +157,8 @@ class ShardDataset(IterableDataset[Any]):
         # Processes that were all given world_size=1 may share one model, and then need the same batches.
         job = group_rank() or self._inherited
         alone = rank.world == 1 and (job.world if job else variable("WORLD_SIZE") or 1) == 1
-        steps = (worker or self._progress).begin(self._plan(rank), alone)
+        plan = self._plan(rank)
+        steps = worker.begin(plan, alone) if worker else self._progress.begin(plan, alone, made_at)
         with contextlib.closing(steps):
             self._refuse_stuck(steps)
             self._warn_of_repeats(steps)
@@ -209,8 +209,10 @@ class ShardDataset(IterableDataset[Any]):
         """A DataLoader seeds only its workers' global generators, and alike on ranks that were seeded alike."""
         options, epoch = self._options, steps.schedule.origin.epoch
         if options.transform is not None or options.collate is not None:
-            generators = Generators(options.transform, options.collate, OF_THE_PROCESS if rank.world > 1 else None)
-            generators.seed(derive_key(torch.initial_seed(), options.seed, epoch, rank.number, steps.numbers.start))
+            generators = Generators((options.transform, options.collate))
+            label = torch.initial_seed(), options.seed, epoch, rank.number, steps.numbers.start
+            seeds = derived_seeds(generators.peek(), *label)
+            generators.seed(seeds if rank.world > 1 else (None,) * GLOBALS + seeds[GLOBALS:])
 
     def _in_worker(self) -> WorkerProgress | None:
         """Return this copy's own progress, if it is in a DataLoader's worker."""
@@ -273,6 +275,8 @@ class FullPass:
     def share(self, rank: Rank) -> Generator[tuple[Any, int], None, None]:
         """Yield each of a rank's batches with its number of samples."""
         schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(rank.world, "exact"), rank.number)
-        with contextlib.closing(self._pipeline.batches(schedule, range(schedule.steps))) as batches:
+        # It has no epochs. As a DataLoader does, it takes its workers' seed from the global generator.
+        seed = int(torch.randint(2**62, (), device="cpu")) if self.options.workers else 0
+        with contextlib.closing(self._pipeline.batches(schedule, range(schedule.steps), seed=seed)) as batches:
             for step in range(schedule.steps):
                 yield _next(batches, self._pipeline.view), schedule.size(step)

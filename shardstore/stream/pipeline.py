@@ -29,7 +29,7 @@ from .budget import Demand, plan_budget
 from .feed import StepSamples, feed
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
-from .workers.processes import in_workers
+from .workers import in_workers
 
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
 
@@ -111,13 +111,17 @@ class Pipeline:
                 message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
                 warnings.warn(message, stacklevel=3)
 
-    def batches(self, schedule: Schedule, steps: range, crew: ReadThreads | None = None) -> Generator[Any, None, None]:
+    def batches(
+        self, schedule: Schedule, steps: range, crew: ReadThreads | None = None, seed: int = 0
+    ) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
-        batches = self._batches(schedule, steps, crew)
+        batches = self._batches(schedule, steps, crew, seed)
         _passes.add(batches)
         return batches
 
-    def _batches(self, schedule: Schedule, steps: range, crew: ReadThreads | None) -> Generator[Any, None, None]:
+    def _batches(
+        self, schedule: Schedule, steps: range, crew: ReadThreads | None, seed: int
+    ) -> Generator[Any, None, None]:
         if not steps:
             return
         options = self.options
@@ -130,7 +134,7 @@ class Pipeline:
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
                 key = derive_key(
-                    torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank
+                    torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
                 )
                 batches = stage(in_workers(self._make, portions, min(options.workers, len(steps)), key))
             else:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ..stream.autograd import walk_graph
+
 Slopes = Sequence[torch.Tensor | None]
 
 
@@ -16,8 +18,8 @@ class Backward:
     A batch's own tensors may require a gradient too, and nobody needs that one.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], differentiate: bool) -> None:
-        self._parameters, self._differentiate = parameters, differentiate
+    def __init__(self, parameters: Sequence[torch.Tensor], differentiate: bool, keep_graphs: bool) -> None:
+        self._parameters, self._differentiate, self._keep_graphs = parameters, differentiate, keep_graphs
         self._known = set(map(id, parameters))
         self._hooked = any(parameter._post_accumulate_grad_hooks for parameter in parameters)
         self._first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -30,7 +32,7 @@ class Backward:
             return (), []
         if not loss.requires_grad:
             return (), []
-        leaves, inner = _walk([loss.grad_fn]) if loss.grad_fn else ([loss], [])
+        leaves, inner = walk_graph([loss.grad_fn]) if loss.grad_fn else ([loss], [])
         earlier = [node for node in inner if node._sequence_nr() < self._first_node]
         for node in earlier:
             _refuse_outdated(node, source)
@@ -38,7 +40,7 @@ class Backward:
         if self._differentiate:
             start = None if seed is None else torch.full_like(loss, seed)
             custom = [node for node in inner if isinstance(node, BackwardCFunction)]
-            keep = bool(earlier)  # the next batch goes through those nodes too
+            keep = self._keep_graphs or bool(earlier)  # the next batch goes through those nodes too
             if custom or self._hooked:
                 slopes = self._through_grad(partial(loss.backward, start, keep), custom, leaves)
             elif self._parameters:
@@ -59,28 +61,13 @@ class Backward:
                 parameter.grad = grad
 
 
-def _walk(roots: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
-    """Return the leaves below some nodes of a graph, and the other nodes."""
-    leaves, inner, queue, seen = [], [], list(roots), {None, *roots}
-    for node in queue:
-        if edges := node.next_functions:
-            inner.append(node)
-            for child, _ in edges:
-                if child not in seen:
-                    seen.add(child)
-                    queue.append(child)
-        elif hasattr(node, "variable"):
-            leaves.append(node.variable)
-    return leaves, inner
-
-
 def _watch_checkpoints(nodes: list[Any], leaves: list[torch.Tensor]) -> None:
     """A reentrant checkpoint has no graph until backward runs it again. Have its leaves added to `leaves` then."""
 
     def watched(function: Callable[..., Any], *inputs: Any) -> Any:
         result = function(*inputs)
         outputs = result if isinstance(result, tuple | list) else [result]
-        found, inner = _walk([output.grad_fn for output in outputs if getattr(output, "grad_fn", None)])
+        found, inner = walk_graph([output.grad_fn for output in outputs if getattr(output, "grad_fn", None)])
         leaves.extend(found)
         _watch_checkpoints(inner, leaves)
         return result
@@ -92,7 +79,7 @@ def _watch_checkpoints(nodes: list[Any], leaves: list[torch.Tensor]) -> None:
 
 def _refuse_outdated(node: Any, source: str) -> None:
     """A tensor that was computed before an evaluation is good for as long as its leaves stay as they were."""
-    versions = [leaf._version for leaf in _walk([node])[0]]
+    versions = [leaf._version for leaf in walk_graph([node])[0]]
     if node.metadata.setdefault("shardstore.versions", versions) != versions:
         raise ValueError(
             f"{source} uses a tensor that was computed earlier (by {node.name()}) from parameters that have changed "

@@ -10,6 +10,7 @@ class Caller(NamedTuple):
     searching: bool  # whether it is the line search of torch's LBFGS, which can reject a point
     flat: bool  # whether it may take flat views of gradients, as LBFGS does; a fused one needs the parameters' layout
     to_clear: list[torch.Tensor]  # the optimizer's parameters whose `.grad` can only be an old one
+    optimized: list[torch.Tensor] | None  # all of the optimizer's, if it is one
 
 
 def find_caller() -> Caller:
@@ -20,8 +21,10 @@ def find_caller() -> Caller:
         if name == "step" and isinstance(optimizer := frame.f_locals.get("self"), torch.optim.Optimizer):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             flat = not any(group.get("fused") for group in optimizer.param_groups)
-            return Caller(searching, flat, [each for each in parameters if direct or not each.requires_grad])
+            return Caller(
+                searching, flat, [each for each in parameters if direct or not each.requires_grad], parameters
+            )
         # A function of the user's in between may have computed gradients of its own.
         direct = direct and module.startswith(("torch.", "shardstore."))
         frame = frame.f_back
-    return Caller(searching, False, [])
+    return Caller(searching, False, [], None)

@@ -72,6 +72,7 @@ class FullBatch:
         self._problem = Problem(model, loss_fn, shares, reduction == "mean", count, penalty)
         self._objective = Objective(self._problem)
         self._best: _Point | None = None
+        self._latest: Values | None = None  # the last finite point, if that is another
 
     def __call__(self) -> torch.Tensor:
         """Fill `.grad`, and return the global loss.
@@ -79,8 +80,9 @@ class FullBatch:
         Where either is not finite, the line search of torch's LBFGS is made to take a shorter step. Any other caller
         gets a FloatingPointError, with the parameters put back to the best point so far.
         """
-        searching, flat, to_clear = find_caller()
-        self.metrics, gradient, fault = self._objective(differentiate=True, replay=searching)
+        searching, flat, to_clear, optimized = find_caller()
+        evaluation = self._objective(differentiate=True, replay=searching, optimized=optimized)
+        self.metrics, gradient, fault, unused = evaluation
         loss, trained = self.metrics["loss"], list(map(id, gradient.parameters))
         with torch.inference_mode(False):
             for parameter in (*self._objective.parameters(), *to_clear):
@@ -94,8 +96,12 @@ class FullBatch:
                 loss = math.inf
                 gradient.flat.fill_(math.nan)
             elif self._best is None or loss < self._best.loss:
-                self._best = _Point(loss, trained, Values(gradient.parameters))
+                self._best, self._latest = _Point(loss, trained, Values(gradient.parameters)), None
+            else:
+                self._latest = Values(gradient.parameters)
             gradient.store_as_gradients(contiguous=flat)
+            for parameter in () if optimized is None else unused:
+                parameter.grad = None  # zeros would let weight decay and momentum move it
             return torch.tensor(loss, dtype=torch.float64, device=gradient.flat.device)
 
     closure = __call__
@@ -132,13 +138,23 @@ class FullBatch:
         point = Vector([parameter for parameter in parameters if parameter.requires_grad])
         return minimize(team, point, evaluate, whole_number(max_iter, "max_iter", 1), until)
 
+    def _loss_at(self, point: Values) -> float:
+        point.restore()
+        buffers = Values(self._problem.model.buffers())
+        loss = self._objective(differentiate=False).metrics["loss"]
+        buffers.restore()
+        return loss if math.isfinite(loss) else math.inf
+
     def _give_up(self, fault: str) -> NoReturn:
         if self._best is None:
             raise not_finite_at_start(fault)
-        self._best.values.restore()
+        # The loss itself may have changed since the best point, as when a term's weight is raised.
+        points = [self._best.values, *filter(None, [self._latest])]
+        losses = list(map(self._loss_at, points)) if self._latest else [self._best.loss]
+        points[losses.index(min(losses))].restore()
         raise FloatingPointError(
             f"{fault} at these parameters, so they were put back to the best point so far, where the loss was "
-            f"{self._best.loss:.6g}. Go on with a new optimizer that takes shorter steps. LBFGS finds them itself with "
+            f"{min(losses):.6g}. Go on with a new optimizer that takes shorter steps. LBFGS finds them itself with "
             'line_search_fn="strong_wolfe", given parameters of float32 or float64.'
         )
 

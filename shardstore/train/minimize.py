@@ -101,7 +101,7 @@ class _Driver:
         x = x.copy()
         self._point.flat.copy_(torch.from_numpy(x))
         self._point.store_as_values()
-        metrics, gradient, fault = self._order("evaluate")
+        metrics, gradient, fault, _ = self._order("evaluate")
         return _Trial(x, np.inf if fault else metrics["loss"], gradient.flat.cpu().numpy())
 
     def _at(self, x: Array) -> _Trial:

@@ -1,6 +1,7 @@
 """One evaluation of a loss over all samples of all ranks."""
 
 import math
+import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .backward import Backward
-from .outside import PENALTY, Outside
+from .outside import PENALTY, WAY_OUT, Outside
 from .rows import RowCounter
 from .shares import Shares
 from .snapshots import Draws, Values
@@ -35,6 +36,7 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]
     gradient: Vector  # of no parameters, if none was asked for
     fault: str  # what is not finite, if anything
+    unused: list[torch.Tensor]  # the gradient's parameters that no loss depended on
 
 
 class Objective:
@@ -50,9 +52,12 @@ class Objective:
         """Return the model's parameters and then the leaves outside it, frozen ones too."""
         return list({id(tensor): tensor for tensor in (*self._model.parameters(), *self.outside.leaves)}.values())
 
-    def __call__(self, *, differentiate: bool, replay: bool = False) -> Evaluation:
+    def __call__(
+        self, *, differentiate: bool, replay: bool = False, optimized: list[torch.Tensor] | None = None
+    ) -> Evaluation:
         """With `replay`, dropout and transforms draw what they drew for the last gradient without it."""
         with torch.inference_mode(False), torch.enable_grad():
+            self.outside.expect(optimized, differentiate)
             self._agree((differentiate, replay))
             draws = Draws(self.parameters())
             if not replay or self._draws is None:
@@ -80,6 +85,14 @@ class Objective:
                 raise ValueError(
                     f"ranks 0 and {rank} differ in which parameters require a gradient, in their shapes, or in which "
                     f"method they called. Do on rank {rank} what rank 0 does.{frozen}"
+                )
+        if doubtful := [leaf for leaf in self.outside.leaves if not self.outside.is_parameter(leaf)]:
+            values = [leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for leaf in doubtful]
+            if len(set(self._team.exchange(tuple(zlib.crc32(value.data) for value in values)))) > 1:
+                self.outside.drop(doubtful)
+                raise ValueError(
+                    "the loss uses tensors that require a gradient and are not the model's, and they differ between "
+                    f"the ranks, so they may be unknowns or each rank's own data. {WAY_OUT}"
                 )
         self._team.broadcast(*parameters)
         self._share_buffers()
@@ -114,12 +127,14 @@ class Objective:
             buffers.restore()  # BatchNorm would keep a NaN for good
         if any(part.buffers for part in parts):
             self._share_buffers()
-        return Evaluation(metrics, gradient, fault)
+        unused = [gradient.parameters[n] for n in frozenset.intersection(*(part.unused for part in parts))]
+        self.outside.drop(unused)
+        return Evaluation(metrics, gradient, fault, unused)
 
     def _add_up(self, differentiate: bool) -> tuple[list[Part], Vector]:
         """Return every rank's terms, and this rank's part of the gradient."""
         problem, team, trained = self._problem, self._team, self._trained()
-        backward, totals = Backward(trained, differentiate), Totals()
+        backward, totals = Backward(trained, differentiate, self._holds_results()), Totals()
         own = sum(parameter.requires_grad for parameter in self._model.parameters()) or len(trained)
         gradient, reached, penalty = Vector([]), False, 0.0
 
@@ -156,7 +171,15 @@ class Objective:
 
         def part() -> Part:
             buffers = next(self._model.buffers(), None) is not None
-            return Part(totals.sums(), totals.weights, penalty, reached, self.outside.unsettled(), buffers)
+            return Part(
+                totals.sums(),
+                totals.weights,
+                penalty,
+                reached,
+                frozenset(gradient.untouched),
+                self.outside.unsettled(),
+                buffers,
+            )
 
         parts = team.together(batches)
         if problem.mean:
@@ -166,7 +189,7 @@ class Objective:
         return parts, gradient
 
     def _rerun(self, differentiate: bool, rank: int, steps: Collection[int]) -> list[torch.Tensor]:
-        problem, backward = self._problem, Backward(self._trained(), differentiate)
+        problem, backward = self._problem, Backward(self._trained(), differentiate, self._holds_results())
         others: list[torch.Tensor] = []
 
         def run(batch: Any, samples: int, step: int) -> None:
@@ -181,6 +204,11 @@ class Objective:
             problem.shares.visit(run, rank, max(steps) + 1)
         torch.clear_autocast_cache()
         return others
+
+    def _holds_results(self) -> bool:
+        """Whether a penalty may use a weight that the last batch computed, as pruning and weight_norm leave it."""
+        held = (value for module in self._model.modules() for value in vars(module).values())
+        return self._problem.penalty is not None and any(torch.is_tensor(one) and one.grad_fn for one in held)
 
     def _trained(self) -> list[torch.Tensor]:
         return [tensor for tensor in self.parameters() if tensor.requires_grad]

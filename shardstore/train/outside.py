@@ -1,7 +1,8 @@
 """Leaves that a loss uses and its model does not hold, such as the unknown of an inverse problem.
 
 A batch's own tensors, and those that `loss_fn` makes, are leaves too. But each of those serves one call of `loss_fn`,
-so the ones to train are those that come twice.
+so the ones to train are those that come twice. Where an optimizer calls, it says which plain tensors are unknowns:
+the others are data, such as a rank's own collocation points.
 """
 
 import itertools
@@ -18,6 +19,10 @@ from .rows import Contents
 from .snapshots import seed_generators
 
 PENALTY = -1  # in place of a step
+WAY_OUT = (
+    "Make them attributes of the model, or detach() those that are not to be trained. If the loss needs derivatives "
+    "by one, use tensor.detach().requires_grad_() inside the loss."
+)
 _ATTEMPTS = 32  # with other random draws each, as a layer may be skipped at random
 
 Rerun = Callable[[int, Collection[int]], list[torch.Tensor]]
@@ -26,7 +31,7 @@ Rerun = Callable[[int, Collection[int]], list[torch.Tensor]]
 @dataclass
 class _Sighting:
     step: int
-    company: int  # how many such leaves the step had
+    company: tuple[torch.Size, ...]  # the shapes of all such leaves of the step
     twice: bool = False
 
 
@@ -37,20 +42,45 @@ class Outside:
         self.leaves: list[torch.Tensor] = []
         self._team = team
         self._seen: Any = WeakIdKeyDictionary()
-        self._checked: set[tuple[int, int]] = set()
+        self._checked: set[tuple[int, tuple[torch.Size, ...]]] = set()
+        self._optimized: Any = WeakIdKeyDictionary()
+        self._takes_any = False
+
+    def expect(self, optimized: list[torch.Tensor] | None, differentiate: bool) -> None:
+        """Learn who asks for the next evaluation."""
+        self._optimized.update(dict.fromkeys(optimized or ()))
+        self._takes_any = differentiate and optimized is None
+
+    def is_parameter(self, leaf: torch.Tensor) -> bool:
+        """Whether a leaf is known to be an unknown, and so the same on every rank."""
+        return isinstance(leaf, torch.nn.Parameter) or leaf in self._optimized
+
+    def drop(self, unused: list[torch.Tensor]) -> None:
+        """Let go of leaves that the loss no longer uses."""
+        gone = set(map(id, unused))
+        self.leaves = [leaf for leaf in self.leaves if id(leaf) not in gone]
 
     def note(self, leaves: list[torch.Tensor], step: int, batch: Any) -> None:
         """Take the leaves of one step's loss that are not trained."""
+        leaves = [leaf for leaf in leaves if self._takes_any or self.is_parameter(leaf)]
+        company = tuple(leaf.shape for leaf in leaves)
         for leaf in leaves:
-            if leaf not in self._seen:
-                self._seen[leaf] = _Sighting(step, len(leaves))
-            elif isinstance(leaf, torch.nn.Parameter) or not any(leaf is own for own in Contents(batch).arrays):
-                self._seen[leaf] = _Sighting(step, len(leaves), twice=True)
+            seen = self._seen.get(leaf)
+            if leaf in self._optimized or (seen and (seen.twice or seen.step != step or self.is_parameter(leaf))):
+                twice = True
+            else:  # a Parameter may be used only now and then, so one process does not wait for it to come again
+                is_likely = bool(seen) or (self._team.rank.world == 1 and self.is_parameter(leaf))
+                twice = is_likely and not any(leaf is own for own in Contents(batch).arrays)
+            self._seen[leaf] = _Sighting(step, company, twice)
 
     def forget(self, parameters: list[torch.Tensor]) -> None:
         """Drop sightings of leaves that have since joined the model or been frozen."""
         known = set(map(id, parameters))
-        for leaf in [leaf for leaf in self._seen if id(leaf) in known or not leaf.requires_grad]:
+        for leaf in [
+            leaf
+            for leaf in self._seen
+            if id(leaf) in known or not leaf.requires_grad or not (self._takes_any or self.is_parameter(leaf))
+        ]:
             del self._seen[leaf]
 
     def unsettled(self) -> bool:
@@ -90,7 +120,7 @@ class Outside:
             if failures == _ATTEMPTS or any(form != forms[0] for form in forms):
                 raise ValueError(
                     "the loss uses parameters that are not the model's, and the ranks do not have the same ones. "
-                    "Make them attributes of the model, or detach() those that are not to be trained."
+                    + WAY_OUT
                 )
             self._adopt(leaves)
 

@@ -48,7 +48,7 @@ class RowCounter:
     """The default `count`: the one length that a batch's arrays have."""
 
     def __init__(self) -> None:
-        self._rows_first = False  # whether a batch has shown that the samples do not lie along the second axis
+        self._rows_first = False  # whether a batch has shown that the samples do not lie along a later axis
         self._of_fields = False  # whether a batch has shown that, as a list, it is [x, y] and not one of samples
 
     def __call__(self, batch: Any, samples: int) -> int:
@@ -63,13 +63,16 @@ class RowCounter:
             _refuse("it holds graphs or nested tensors", "batch.num_graphs or batch.num_nodes")
         shapes = [shape for array in contents.arrays if (shape := array.shape)]
         lengths = {shape[0] for shape in shapes}
-        self._rows_first = self._rows_first or any(shape[1:2] != (samples,) for shape in shapes)
+        self._rows_first = self._rows_first or any(samples not in shape[1:] for shape in shapes)
         if isinstance(batch, list) and not self._of_fields and all(hasattr(item, "shape") for item in batch):
             self._of_fields = len(batch) != samples or len({len(shape) for shape in shapes}) > 1
         if lengths == {samples}:
             return samples
         if shapes and not self._rows_first:
-            _refuse(f"its {samples} samples may lie along the second axis of {list(shapes[0])}", "x.shape[1]")
+            _refuse(
+                f"its {samples} samples may lie along a later axis of {list(shapes[0])}",
+                f"x.shape[{shapes[0].index(samples, 1)}]",
+            )
         for items in contents.lists:
             if not shapes or (not (items is batch and self._of_fields) and Contents(items).arrays):
                 lengths.add(len(items))

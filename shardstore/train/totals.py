@@ -13,6 +13,7 @@ class Part(NamedTuple):
     weights: dict[str, float]
     penalty: float
     reached: bool  # whether any batch's loss depended on a parameter
+    unused: frozenset[int]  # the places of the parameters that no loss depended on
     unsettled: bool  # whether it may have met a parameter that is not the model's
     buffers: bool  # whether its model has any
 

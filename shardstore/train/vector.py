@@ -1,6 +1,6 @@
 """A model's parameters as one float64 vector."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -10,6 +10,7 @@ class Vector:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self.parameters = parameters
+        self.untouched = set(range(len(parameters)))  # by `add`
         # Complex parameters come first, as a complex view must start at an even place.
         order = sorted(range(len(parameters)), key=lambda number: not parameters[number].is_complex())
         sizes = [parameters[number].numel() * (1 + parameters[number].is_complex()) for number in order]
@@ -22,7 +23,9 @@ class Vector:
         ]
 
     @torch.no_grad()
-    def add(self, values: Iterable[torch.Tensor | None], weight: float = 1.0) -> None:
+    def add(self, values: Sequence[torch.Tensor | None], weight: float = 1.0) -> None:
+        if values:
+            self.untouched = {number for number in self.untouched if values[number] is None}
         for part, value in zip(self.parts, values):
             if value is not None:
                 moved = value if value.device == part.device else value.to(part.device)  # first: MPS has no float64

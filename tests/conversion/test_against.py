@@ -61,3 +61,16 @@ def test_sets_compare_equal_in_another_process(tmp_path, dest):
     source = dump(tmp_path / "a.pkl", {"tags": set("abcdefgh"), frozenset("xyz"): {("a", 1), ("b", 2), None}})
     python("-m", "shardstore", "convert", source, dest, env={"PYTHONHASHSEED": "1"})
     python("-m", "shardstore", "verify", dest, "--against", source, env={"PYTHONHASHSEED": "2"})
+
+
+@pytest.mark.parametrize("name", ["a.zarr/labels.csv", "a.store/more.pkl", "out/shards/more.pkl", "license-plates.txt"])
+def test_data_that_lies_inside_a_source_or_the_store_is_not_passed_over(sources, name):
+    import zarr
+
+    zarr.save_array(sources / "a.zarr", np.arange(3))
+    convert(dump(sources.parent / "other.pkl", 1), sources / "a.store")
+    (sources / "LICENSE-MIT").touch()
+    convert(sources, sources / "out")
+    against(sources / "out", sources)
+    (sources / name).write_text("1,2")
+    assert name in against(sources / "out", sources, status=1)

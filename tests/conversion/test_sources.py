@@ -1,6 +1,7 @@
 """A store knows its sources by their content, and tells of no folder above them."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
@@ -232,7 +233,14 @@ TABLE = {"x": X, "y": Y}
         ({"a": {"id": Y, "x": X}, "b": {"id": Y, "y": Y}}, False),
         ({"a": (X, Y), "b": Y}, False),
         ({"x_0": X, "x_1": X[:, :2].astype("f8")}, True),
-        ({"a": TABLE, "b": {"y": Y[:, None] / 2, "x": X[:, :1]}}, True),
+        ({"a1": TABLE, "a2": {"y": Y[:, None] / 2, "x": X[:, :1]}}, True),
+        ({"x_data": X, "y_data": X}, False),
+        ({"trainX": X, "trainY": X}, False),
+        ({"inputs": X, "outputs": X}, False),
+        ({"coords": X, "species": Y[:, None]}, False),
+        ({"batch": TABLE, "stats": {"x": X[0], "y": Y[:3]}}, False),
+        ({"test": X, "train": X.astype("f8")}, True),
+        ({"test": X, "train": X[:5, :2]}, True),
         ({"a": TABLE | {"weight": Y}, "b": TABLE | {"mask": Y}}, True),
         ({"a": TABLE, "b": {"x": X}}, True),
         ({"a": [[], [1, 2]], "b": [[3], [4.0, 5]]}, True),
@@ -261,3 +269,39 @@ def test_the_rows_are_checked_within_a_file_across_workers_and_after_a_resume(tm
         with pytest.raises(SourceError, match=r"notes\.pkl: each row has mean"):
             append("in", shard_size=1800, **options)
     assert ids(append("in/batch_*", shard_size=1800)) == rows_of([0, 1])
+
+
+def test_a_file_that_was_moved_and_has_grown_is_not_added_again(tmp_path):
+    append(dump(tmp_path / "here/log.pkl", batch(0)))
+    dump(shutil.move(tmp_path / "here", tmp_path / "there") / "log.pkl", batch(0), batch(1))
+    with pytest.raises(SourceError, match="has changed"):
+        append("there")
+    assert ids(append(dump(tmp_path / "tuesday/log.pkl", batch(1), batch(2)))) == rows_of(range(3))
+
+
+def test_positions_are_the_fields_of_a_lists_rows(tmp_path):
+    source = dump(tmp_path / "a.pkl", [(number, "name", -number) for number in range(5)])
+    assert list(append(source, fields=[2, 0])) == [(-number, number) for number in range(5)]
+
+
+def test_a_zarr_groups_attributes_go_with_its_items():
+    group = zarr.open_group("g.zarr", attributes={"unit": "m"})
+    for name in "ab":
+        group.create_array(name, data=Y, attributes={"of": name})
+    found = [(key, json.loads(value["__attrs__"])) for key, value in append("g.zarr", split="items")]
+    assert found == [(name, {"/": {"unit": "m"}, f"/{name}": {"of": name}}) for name in "ab"]
+
+
+def test_a_list_of_saved_splits_is_not_taken_for_rows():
+    import torch
+
+    torch.save(torch.utils.data.random_split(torch.utils.data.TensorDataset(torch.arange(9)), [6, 3]), "splits.pt")
+    with pytest.raises(SourceError, match="list of datasets"):
+        append("splits.pt")
+
+
+@pytest.mark.parametrize("lead", [" ", "\n", "'"])
+def test_a_url_after_a_blank_is_no_folder_and_keeps_its_password(tmp_path, lead):
+    with pytest.raises(ValueError, match="before its protocol") as caught:
+        append(dump(tmp_path / "a.pkl", X), f"{lead}memory://me:hunter2@bucket/s")
+    assert "hunter2" not in str(caught.value)

@@ -70,7 +70,7 @@ def test_without_the_old_sources_the_name_and_the_text_decide(sources, dest, fir
 
 def test_a_lambda_is_known_apart_from_its_line_and_a_function_without_text_by_its_name():
     assert identify(lambda value: value + 1) == identify(transform=lambda value: value + 1)
-    assert identify(eval("lambda value: value")) == {"name": "<lambda>", "text": None}
+    assert identify(eval("lambda value: value")) == {"name": "<lambda>", "text": None, "settings": None}
 
 
 def test_an_object_is_known_by_what_it_makes_but_for_the_last_bits(sources, dest):
@@ -162,3 +162,43 @@ def test_a_generator_in_a_module_that_the_transform_imports_is_seeded_too(source
         return draw()
 
     assert len(set(convert(sources, tmp_path / "s", transform=transform, workers=2, shard_size=3000))) == 6
+
+
+class Lazy:
+    generator = None
+
+    def __call__(self, _):
+        self.generator = self.generator or np.random.default_rng(0)
+        return self.generator.random()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_generator_that_is_made_on_first_use_does_not_repeat(sources, dest, workers):
+    for _ in range(2):
+        store = convert(sources, dest, transform=Lazy(), workers=workers, shard_size=5000)
+    assert len(set(store)) == 6
+    assert not list(Comparison(store, Lazy(), False).problems(sources))
+
+
+def test_half_precision_hides_no_edit(sources, dest):
+    def half(value):
+        return (value["x"] / SETTINGS["scale"]).astype(np.float16)
+
+    SETTINGS["scale"] = 255
+    convert(sources, dest, transform=half)
+    SETTINGS["scale"] = 256
+    with pytest.raises(ShardstoreError, match="other values"):
+        convert(sources, dest, transform=half)
+
+
+def closed_over(by):
+    return lambda value: scaled(value, by)
+
+
+@pytest.mark.parametrize("make", [Scale, closed_over, lambda by: functools.partial(scaled, by=(by,))])
+def test_without_the_old_sources_the_settings_count(sources, dest, make):
+    convert(sources, dest, transform=make(1))
+    shutil.rmtree(sources)
+    with pytest.raises(ShardstoreError, match="other settings"):
+        convert(batches(sources, [6]), dest, transform=make(100), append=True)
+    assert len(convert(sources, dest, transform=make(1), append=True)) == 7

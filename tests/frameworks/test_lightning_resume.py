@@ -180,3 +180,25 @@ def test_other_programs_get_nothing_in_their_checkpoints_and_can_pickle_the_call
     assert "shardstore" not in str(torch.load(tmp_path / "step=1.ckpt", weights_only=False)).replace(str(tmp_path), "")
     (ours,) = (each for each in Trainer(logger=False).callbacks if type(each).__name__ == "ShardDatasetResume")
     assert type(pickle.loads(pickle.dumps(ours))) is type(ours)
+
+
+def test_a_loader_that_joins_samples_loses_none(store, fit):
+    def loader(workers=0):
+        return DataLoader(ShardDataset(store, shuffle=True), batch_size=4, num_workers=workers)
+
+    whole = fit(loader())
+    with pytest.raises(ZeroDivisionError):
+        fit(loader(), fail=2)
+    assert fit(loader(), "failed") == whole[2:]
+    with pytest.raises(ValueError, match=r"make 6 batches.*stop after 5"):
+        fit(loader(workers=2))
+
+
+def test_datasets_inside_another_resume_at_an_epochs_end_and_are_refused_within_one(store, fit):
+    def loader():
+        return DataLoader(shuffled(store) + shuffled(store[:8]), batch_size=None)
+
+    whole = fit(loader())
+    assert fit(loader(), "epoch=0") == fit(loader(), "step=7") == whole[7:] != whole[:7]
+    with pytest.raises(ValueError, match="inside another dataset"):
+        fit(loader(), "step=3")

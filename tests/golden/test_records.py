@@ -55,3 +55,11 @@ def test_a_copy_remembers_the_sources_and_not_their_folders():
     convert("plain", "new")
     assert not any(b"legacy" in data for data in files_of(Path("new")).values())
     assert len(convert("batches", "new", split="rows", fields=["id", "x"], append=True)) == 12
+
+
+def test_fields_that_were_named_otherwise_then_are_not_mixed_in():
+    Path("batches/9.pkl").write_bytes(pickle.dumps({"id": [1], "x": [1], "y": [1], "__attrs__": "{}"}))
+    before = files_of(Path("plain"))
+    with pytest.raises(ShardstoreError, match=r"0\.1\.0 made it.*__attrs__"):
+        convert("batches", "plain", append=True, **PLAIN)
+    assert files_of(Path("plain")) == before

@@ -306,3 +306,20 @@ def test_a_missing_package_names_its_extra(web, monkeypatch, chain):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ImportError, match=r"shardstore\[http\]"):
         shardstore.open(chain + web.url)
+
+
+def test_a_thread_that_outlives_the_main_one_reaches_a_server_by_name(s3):
+    fill(s3)
+    options = s3.options | {"endpoint_url": s3.front.url.replace("127.0.0.1", "localhost")}
+    program = f"""
+import threading, aiohttp, shardstore
+aiohttp.connector._DNSCacheTable.expired = lambda *_: True
+data = shardstore.ShardDataset(shardstore.open({s3.url!r}, storage_options={options!r}), batch_size=10)
+def train():
+    threading.main_thread().join()
+    print(sum(len(batch["id"]) for batch in data) == data.num_samples)
+threading.Thread(target=train).start()
+"""
+    resets = iter(["reset"] * 3)  # so that it connects anew
+    s3.front.fault = lambda request: next(resets, None) if "/shards/" in request.path else None
+    assert launch.python("-c", program, warm=launch.TORCH).stdout == "True\n"

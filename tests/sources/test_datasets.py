@@ -6,7 +6,6 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, random_split
 
 import shardstore
-from shardstore.libraries.torch import datasets
 from tests.stores import assert_same
 
 from .helpers import pickled
@@ -67,7 +66,7 @@ def unchanged(value):
 def test_torchs_datasets_split_into_their_own_samples(tmp_path, monkeypatch, dataset):
     assert_same(converted(tmp_path, dataset, split="rows"), samples_of(dataset))
     assert_same(converted(tmp_path, dataset, split="rows", trust=True, transform=unchanged), samples_of(dataset))
-    monkeypatch.setattr(datasets, "_PIECE_BYTES", 50)
+    monkeypatch.setattr("shardstore.base.values.PIECE_BYTES", 50)
     assert_same(converted(tmp_path, dataset, split="items"), samples_of(dataset))
     with shardstore.Writer(tmp_path / "w") as writer:
         writer.add_rows({"sample": dataset})

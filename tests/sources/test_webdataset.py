@@ -73,6 +73,7 @@ def test_samples_are_those_of_webdataset(tmp_path, names):
         ("T1.npy T1.cls T1.5.npy T1.5.cls", {"T1": "npy cls", "T1.5": "npy cls"}),
         ("a_0.1.jpg a_0.1.cls b_0.2.jpg b_0.2.cls", {"a_0.1": "jpg cls", "b_0.2": "jpg cls"}),
         ("cat.0.jpg cat.1.jpg cat.2.jpg", {"cat.0": "jpg", "cat.1": "jpg", "cat.2": "jpg"}),
+        ("05.01.2024.txt 05.02.2024.txt", {"05.01.2024": "txt", "05.02.2024": "txt"}),
         ("0.jpg 1.jpg 1.cls 0.cls", {"0": "jpg cls", "1": "jpg cls"}),
     ],
 )
@@ -94,6 +95,8 @@ def test_files_with_dots_are_a_sample_each(tmp_path, names):
     [
         "T0.1.npy T0.2.npy T1.1.npy T1.2.npy",
         "cat.0.jpg cat.1.jpg cat.2.jpg dog.0.jpg dog.1.jpg dog.2.jpg",
+        "sample.a3f.jpg sample.a3f.cls sample.b2e.jpg sample.b2e.cls",
+        "www.a.txt www.b.txt www.c.txt www.d.txt www.e.txt",
         "x.part0.npy x.part1.npy x.part2.npy",
         "s.al.npy s.al.cls s.bo.npy s.bo.cls s.cy.npy s.cy.cls",
     ],

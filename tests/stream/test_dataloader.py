@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import time
 import warnings
 from itertools import chain, islice
 
@@ -92,7 +93,7 @@ def test_a_loop_that_keeps_leaving_workers_early_gets_new_orders_or_an_error(row
     data, reference = (ShardDataset(rows, batch_size=2, **SHUFFLED) for _ in range(2))
     firsts = [ids_of(reference)[:5] for _ in range(3)]
     loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=persistent)
-    assert [ids_of(islice(loader, 5)) for _ in range(4)] == [firsts[0], *firsts]
+    assert [ids_of(islice(loader, 5)) for _ in range(3)] == firsts
     data, _ = pair(rows, batch_size=2)
     loader = DataLoader(data, batch_size=None, num_workers=1, persistent_workers=persistent)
     with pytest.raises(RuntimeError, match="set_epoch"):
@@ -164,3 +165,32 @@ def test_forked_ranks_do_not_share_an_epoch(rows):
         process.join(60)
         assert process.exitcode == 0
     assert data.state_dict()["epoch"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.set_vital")
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_look_changes_nothing_though_the_workers_read_the_whole_epoch_for_it(rows, kind, persistent):
+    (data, epochs), (saved, _) = pair(rows, batch_size=13), pair(rows, batch_size=13)
+    take([saved], 1)
+    data.load_state_dict(saved.state_dict())
+    loader = kind(data, batch_size=None, num_workers=2, persistent_workers=persistent, prefetch_factor=4)
+    for expected in (epochs[0][1:], epochs[1]):
+        kept = iter(loader)
+        next(kept)
+        time.sleep(0.2)
+        assert ids_of(loader) == expected
+
+
+def test_looks_from_inside_a_loop_over_workers_change_nothing(rows):
+    data, epochs = pair(rows, batch_size=8)
+    loader = DataLoader(data, batch_size=None, num_workers=2)
+    for expected in epochs[:2]:
+        assert ids_of(batch for batch in loader if next(iter(data))) == expected
+
+
+def test_a_loader_that_joins_samples_ends_its_epoch_at_its_last_batch(rows):
+    data, epochs = pair(rows, tail="exact")
+    loader = DataLoader(data, batch_size=8, num_workers=2)
+    assert sum(len(batch["id"]) for batch in islice(loader, 8)) == len(data)
+    assert ids_of(data) == epochs[1]

@@ -249,3 +249,16 @@ def test_ranks_are_looked_up_at_every_len_and_pass(rows, monkeypatch):
 def test_a_wrong_argument_is_named(rows, options, error, message):
     with pytest.raises(error, match=message):
         ShardDataset(rows, **options)
+
+
+def test_a_dataset_zipped_with_itself_gives_two_orders(rows):
+    data, reference = (ShardDataset(rows, batch_size=8, **SHUFFLED) for _ in range(2))
+    for _ in range(2):
+        assert list(map(ids_of, zip(*zip(data, data)))) == [ids_of(reference), ids_of(reference)]
+
+
+def test_ranks_that_all_stop_with_the_shortest_share_stay_in_step(rows):
+    datasets, references = (ranks(rows, 2, batch_size=1, tail="exact", **SHUFFLED) for _ in range(2))
+    assert [len(data) for data in datasets] == [51, 50]
+    for _ in range(4):
+        assert [ids_of(islice(data, 50)) for data in datasets] == [ids_of(data)[:50] for data in references]

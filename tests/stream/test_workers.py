@@ -267,3 +267,54 @@ def test_a_program_may_end_in_the_middle_of_a_pass(tmp_path):
     numbered(tmp_path / "store", 50)
     program = "import shardstore, sys; b = iter(shardstore.ShardDataset(sys.argv[1], num_workers=2)); next(b)"
     assert not launch.python("-c", program, tmp_path / "store").stderr
+
+
+class Lazy:
+    """It makes its generators on first use."""
+
+    generators = None
+
+    def __call__(self, _):
+        self.generators = self.generators or [np.random.default_rng(0), np.random.default_rng(0)]
+        image, mask = (generator.random() for generator in self.generators)
+        assert image == mask
+        return image
+
+
+@pytest.mark.parametrize("make", [Lazy, lambda: partial(lambda g, _: g.spawn(1)[0].random(), np.random.default_rng(0))])
+def test_generators_that_a_transform_makes_do_not_repeat(rows, make):
+    draws = [list(ShardDataset(rows, batch_size=13, transform=make(), num_workers=n)) for n in (1, 3)]
+    assert draws[0] == draws[1]
+    assert len(set(draws[0])) == 8
+
+
+def test_two_views_and_two_gathers_get_other_draws(rows):
+    one, other = (ShardDataset(rows, batch_size=26, transform=lambda _: torch.rand(1), num_workers=1) for _ in range(2))
+    draws = [*(draw for pair in zip(one, other) for draw in pair), *(shardstore.gather(abs, one) for _ in range(2))]
+    assert len(torch.cat(draws).unique()) == 16
+
+
+def test_a_gradient_is_never_lost_in_a_worker(rows):
+    scale = torch.ones((), requires_grad=True)
+
+    def linked(batch):
+        x = batch["x"].float().requires_grad_()
+        return x, x.square()
+
+    for transform in (lambda batch: batch["x"] * scale, lambda batch: (batch, scale), linked):
+        with pytest.raises(RuntimeError, match=r"requires a gradient.*num_workers=0"):
+            next(iter(ShardDataset(rows, batch_size=8, transform=transform, num_workers=1)))
+    own = ShardDataset(rows, batch_size=8, transform=lambda batch: linked(batch)[1], num_workers=1)
+    assert next(iter(own)).requires_grad
+
+
+def test_a_spawned_worker_that_dies_before_it_has_a_large_transform_is_an_error(tmp_path):
+    numbered(tmp_path / "s", 4)
+    script = tmp_path / "unguarded.py"
+    script.write_text(f"""
+import functools, multiprocessing, shardstore
+multiprocessing.set_start_method("spawn", force=True)
+transform = functools.partial(lambda table, batch: batch, bytes(10**7))
+list(shardstore.ShardDataset({str(tmp_path / "s")!r}, transform=transform, num_workers=1))
+""")
+    assert "needs `if __name__" in launch.python(script, status=1, timeout=60, warm=launch.TORCH).stderr

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import math
+import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from shardstore import FullBatch, ShardDataset
@@ -276,3 +278,60 @@ def test_one_search_sees_one_dropout_mask_and_each_step_another(store):
         run(closure)
         assert len(set(draws)) == number + 1
     assert len(draws) > 12
+
+
+def test_a_leaf_that_a_transform_puts_into_every_batch_is_trained(store):
+    model, unknown = network(), scalar()
+    data = ShardDataset(store, batch_size=40, transform=lambda batch: batch | {"k": unknown})
+    FullBatch(model, lambda batch: mean_error(model, batch)["loss"] + 3 * batch["k"], data, reduction="mean")()
+    assert float(unknown.grad) == pytest.approx(3)
+
+
+def test_leaves_that_are_replaced_are_let_go(store):
+    model, points = network(), []
+    closure = mean_closure(model, store, penalty=lambda: points[0].square())
+    for _ in range(3):
+        points[:] = [scalar()]
+        closure()
+        first = weakref.ref(points[0])
+    points[:] = [scalar()]
+    closure()
+    closure()
+    assert first() is None
+    assert points[0].grad == 1
+
+
+def test_an_optimizer_does_not_decay_a_parameter_that_nothing_uses(store):
+    model = network()
+    model.spare = nn.Parameter(scalar())
+    torch.optim.AdamW(model.parameters(), weight_decay=9).step(closure := mean_closure(model, store))
+    assert model.spare == 0.5
+    closure()
+    assert model.spare.grad == 0
+
+
+def test_a_penalty_may_use_a_pruned_weight(store):
+    model = network()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    got = problems.outcome(mean_closure(model, store, penalty=lambda: model[0].weight.square().sum()), model)
+    loss = mean_error(model, problems.rows())["loss"] + model[0].weight.square().sum()
+    problems.assert_close(got, problems.in_memory(loss, model))
+
+
+def test_samples_on_any_later_axis_are_not_counted_as_rows(store):
+    model = network()
+    data = ShardDataset(store, batch_size=40, transform=lambda batch: batch["x"].T.expand(2, 3, -1))
+    with pytest.raises(ValueError, match=r"count=.*x\.shape\[2\]"):
+        FullBatch(model, lambda x: model(x.mT).mean(), data, reduction="mean")()
+
+
+def test_a_best_point_of_an_earlier_loss_does_not_undo_later_progress(store):
+    goal = [0.5, 0]
+    model, closure = problems.logarithm(store, lambda weight: (weight - goal[0]).square() + goal[1])
+    closure()
+    goal[:] = 9, 1
+    for value in (8, math.nan):
+        model[0].data.fill_(value)
+        with pytest.raises(FloatingPointError, match="was 2") if value != 8 else contextlib.nullcontext():
+            closure()
+    assert model[0] == 8

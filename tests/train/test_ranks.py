@@ -91,6 +91,7 @@ def _failures(folder, rank):
         return mean_closure(twins, folder / "rows")
 
     mine = torch.ones(1 + rank, requires_grad=True)
+    points = torch.tensor(float(rank), requires_grad=True)
     calls = {
         "frozen": freezing(rank % 2),
         "all frozen": freezing(0, 1) if rank == 1 else freezing(),
@@ -107,9 +108,12 @@ def _failures(folder, rank):
         "penalty": FullBatch(model, faulty, data, reduction="sum", penalty=lambda: _shared_decay(model)),
         "start": FullBatch(model, lambda b: model(b["x"]).sum() / (rank - 1), data, reduction="sum").minimize,
         "outside": FullBatch(model, lambda b: model(b["x"]).sum() * mine.sum(), data, reduction="sum"),
+        "points": FullBatch(model, lambda b: model(b["x"]).sum() * points, data, reduction="sum"),
         "ddp": lambda: mean_closure(torch.nn.parallel.DistributedDataParallel(model), folder / "rows"),
     }
     failures = {name: _failure(call) for name, call in calls.items()}
+    torch.optim.SGD(model.parameters(), 0).step(calls["points"])  # it says that they are each rank's own data
+    assert (points, points.grad) == (rank, None)
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
             patch.setitem(sys.modules, "scipy.optimize", None)
@@ -136,7 +140,7 @@ def _rare_unknowns(model, unknowns, batch):
 
 
 def _unknowns(rank):
-    return torch.nn.Parameter(torch.tensor(1.0 + rank).double()), torch.tensor(2.0 + rank).double().requires_grad_()
+    return torch.nn.Parameter(torch.tensor(1.0 + rank).double()), torch.tensor(2.0).double().requires_grad_()
 
 
 def _like_one_process(folder, rank):
@@ -224,6 +228,7 @@ def _check_failures(failures, rank):
     assert "different frozen parameters" in failures["frozen minimize"]
     assert failures["no scipy"].startswith("MissingExtraError")
     assert failures["start"].startswith("FloatingPointError")
+    assert "unknowns or each rank's own data" in failures["points"]
     assert "do not have the same ones" in failures["outside"]
     assert failures["ddp"].startswith("TypeError")
     assert "model.module" in failures["ddp"]

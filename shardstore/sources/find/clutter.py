@@ -39,7 +39,8 @@ _HOUSEKEEPING = re.compile(
 )
 _PYG_NOTES = ("pre_filter.pt", "pre_transform.pt")
 _README_OR_LICENCE = re.compile(
-    r"(readme(-\w+|[._][a-z]{2})?|licen[cs]e(-[\w-]+(\.\d+)?)?|copying)(\.(md|markdown|txt|rst|html|pdf))?",
+    r"(readme(-\w+|[._][a-z]{2})?|licen[cs]e(-(mit|apache|bsd|[al]?gpl|mpl|cc|isc|od[bc]l?|code|data)(?![a-z])[\w-]*(\.\d+)?)?"
+    r"|copying)(\.(md|markdown|txt|rst|html|pdf))?",
     re.IGNORECASE,
 )
 _DIGITS = re.compile(r"([0-9]+)")

@@ -106,7 +106,8 @@ def _keys_and_fields(names: list[_Name], by_webdataset: bool) -> list[tuple[str,
     # In 7.0.jpg, 7.1.jpg, 7.json the last shows where the key ends. In T1.5.npy, T1.npy it does not.
     in_series = {(name.stem, name.ending) for name in names if name.numbered}
     settled = {name.stem for name in names if not name.middle and (name.stem, name.ending) not in in_series}
-    settled |= {name.stem for name in names if re.fullmatch("0[0-9]+", name.stem.rpartition("/")[2])}
+    padded = {name.stem for name in names if re.fullmatch("0[0-9]+", name.stem.rpartition("/")[2])}
+    settled |= padded - {name.stem for name in names if name.numbered > 1}  # unlike the date 05.01.2024
     if by_webdataset:  # a last shard may hold one clip, whose frames count from 0
         settled |= {name.stem for name in names if name.middle == ("0",) and name.stem[-1].isdigit()}
     doubtful = [name for name in names if name.middle and name.stem not in settled]
@@ -129,6 +130,8 @@ def _keys_and_fields(names: list[_Name], by_webdataset: bool) -> list[tuple[str,
     else:  # the left and right of a pair, or the files of alice and bob
         series = Counter(_DIGITS.sub("0", ".".join(middle)) for middle in crowded)
         alike = len(doubtful) >= 2 * len(crowded) > 4 or max(series.values()) > 2 or len(crowded) > _MANY_FIELDS
+        if not _DIGITS.search(doubtful[0].stem):  # www.a.txt, www.b.txt: a word is less like a key than a number is
+            alike = alike or len(crowded) > 4 or len(doubtful) >= 2 * len(crowded)
         is_clear = recurs or len(crowded) == 1 or (len(middles) == 1 and not alike)
     if is_clear or by_webdataset:
         return usual

@@ -14,7 +14,7 @@ from ...errors import SourceError
 from ...files import Connection, Folder, folder_at
 from ...libraries.numpy.files import outline, slab_bounds
 from ..failures import NO_DATA, damaged, exactly, located, needs_code
-from ..find.clutter import natural_key
+from ..find.clutter import is_hidden, natural_key
 from ..find.search import Source, files_in
 from ..job import Job
 from ..limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
@@ -27,6 +27,7 @@ _CODECS = {
     *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
 }
 _ATTRIBUTES = "__attrs__"
+_OWN_NAMES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_KEY = re.compile(r"[c0-9][0-9./]*")
 
 Path = tuple[str, ...]
@@ -80,11 +81,14 @@ def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | N
     for key in ("codecs", "compressor", "filters"):
         _check_codecs(metadata.get(key), job)
     yield path, version if is_array else None, attributes
+    for name in names if is_array else ():
+        if name not in _OWN_NAMES and not _CHUNK_KEY.fullmatch(name):
+            job.skip(folder.locate(prefix + name), "hidden" if is_hidden(name) else "not a part of its Zarr array")
     if not is_array:
         for name in sorted(names, key=natural_key):
             if name != "zarr.json" and not name.startswith("."):
                 yield from _nodes(folder, (*path, name), job)
-            elif name not in ("zarr.json", ".zgroup", ".zattrs", ".zmetadata"):
+            elif name not in _OWN_NAMES:
                 job.skip(folder.locate(prefix + name), "hidden")
 
 

@@ -19,6 +19,7 @@ class Pass:
     reached: Position | None = None  # None where a DataLoader's workers make the batches
     batches: int = 0
     running: bool = True
+    ends_a_share: bool = False  # it has come as far as the rank with the fewest steps can
     outer: "Pass | None" = None  # the one that was running at this one's first batch
 
 
@@ -35,6 +36,7 @@ class Cursor:
         self._asked: int | None = None  # the epoch of a set_epoch that no pass has taken yet
         self._moves = 0  # by the user: a pass that began before one no longer steers the cursor
         self._reporter: Pass | None = None
+        self.begun = 0  # passes
         self.go_to(Position(0))
 
     def go_to(self, position: Position) -> None:
@@ -69,18 +71,25 @@ class Cursor:
         """Return where a pass would start."""
         return copy.copy(self).begin(alone=True).start
 
-    def begin(self, alone: bool) -> Pass:
+    def begin(self, alone: bool, made_at: int | None = None) -> Pass:
+        """`made_at` is what `begun` was when the iterator was made."""
+        self.begun += 1
         if (last := self._newest) is not None and last.batches:
-            if self._looked or last.batches > 1:
-                self._leave(last)
-            self._looked = last.batches == 1
+            if made_at is not None and made_at < self.begun - 1 and last.running and last.batches == 1:
+                # Both were made before either began, as by zip(data, data), so the first is no look.
+                self._upcoming, self._looked = Position(last.start.epoch + 1), False
+            else:
+                if self._looked or last.batches > 1:
+                    self._leave(last)
+                self._looked = last.batches == 1
         self._newest = Pass(self._upcoming, alone, self._left >= _MOST_LEFT, self._moves)
         return self._newest
 
     def _leave(self, left: Pass) -> None:
-        if left.alone:
+        if left.alone or (left.ends_a_share and left.batches > 1):
             self._upcoming = Position(left.start.epoch + 1)
             self._outgrow_loaded(left)
+            self._left = 0
         else:
             self._left += 1
 
@@ -88,6 +97,10 @@ class Cursor:
         self._asked = None
         if self.loaded is not None and by.start.epoch > self.loaded.epoch + self.loaded.ended:
             self.loaded = None
+
+    def is_doubtful(self, current: Pass) -> bool:
+        """Whether another batch of this pass would change how it, or looks from inside its loop, are judged."""
+        return current.batches < 2 or (current is not self._newest and self._left > 0)
 
     def advance(self, current: Pass, reached: Position | None) -> None:
         """Note a batch."""
@@ -100,8 +113,8 @@ class Cursor:
                 self._left = 0
             self.reported, self._reporter = reached, current
 
-    def finish(self, current: Pass, reached: Position | None) -> None:
-        """Note that a pass has given all its batches."""
+    def finish(self, current: Pass, reached: Position | None, taken: bool = True) -> None:
+        """Note that a pass has made all its batches. Unless they were `taken`, workers may only have read ahead."""
         current.running, epoch = False, current.start.epoch
         if current.moves != self._moves:
             return
@@ -112,7 +125,7 @@ class Cursor:
             if newest is not None and newest.batches > 1 and newest.start.epoch > epoch:
                 self._newest = newest
             self._outgrow_loaded(current)
-            if reached is not None:  # workers can also reach the end by reading ahead for a look
+            if taken:
                 self.loaded = None
 
     def close(self, current: Pass) -> None:

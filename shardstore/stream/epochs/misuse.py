@@ -9,15 +9,16 @@ from torch.utils.data import default_collate
 from ...distributed.rank import Rank
 
 
-def _callers(module: str) -> Iterator[FrameType]:
+def callers(module: str | None = None) -> Iterator[FrameType]:
+    """Yield the frames on the stack, or those of one module."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == module:
+        if module in (None, frame.f_globals.get("__name__")):
             yield frame
 
 
 def refuse_second_sharding(rank: Rank | None) -> None:
-    if rank and rank.world > 1 and any(_callers("accelerate.data_loader")):
+    if rank and rank.world > 1 and any(callers("accelerate.data_loader")):
         raise ValueError(
             "Accelerate is dividing a ShardDataset among ranks that has divided itself already, which would lose "
             "most of the data. Do not pass its DataLoader to accelerator.prepare(): iterate the dataset directly. "
@@ -26,7 +27,7 @@ def refuse_second_sharding(rank: Rank | None) -> None:
 
 
 def refuse_batches_of_one_batch(dataset: object) -> None:
-    for frame in _callers("torch.utils.data._utils.fetch"):
+    for frame in callers("torch.utils.data._utils.fetch"):
         fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
         stacked = getattr(fetcher, "collate_fn", None) is default_collate and indices == [None]
         if stacked and getattr(fetcher, "dataset", None) is dataset:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from ...plan.planner import Schedule
 from ...plan.position import Position
 from .cursor import Cursor, Pass
 from .journal import Journal, journal_of
+from .watching import Loader, watch_loader
 
 Plan = Callable[[Position], Schedule]
 PassId = tuple[int, int, int]  # a DataLoader's seed, its first worker's launch, and how often they were iterated
@@ -34,11 +36,15 @@ class Steps(NamedTuple):
     close: Callable[[], None] = lambda: None
 
 
-class _SharedPass(NamedTuple):
+@dataclass
+class _SharedPass:
     """A pass that a DataLoader's workers make together."""
 
     whole: Pass
-    finished: set[int]
+    watched: bool  # the owner tells how far the loop has come
+    finished: set[int] = field(default_factory=set)
+    steps: tuple[int, int] = (0, 0)  # of this rank, and of the rank with the fewest
+    taken: int = 0  # only the owner counts
 
 
 class Progress:
@@ -50,6 +56,7 @@ class Progress:
         self.shared_passes = 0
         self.choices = 0  # how often the owner has chosen the next pass
         self.launch = 0  # a DataLoader's workers are started in a row by one thread, so they get consecutive numbers
+        self.watched = False  # whether the latest launch was by a DataLoader whose loop the owner can follow
         self._launches: Counter[int] = Counter()
         self._resumed: dict[int, tuple[int, Position]] = {}
         self._detach()
@@ -72,9 +79,13 @@ class Progress:
         if self._owner == os.getpid():
             self._launches[threading.get_ident()] += 1
             self.launch = self._launches[threading.get_ident()]
+            self.watched = watch_loader(self._is_of, self.launch, self._note_next)
         if self._journal is None:
             self._journal = journal_of(os.getpid())
             self._offset = self._journal.size()
+
+    def _is_of(self, dataset: Any) -> bool:
+        return getattr(dataset, "__dict__", {}).get("_progress") is self
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
@@ -131,20 +142,44 @@ class Progress:
             self.cursor.load(min(self._resumed.values())[1])
             self._resumed.clear()
 
-    def on_worker_begin(self, name: PassId, alone: bool, chosen: Position | None) -> None:
+    def on_worker_begin(self, name: PassId, alone: bool, chosen: Position | None, watched: bool) -> None:
         if name not in self.shared:
             if chosen is not None:
                 self.cursor.go_to(chosen)
             whole = self.cursor.begin(alone)
-            self.cursor.advance(whole, None)  # workers read ahead, so they cannot tell a look from a longer pass
-            self.shared = dict([*self.shared.items(), (name, _SharedPass(whole, set()))][-_REMEMBERED:])
+            if not watched:  # workers read ahead, so they cannot tell a look from a longer pass
+                self.cursor.advance(whole, None)
+            self.shared = dict([*self.shared.items(), (name, _SharedPass(whole, watched))][-_REMEMBERED:])
             self.shared_passes += 1
 
+    def on_worker_plan(self, name: PassId, steps: int, fewest: int) -> None:
+        if name in self.shared:
+            self.shared[name].steps = steps, fewest
+
     def on_worker_finish(self, name: PassId, worker: int, workers: int) -> None:
-        if (shared := self.shared.get(name)) is not None and worker < workers:
+        if (shared := self.shared.get(name)) is not None and worker < workers and not shared.watched:
             shared.finished.add(worker)
             if len(shared.finished) == workers:
+                self.cursor.finish(shared.whole, None, taken=False)
+
+    def on_taken(self, name: PassId, is_last: bool, ends_a_share: bool) -> None:
+        if (shared := self.shared.get(name)) is not None:
+            shared.whole.ends_a_share = ends_a_share
+            self.cursor.advance(shared.whole, None)
+            if is_last:
                 self.cursor.finish(shared.whole, None)
+
+    def _note_next(self, loader: Loader, is_over: bool) -> None:
+        """Tell the workers what the loop over their DataLoader has taken, where that makes a difference."""
+        self.catch_up()
+        name = max((name for name in self.shared if name[:2] == loader[:2]), default=None)
+        if name is None or not (shared := self.shared[name]).whole.running:
+            return
+        shared.taken += 1
+        steps, fewest = map(loader.batches, shared.steps)
+        is_last = is_over or shared.taken == steps > 1  # an only batch may be a look
+        if is_last or shared.taken == fewest or self.cursor.is_doubtful(shared.whole):
+            self.tell(self.on_taken, name, is_last, shared.taken >= fewest)
 
     def position(self) -> Position:
         self.catch_up()
@@ -165,9 +200,9 @@ class Progress:
     def load(self, position: Position) -> None:
         self.tell(self.on_load, position)
 
-    def begin(self, plan: Plan, alone: bool) -> Steps:
+    def begin(self, plan: Plan, alone: bool, made_at: int) -> Steps:
         self.catch_up()
-        current = self.cursor.begin(alone)
+        current = self.cursor.begin(alone, made_at)
         schedule = plan(current.start)
         hand_out, end = partial(self._hand_out, current, schedule), partial(self._end, current, schedule)
         numbers = range(schedule.first, schedule.steps)
@@ -175,6 +210,7 @@ class Progress:
 
     def _hand_out(self, current: Pass, schedule: Schedule, step: int) -> None:
         reached = schedule.position(step + 1)
+        current.ends_a_share = step + 1 >= schedule.fewest_steps
         self.cursor.advance(current, reached)
         if step + 1 == schedule.steps and current.batches > 1:  # an only batch may be a look
             self.cursor.finish(current, reached)

@@ -25,3 +25,8 @@ def settle_epoch(dataset: ShardDataset, epoch: int) -> None:
 def forget_loaded(dataset: ShardDataset) -> None:
     """Let `set_epoch` start the epoch of a loaded state afresh, when the trainer's own count gets there."""
     dataset._progress.tell(dataset._progress.on_forget_loaded)
+
+
+def coming_epoch(dataset: ShardDataset) -> int:
+    """Return the epoch of a dataset's next pass."""
+    return dataset._progress.upcoming().epoch

@@ -71,12 +71,15 @@ class WorkerProgress:
         chosen, following = self._chosen.get(progress.choices), self._following.pop(progress.choices, None)
         # A resumed pass of which nothing is left must not count as the next epoch's.
         if mark is None or not (progress.cursor.loaded and progress.cursor.loaded.ended):
-            progress.tell(progress.on_worker_begin, name, alone, chosen or following)
+            progress.tell(progress.on_worker_begin, name, alone, chosen or following, progress.watched)
             shared = progress.shared.get(name)  # faster workers of a wrapper can have pushed it out already
             mark = mark or _Mark(chosen or (shared and shared.whole.start) or following or progress.cursor.upcoming())
             stuck = shared is not None and shared.whole.stuck
         self._reached = mark
         schedule = plan(mark.start)
+        if (shared := progress.shared.get(name)) and shared.watched:
+            rest = schedule if shared.whole.start == mark.start else plan(shared.whole.start)
+            progress.tell(progress.on_worker_plan, name, rest.steps - rest.first, rest.fewest_steps - rest.first)
         numbers = self._numbers(schedule, mark.step)
         needed = max(1, min(self._workers, schedule.steps - schedule.first))  # the others may never be asked
         finish = partial(progress.tell, progress.on_worker_finish, name, self._number, needed)

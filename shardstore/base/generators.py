@@ -1,25 +1,30 @@
-"""A random transform's generators get a seed for each source, so that no draw depends on which process makes it."""
+"""The random generators that a transform draws from. Unless seeded, each worker's copies would draw alike."""
 
 import contextlib
 import dis
 import functools
+import gc
 import importlib
 import random
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..store.records import Seeds, digest
+from .permutations import derive_key
+
+Seeds = tuple[int | None, ...]  # for each generator; None for one that is left as it is
+GLOBALS = 3  # the first are those of `random`, numpy and torch
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _GLOBAL_ONLY = sys.stdlib_module_names | {"numpy", "torch", "shardstore"}  # they draw from no generator of their own
+_OPAQUE = ("builtins", "functools", "itertools")  # a cache or an iterator shows its parts only to the collector
 _MAX_ITEMS = 1000  # a longer container is a table of data
-_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
+_PLAIN = (str, bytes, int, float, type(None), CodeType, FrameType, np.ndarray, np.generic)
 
 
 class _Kind(NamedTuple):
@@ -38,11 +43,18 @@ _RANDOM_STATE = _Kind(
     lambda g, seed: _seed_random_state(g, seed),
     lambda g: int(g.random_sample() * 2**48),
 )
+# With its seed sequence, from which `spawn` makes further generators.
 _BIT_GENERATOR = _Kind(
+    lambda g: g.__getstate__(),
+    lambda g, state: g.__setstate__(state),
+    lambda g, seed: g.__setstate__(type(g)(seed).__getstate__()),
+    lambda g: (int(g.random_raw()) >> 16) + getattr(g.seed_seq, "n_children_spawned", 0),
+)
+_SEED_SEQUENCE = _Kind(
     lambda g: g.state,
-    lambda g, state: setattr(g, "state", state),
-    lambda g, seed: setattr(g, "state", type(g)(seed).state),
-    lambda g: int(g.random_raw()) >> 16,
+    lambda g, state: g.__init__(**state),
+    lambda g, seed: g.__init__(seed),
+    lambda g: int(g.spawn(1)[0].generate_state(1, np.uint64)[0]) >> 16,
 )
 _TORCH = _Kind(
     lambda g: g.get_state(),
@@ -63,6 +75,8 @@ def _kind_of(value: Any) -> _Kind | None:
     cls = type(value)
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return _PYTHON
+    if cls is np.random.SeedSequence:
+        return _SEED_SEQUENCE
     if issubclass(cls, np.random.RandomState | np.random.BitGenerator):
         return _RANDOM_STATE if issubclass(cls, np.random.RandomState) else _BIT_GENERATOR
     return _TORCH if "torch" in sys.modules and issubclass(cls, sys.modules["torch"].Generator) else None
@@ -131,25 +145,42 @@ def _parts(value: Any) -> Iterator[Any]:
     elif not issubclass(cls, ModuleType) and not str(cls.__module__).startswith(("logging", "threading")):
         with contextlib.suppress(Exception):  # it has both attributes and slots, whatever its class defines
             yield object.__getstate__(value)
-        yield cls
+        yield from gc.get_referents(value) if cls.__module__ in _OPAQUE else [cls]
 
 
 class Generators:
     """The global generators of `random`, numpy and torch, and those that a transform holds or names."""
 
     def __init__(self, transform: Any) -> None:
+        self._transform = transform
         self._own: list[tuple[_Kind, Any]] = []
-        seen: dict[int, Any] = {}
-        waiting = deque([transform])
+        self._late: list[int] = []  # for each that `adopt_late` found, the first such that was in step with it
+        self._own += self._search()
+
+    def _search(self) -> Iterator[tuple[_Kind, Any]]:
+        seen: dict[int, Any] = {id(one): one for _, one in self._own}
+        waiting = deque([self._transform])
         while waiting:
             value = waiting.popleft()
             if issubclass(type(value), _PLAIN) or id(value) in seen:
                 continue
             seen[id(value)] = value
             if kind := _kind_of(value):
-                self._own.append((kind, value))
+                yield kind, value
             else:
                 waiting.extend(_parts(value))
+
+    def adopt_late(self) -> bool:
+        """Take in, once, those that the transform has made on its first use, and return whether there are any.
+
+        What it made with them must be made again, with seeds.
+        """
+        if self._late or not (found := list(self._search())):
+            return False
+        self._own += found
+        draws = self.peek()[-len(found) :]
+        self._late = list(map(draws.index, draws))
+        return True
 
     def _all(self) -> list[tuple[_Kind, Any] | None]:
         torch = sys.modules.get("torch")
@@ -177,6 +208,7 @@ class Generators:
     def advance(self, drawn: Iterable[Seeds]) -> None:
         """Move on those that a conversion drew from, so that the next one gets other draws."""
         used = {position for seeds in drawn for position, seed in enumerate(seeds) if seed is not None}
+        used |= {0} if used and max(used) >= len(self._all()) else set()  # a worker's late ones follow the first
         for position, one in enumerate(self._all()):
             if one and position in used:
                 one[0].draw(one[1])
@@ -184,20 +216,26 @@ class Generators:
     @contextlib.contextmanager
     def seeded(self, seeds: Seeds, drawn: list[int | None]) -> Iterator[None]:
         """Seed each, and at the end put into `drawn` the seeds of those that were drawn from."""
-        self._seed(seeds)
+        seeds = self._with_late(seeds)
+        self.seed(seeds)
         untouched = self.draw()
-        self._seed(seeds)
+        self.seed(seeds)
         yield
         drawn[:] = [None if a is None or a == b else seed for seed, a, b in zip(seeds, untouched, self.draw())]
         while drawn and drawn[-1] is None:
             drawn.pop()
 
-    def _seed(self, seeds: Seeds) -> None:
-        for one, seed in zip(self._all(), seeds):
+    def _with_late(self, seeds: Seeds) -> Seeds:
+        if len(seeds) + len(self._late) != len(self._all()):
+            return seeds
+        return (*seeds, *(derive_key(str(seeds[0]), number) >> 16 for number in self._late))
+
+    def seed(self, seeds: Seeds) -> None:
+        for one, seed in zip(self._all(), self._with_late(seeds)):
             if one and seed is not None:
                 one[0].seed(one[1], seed)
 
 
-def source_seeds(seeds: Seeds, label: Any) -> Seeds:
-    """Return the seeds for one source. Generators that were in step, as for an image and its mask, stay so."""
-    return tuple(None if seed is None else int(digest(seed, label)[:12], 16) for seed in seeds)
+def derived_seeds(seeds: Seeds, *label: int | str) -> Seeds:
+    """Return the seeds for one source or batch. Generators that were in step, as for an image and its mask, stay so."""
+    return tuple(None if seed is None else derive_key(seed, *label) >> 16 for seed in seeds)

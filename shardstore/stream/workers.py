@@ -1,6 +1,7 @@
 """Processes that make batches, for a transform that needs the interpreter for long."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from multiprocessing.connection import Connection
@@ -18,25 +20,31 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ...base.permutations import derive_key
-from ...base.values import TORCH_CARRIERS
-from ...base.workspace import PLAIN
-from ...errors import portable_error
-from ...files import dumps_for_worker
-from ...tree.leaves import to_tensor
-from ...tree.objects import lighten
-from ..feed import StepSamples
-from .generators import Generators, seed_process
+from ..base.generators import GLOBALS, Generators, derived_seeds
+from ..base.permutations import derive_key
+from ..base.values import TORCH_CARRIERS
+from ..base.workspace import PLAIN
+from ..errors import portable_error
+from ..files import dumps_for_worker
+from ..tree.leaves import to_tensor
+from ..tree.objects import lighten
+from .autograd import walk_graph
+from .feed import StepSamples
 
 Make = Callable[[StepSamples], Any]
+
+_keys_in_use: set[int] = set()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends tensors by value. torch's shared memory would hold a descriptor for each one that the caller keeps."""
 
     main_names: Container[str] = ()  # what the receiver's script defines
+    differentiable: list[torch.Tensor]  # those sent that require a gradient
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            self.differentiable.append(value)
         scripted = isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__")
         if (
             scripted
@@ -56,10 +64,10 @@ def _class_of_main(name: str) -> type:
     return attrgetter(name)(sys.modules["__main__"])
 
 
-def _dump(value: Any, main_names: Container[str] = ()) -> memoryview:
+def _dump(value: Any, main_names: Container[str] = (), differentiable: list[torch.Tensor] | None = None) -> memoryview:
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
-    pickler.main_names = main_names
+    pickler.main_names, pickler.differentiable = main_names, [] if differentiable is None else differentiable
     pickler.dump(value)
     return file.getbuffer()
 
@@ -71,17 +79,18 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(pipe: Connection, make: Make | bytes, key: int, parent: int, main_names: Container[str]) -> None:
+def _serve(pipe: Connection, make: Make | None, key: int, parent: int, main_names: Container[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
     seeded = None
     with contextlib.suppress(EOFError, OSError):  # the parent is gone
+        pickled = b"" if make else pipe.recv_bytes()
         while True:
-            portion = pickle.loads(pipe.recv_bytes())
+            message = pipe.recv_bytes()
             try:
-                seeded = seeded or _seeded(_unpickled(make) if isinstance(make, bytes) else make, key)
-                reply = _dump((seeded(portion), None), main_names)
+                seeded = seeded or _Seeded(make or _unpickled(pickled), key)
+                reply = _reply(seeded, message, main_names)
             except Exception as error:
                 reply = _dump((None, portable_error(error)), main_names)
             pipe.send_bytes(reply)
@@ -94,16 +103,40 @@ def _unpickled(make: bytes) -> Make:
         raise _cannot_start("a spawned worker cannot unpickle the transform or collate function", error) from error
 
 
-def _seeded(make: Make, key: int) -> Make:
-    generators = Generators(make)
+class _Seeded:
+    """Makes the batch of some pickled samples, with every generator seeded for their step."""
 
-    def seeded(portion: StepSamples) -> Any:
-        seed = derive_key(key, portion.step)
-        generators.seed(seed)
-        seed_process(seed)
-        return make(portion)
+    def __init__(self, make: Make, key: int) -> None:
+        self._make, self._key, self._generators = make, key, Generators(make)
+        self._seeds = (*range(GLOBALS), *self._generators.peek()[GLOBALS:])
+        self._is_first = True
 
-    return seeded
+    def __call__(self, message: bytes) -> Any:
+        samples = pickle.loads(message)
+        self._generators.seed(derived_seeds(self._seeds, self._key, samples.step))
+        batch = self._make(samples)
+        was_first, self._is_first = self._is_first, False
+        return self(message) if was_first and self._generators.adopt_late() else batch
+
+
+def _reply(make: _Seeded, message: bytes, main_names: Container[str]) -> memoryview:
+    """Return a pickled batch. A gradient cannot come back from there, so no tensor may be waiting for one."""
+    sent: list[torch.Tensor] = []
+    reply = _dump((make(message), None), main_names, sent)
+    if sent:
+        sources = walk_graph([tensor.grad_fn for tensor in sent if tensor.grad_fn])[0]
+        is_linked = not set(map(id, sources)).isdisjoint(map(id, sent))
+        leaves = list(map(weakref.ref, sources + [tensor for tensor in sent if tensor.is_leaf]))
+        del sources, sent[:]
+        if any(leaf() is not None for leaf in leaves):  # a batch's own are gone by now, or held by a cycle
+            gc.collect()
+        if is_linked or any(leaf() is not None for leaf in leaves):
+            raise RuntimeError(
+                "the transform or collate function uses a tensor that requires a gradient, and none can flow back "
+                "from a worker process. Use num_workers=0, or do that step in the model. If no gradient is wanted, "
+                "detach() the result."
+            )
+    return reply
 
 
 def _cannot_start(cause: str, error: Exception | None = None) -> RuntimeError:
@@ -123,14 +156,14 @@ class _Worker:
         if multiprocessing.current_process().daemon:
             raise _cannot_start("this process is daemonic, as a Pool's workers are, and may have no children")
         try:
-            sent = make if method == "fork" else dumps_for_worker(make)
+            self._pickled = b"" if method == "fork" else dumps_for_worker(make)
         except Exception as error:
             raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
         main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
         self._owner = os.getpid()
         try:
             self._pipe, theirs = context.Pipe()
-            arguments = (theirs, sent, key, self._owner, main_names)
+            arguments = (theirs, None if self._pickled else make, key, self._owner, main_names)
             self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
             with theirs:
                 self._process.start()
@@ -141,6 +174,9 @@ class _Worker:
         if portion.row is not None:
             portion = StepSamples(portion.step, portion.samples.take(slice(portion.row, portion.row + 1), PLAIN))
         try:
+            if self._pickled:  # not an argument: start() would wait for ever to hand a large one to a dead process
+                self._pipe.send_bytes(self._pickled)
+                self._pickled = b""
             self._pipe.send_bytes(_dump(portion))
         except OSError:
             raise self._died() from None
@@ -188,6 +224,9 @@ def in_workers(make: Make, portions: Iterator[StepSamples], count: int, key: int
         except Exception as error:  # it waits for its turn
             failures.append(error)
 
+    while key in _keys_in_use:  # two views of the same samples, side by side
+        key = derive_key(key)
+    _keys_in_use.add(key)
     try:
         for _ in range(count):  # before the first portion starts any thread, which a fork would cut off
             workers.append(_Worker(make, key))
@@ -200,5 +239,6 @@ def in_workers(make: Make, portions: Iterator[StepSamples], count: int, key: int
         if failures:
             raise failures.pop()
     finally:
+        _keys_in_use.discard(key)
         for worker in workers:
             worker.close()
