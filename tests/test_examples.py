@@ -11,7 +11,7 @@ from tests import launch
 # Every process that the demo starts imports this first, and then lacks what a base install lacks.
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 zstandard lightning pytest".split()))
+sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 backports.zstd lightning pytest".split()))
 """
 
 # Threads of gloo that outlive their group abort one exit in a few. This makes every such run fail.

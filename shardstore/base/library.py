@@ -19,6 +19,7 @@ FOLDERS = {
     "dgl": "dgl",
     "pandas": "pandas",
     "scipy": "scipy",
+    "joblib": "joblib",
 }
 
 
@@ -51,15 +52,15 @@ class Library:
     returns None for a value that it does not know. Three modules of a folder are optional, and loaded when needed:
 
       pickles.py   our constructors for the names in its pickles (see sources/unpickle)
-      files.py     the readers of its own kinds of file (see sources/readers)
+      files.py     `KINDS`, its own kinds of file (see sources/registry.py)
       batch.py     `Batcher`, which joins the kinds in `batched` (see stream/batch)
     """
 
     # Parts.
-    take_apart: Callable[[Any], Any]  # a live object to its light form
-    build: Callable[[Foreign, FindClass], Any]  # and back; the parts are real values by then
+    take_apart: Callable[[Any], Any] = _nothing  # a live object to its light form
+    build: Callable[[Foreign, FindClass], Any] = _nothing  # and back; the parts are real values by then
     find_value: Callable[[str], Any] = _nothing  # the class or constant for a stored name, from a fixed list
-    prepare: Callable[[], Any] = _nothing  # runs before trust=True lets a file import the library
+    trusted: Callable[[str], Any] = _nothing  # with trust=True: hears of a file's global, and may replace it
 
     # Choosing fields.
     named_parts: Container[str] = ()  # the kinds whose parts the user named, so that each is a field
@@ -85,7 +86,6 @@ class Library:
     move: Callable[[Any, Callable[[Any], Any], Callable[[Any], Any]], Any] = _nothing
 
     # Finding sources.
-    suffixes: Set[str] = frozenset()  # of its data files
     side_files: Mapping[str, str] = field(default_factory=dict)  # files that hold no samples, with what each is
 
 

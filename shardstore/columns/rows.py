@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.limits import check_disk, check_memory
 from ..base.sizes import MIB
 from ..base.values import TensorData, unwrapped
 from ..tree.flatten import Flat, flatten
@@ -35,10 +36,12 @@ def count_of(item: Flat | Slab) -> int:
     return item.count if isinstance(item, Slab) else 1
 
 
-def split_rows(tree: Any) -> Iterator[Slab | Flat]:
+def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
     """Yield a tree's rows: many at once where every column has one type, and otherwise one by one."""
     template = RowTemplate(tree)
     row_bytes = sum(map(_row_bytes, template.columns)) + _lone_bytes(template)
+    check_memory(row_bytes)
+    check_disk(template.count * max(row_bytes, 16), room)  # an empty row is a sample too
     step = max(1, _SLAB_BYTES // max(1, row_bytes))
     for start in range(0, template.count, step):
         stop = min(start + step, template.count)

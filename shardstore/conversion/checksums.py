@@ -39,7 +39,7 @@ class Checksum:
                 folder = folder_at(source.location)
                 for shard in read_manifest(folder).shards:
                     self._hash.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
-            elif source.is_zarr:
+            elif source.kind != "file":
                 for name, location, size in files_in(source):
                     self._hash.update(f"{name}\0{size}\0".encode("utf-8", "surrogatepass"))
                     self._add(location, size, 0)

@@ -10,11 +10,13 @@ from itertools import islice
 from typing import Any
 
 from ..base.library import as_dataset
+from ..base.limits import check_disk, check_memory, disk_room
 from ..columns.rows import Slab, count_of, split_rows
 from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
 from ..files import folder_at
+from ..sources.failures import located
 from ..sources.find.search import Source
-from ..sources.job import Skipped
+from ..sources.job import Job, Skipped
 from ..sources.read import read_objects
 from ..sources.split import choose_fields, fitting_splits, items
 from ..store.catalog import Catalog
@@ -46,7 +48,12 @@ class Notes:
     on_read: Callable[[int, bytes], None] | None = None
     rows: Counter[str] = field(default_factory=Counter)  # by member
 
-    def count(self, item: Flat | Slab) -> Flat | Slab:
+    nbytes: int = 0
+
+    def count(self, room: int | None, item: Flat | Slab) -> Flat | Slab:
+        self.nbytes += (size := item.nbytes)
+        check_memory(size)
+        check_disk(self.nbytes, room)
         self.rows[self.member] += count_of(item)
         return item
 
@@ -59,6 +66,7 @@ class Extraction:
     fields: list[str] | None
     transform: Callable[[Any], Any] | None
     trust: bool
+    free: int | None = None  # on the destination's disk
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
@@ -85,31 +93,28 @@ class Extraction:
             yield from items_in(_view_of(source))
 
     def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
+        room = self._room(source)
         try:
-            samples, structures = self._split(held, notes), []
-            samples = map(notes.count, samples) if self.split == "rows" else samples
+            samples, glances = map(functools.partial(notes.count, room), self._split(held, notes, room)), []
             for item in islice(samples, ROWS_SEEN if self.split == "rows" else 0):
-                structures.append(glance(item))
+                glances.append(glance(item))
                 yield item
                 del item
             yield from samples
-            if structures and (outline := outline_of(structures, notes.member or source.relative)):
+            if glances and (outline := outline_of(glances, notes.member or source.relative)):
                 notes.outlines.setdefault(outline, notes.member)
         except SourceError as error:
             kind = SourceError if self.transform is None else TransformError
             raise amended(error, place=source.name, kind=kind) from error.__cause__
-        except (RecursionError, MemoryError) as error:
-            raise SourceError(
-                f"it is too large or too deep to split ({error!r})",
-                place=source.name,
-                advice="Use fewer workers, or save it in smaller, flatter objects.",
-            ) from None
+        except (RecursionError, MemoryError):
+            with located(source.name):
+                raise
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
         if source.is_store:
             return iter(Store(_view_of(source)))
-        return read_objects(
-            source,
+        job = Job(
+            room=self._room(source),
             trust=self.trust,
             real=self.transform is not None,
             piecewise=self.split == "rows" and self.transform is None,
@@ -117,8 +122,12 @@ class Extraction:
             on_read=notes.on_read,
             on_member=functools.partial(setattr, notes, "member"),
         )
+        return read_objects(source, job)
 
-    def _split(self, held: list[Any], notes: Notes) -> Iterator[Flat | Slab]:
+    def _room(self, source: Source) -> int | None:
+        return None if self.free is None else disk_room(self.free, source.size)
+
+    def _split(self, held: list[Any], notes: Notes, room: int | None) -> Iterator[Flat | Slab]:
         """The object comes in a list, so that it is gone as soon as the next form of it exists."""
         if self.transform is not None:
             try:
@@ -136,9 +145,9 @@ class Extraction:
             return
         value = choose_fields(held.pop(), self.fields, self.split)
         if self.split == "rows":
-            yield from split_rows(value)
+            yield from split_rows(value, room)
         elif self.split == "items":
-            yield from map(flatten, items(value))
+            yield from map(flatten, items(value, room))
         else:
             if notes.fits is None:
                 notes.fits = _suggestion(value)

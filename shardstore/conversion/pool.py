@@ -20,7 +20,7 @@ from ..errors import ShardstoreError, portable_error
 from ..files import dumps_for_worker
 from ..sources.find.search import Source
 from ..sources.readers.compression import DECOMPRESSORS
-from ..sources.readers.kinds import HEAD, sniff
+from ..sources.registry import HEAD, kind_of
 from .tasks import Outcome, Report, Runner, Task
 
 _START = (
@@ -51,7 +51,7 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
 def _expanded_size(source: Source) -> int:
     with contextlib.suppress(OSError), open(source.url, "rb") as file:
         head = file.read(HEAD)
-        kind = sniff(head)
+        kind = found.name if (found := kind_of(head)) else ""
         deflated_zip = kind == "zip" and head[8:10] != b"\0\0"  # the method of its first member
         return source.size * (_EXPANSION if deflated_zip or kind in DECOMPRESSORS else 1)
     return source.size

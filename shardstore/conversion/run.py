@@ -232,7 +232,7 @@ class ConversionJob:
         mine = plan.tasks[ranks.rank :: ranks.world]
         if ranks.rank:  # the plan came as a pickle, which holds no storage options that may be secret
             mine = [task._replace(sources=[replace(s, given=self.sources[0]) for s in task.sources]) for task in mine]
-        extraction = replace(self.extraction, fields=plan.fields)
+        extraction = replace(self.extraction, fields=plan.fields, free=self._folder.free_space())
         runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds)
         workers = count_workers(runner, mine, self.workers, ranks.on_this_host)
         size = sum(source.size for task in mine for source in task.sources)

@@ -7,7 +7,6 @@ killed process leaves nothing that misleads. An entry is named for its file's co
 
 import contextlib
 import copy
-import fcntl
 import hashlib
 import os
 import re
@@ -40,7 +39,7 @@ class Cache:
         self._opened = time.time()
         self._no_room = (0, 0.0)  # for this size, until then
         try:
-            with contextlib.suppress(BlockingIOError), self._usage() as usage:
+            with contextlib.suppress(TimeoutError), self._usage() as usage:
                 if limit is not None:  # it may have been larger, or had no limit, before
                     usage[0] = self._evict(limit, float("inf"))
         except OSError as error:
@@ -110,38 +109,21 @@ class Cache:
     @contextlib.contextmanager
     def _usage(self) -> Iterator[list[int]]:
         """Lock the count of bytes, and yield it to be changed. It is blank meanwhile: after a kill it is recounted."""
-        os.makedirs(self.entries.path, exist_ok=True)
-        descriptor = os.open(self._path(_USAGE), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            self._lock_or_rest(descriptor)
-            text = os.pread(descriptor, _USAGE_BYTES, 0)
-            usage = [int(text) if text.isdigit() else self._evict(float("inf"), 0)]
-            os.pwrite(descriptor, b" " * _USAGE_BYTES, 0)
-            yield usage
-            os.pwrite(descriptor, b"%020d" % usage[0], 0)
-        finally:
-            with contextlib.suppress(OSError):  # some network disks have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
-            os.close(descriptor)
+        from filelock import FileLock
 
-    def _lock_or_rest(self, descriptor: int) -> None:
+        os.makedirs(self.entries.path, exist_ok=True)
         try:
-            _lock(descriptor)
-        except BlockingIOError:  # or every read would wait as long again
+            # Not for long: a stopped process may hold it, and reading can do without the cache.
+            held = FileLock(self._path("lock"), _LOCK_SECONDS, 0o666).acquire(poll_interval=0.002)
+        except TimeoutError:  # or every read would wait as long again
             self._no_room = (0, time.monotonic() + _REST_SECONDS)
             raise
-
-
-def _lock(descriptor: int) -> None:
-    """Wait for a lock, but not for long: a stopped process may hold it, and reading can do without the cache."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.002)
+        with held, open(os.open(self._path(_USAGE), os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as file:
+            text = file.read(_USAGE_BYTES)
+            usage = [int(text) if text.isdigit() else self._evict(float("inf"), 0)]
+            os.pwrite(file.fileno(), b" " * _USAGE_BYTES, 0)
+            yield usage
+            os.pwrite(file.fileno(), b"%020d" % usage[0], 0)
 
 
 def with_cache(folder: Folder, cache: Cache) -> Folder:

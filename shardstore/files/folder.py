@@ -71,6 +71,10 @@ class Folder(ABC):
     def size(self, name: str) -> int:
         """Return a file's length."""
 
+    def free_space(self) -> int:
+        """Return the room for new files. Where that has no end, about what an hour's writing takes."""
+        return 10**11
+
     def exists(self, name: str = "") -> bool:
         """Whether a file or folder is there."""
         try:

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from .folder import Bytes, Folder, StoredFile
 
@@ -75,6 +77,9 @@ class LocalFolder(Folder):
     def size(self, name: str) -> int:
         return os.path.getsize(f"{self.path}/{name}" if name else self.path)
 
+    def free_space(self) -> int:
+        return shutil.disk_usage(next(one for one in Path(self.path, "x").parents if one.exists())).free
+
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         path = f"{self.path}/{name}"
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -107,9 +112,7 @@ class LocalFolder(Folder):
     def remove(self, name: str) -> None:
         path = f"{self.path}/{name}"
         if os.path.isdir(path) and not os.path.islink(path):
-            for child in self.names(name):
-                self.remove(f"{name}/{child}")
-            os.rmdir(path)
+            shutil.rmtree(path)
         else:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)

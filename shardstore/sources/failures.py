@@ -1,16 +1,16 @@
 """The ways in which reading a source fails, and their wording."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from ..errors import ShardstoreError, SourceError, amended
+from ..base.limits import out_of_memory, past_limit
+from ..errors import ShardstoreError, SourceError, amended, printable
 from ..files import without_credentials
-from .limits import MAX_MESSAGE
 
 T = TypeVar("T")
 
+_MAX_MESSAGE = 300  # of a library's message that is passed on
 RESTORE = "Copy or make it again."
 NO_DATA = "Check that it is the right one."
 
@@ -22,7 +22,7 @@ class NeedsCode(SourceError):
 def needs_code(name: str) -> NeedsCode:
     """Return the error for a global that would have to be run."""
     return NeedsCode(
-        f"rebuilding it means running {name[:MAX_MESSAGE]}, and shardstore runs no code that a file names",
+        f"rebuilding it means running {name[:_MAX_MESSAGE]}, and shardstore runs no code that a file names",
         advice="If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code.",
     )
 
@@ -57,8 +57,8 @@ def counts(values: Any) -> tuple[int, ...]:
 def summary(error: BaseException) -> str:
     """Return another library's error as one short line, without the secrets that a URL in it may hold."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    text = without_credentials(text[: 20 * MAX_MESSAGE])
-    return f"{type(error).__name__}: {' '.join(text.split())[:MAX_MESSAGE]}".rstrip(": .")
+    text = without_credentials(text[: 20 * _MAX_MESSAGE])
+    return f"{type(error).__name__}: {' '.join(text.split())[:_MAX_MESSAGE]}".rstrip(": .")
 
 
 def unreadable(error: BaseException) -> SourceError:
@@ -69,22 +69,29 @@ def unreadable(error: BaseException) -> SourceError:
 
 
 @contextmanager
+def rejecting(what: str, *errors: type[Exception]) -> Iterator[None]:
+    """Hand a part of a file to another library's parser, which raises these errors for one that it cannot take."""
+    try:
+        yield
+    except (ShardstoreError, MemoryError, RecursionError):
+        raise
+    except errors as error:
+        raise damaged(f"{what} cannot be decoded ({summary(error)})") from None
+
+
+@contextmanager
 def located(name: str) -> Iterator[None]:
-    """Turn every failure into a SourceError that starts with this name."""
+    """Say where an error is. One that no decoder has raised on purpose is our own fault, and keeps its traceback."""
     try:
         yield
     except ShardstoreError as error:
         raise amended(error, place=name, kind=SourceError) from error.__cause__
     except MemoryError:
-        raise SourceError(
-            "there is not enough memory to read it", place=name, advice="Use fewer workers, or smaller files."
-        ) from None
+        raise amended(out_of_memory(), place=name) from None
     except RecursionError:
-        raise SourceError("it is nested too deeply to read", place=name, advice="Save it in a flatter form.") from None
+        raise amended(past_limit("nesting", "Save it in a flatter form."), place=name) from None
     except OSError as error:
         raise amended(unreadable(error), place=name) from None
     except Exception as error:
-        # Damage can put any value anywhere, so every exception in a decoder means the same.
-        trace = "".join(traceback.format_exception(error))
-        cause = error if without_credentials(trace) == trace else None
-        raise amended(damaged(summary(error)), place=name) from cause
+        error.add_note(printable(f"shardstore failed while reading {name}. This is a fault in shardstore."))
+        raise

@@ -1,11 +1,13 @@
-"""The options and the running totals of reading one source."""
+"""The options of reading one source, and where that has come to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..base.values import PIECE_BYTES
 from ..tree.rebuild import materialize
-from .limits import Budget
+from .failures import located
 
 
 class Skipped(NamedTuple):
@@ -29,16 +31,19 @@ class Survey:
 
 @dataclass
 class Job:
-    """With a `survey`, what needs the file's code becomes a stand-in, and large arrays are only outlined."""
+    """How to read a source. Objects are light trees, but for those that `trust` or `real` make otherwise."""
 
-    budget: Budget
-    trust: bool = False
-    piecewise: bool = False
-    on_skip: Callable[[Skipped], None] | None = None
-    survey: Survey | None = None
-    real: bool = False
-    on_read: Callable[[int, bytes], None] | None = None
-    on_member: Callable[[str], None] | None = None
+    trust: bool = False  # an object that needs its file's code is loaded with it
+    piecewise: bool = False  # large arrays come as consecutive pieces of rows
+    real: bool = False  # as for a transform: no object is light, and with `trust` its own classes load it if they can
+    room: int | None = None  # on the disk, for its samples
+    survey: Survey | None = None  # what needs the file's code becomes a stand-in, and large arrays take no memory
+    on_skip: Callable[[Skipped], None] = lambda skipped: None  # hears of the clutter in archives
+    on_read: Callable[[int, bytes], None] | None = None  # hears of a remote file's bytes, with their offsets
+    on_member: Callable[[str], None] = lambda member: None  # hears of the archive member that comes next
+
+    names: tuple[str, ...] = ()  # the source, then the members that lead to the current one
+    depth: int = 0  # the layers of compression and archives around it
     is_real: bool = False  # whether the value that was just loaded has nothing light in it
 
     def finish(self, value: Any) -> Any:
@@ -51,10 +56,20 @@ class Job:
         if self.survey:
             self.survey.kinds[kind] = None
 
-    def enter(self, *members: str) -> None:
-        if self.on_member:
-            self.on_member(": ".join(members))
+    @contextmanager
+    def inside(self, member: str) -> Iterator[None]:
+        """Read an archive's member."""
+        self.names += (member,)
+        self.on_member(": ".join(self.names[1:]))
+        with located(member):
+            yield
+        self.names = self.names[:-1]
 
-    def skip(self, source: str, reason: str) -> None:
-        if self.on_skip:
-            self.on_skip(Skipped(source, reason))
+    def skip(self, member: str, reason: str) -> None:
+        self.on_skip(Skipped(": ".join((*self.names, member)), reason))
+
+
+def piece_bounds(rows: int, row_bytes: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Cut rows into the pieces that are read at a time."""
+    step = max(1, PIECE_BYTES // max(1, row_bytes) // multiple) * multiple
+    return ((start, min(rows, start + step)) for start in range(0, rows, step))

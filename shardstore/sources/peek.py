@@ -16,8 +16,7 @@ from ..tree.nodes import key_label
 from ..tree.objects import MAPPINGS
 from .find.search import Given, find_sources
 from .job import Job, Survey
-from .limits import Budget
-from .read import run_job
+from .read import read_objects
 from .split import fitting_splits
 from .unpickle.standins import Internal
 
@@ -101,7 +100,7 @@ def peek(given: Given) -> str:
         total = format_size(sum(each.size for each in sources))
         lines = [f"{len(sources):,} sources ({total}), and {len(skipped):,} other files skipped. The first:"]
     count, tree, splits = 0, [], {}
-    for value in islice(run_job(source, Job(Budget(source.size), survey=survey)), _MAX_OBJECTS + 1):
+    for value in islice(read_objects(source, Job(survey=survey)), _MAX_OBJECTS + 1):
         if not count:
             tree, splits = _tree(value), fitting_splits(value)
         count += 1

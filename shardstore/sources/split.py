@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..base.library import all_libraries, as_dataset
+from ..base.limits import MAX_REPEATS, check_disk, past_limit
 from ..base.values import Fields, Items
 from ..columns.template import RowTemplate
 from ..errors import ShardstoreError, SourceError
@@ -17,8 +18,7 @@ from ..record import Record
 from ..tree.fields import ATTRIBUTES, contents_of, described, is_position, lacking, names_of, select
 from ..tree.nodes import key_label
 from ..tree.objects import MAPPINGS, lighten
-from .expansion import weigh
-from .limits import OBJECT_BYTES, allowance
+from .walk import walk
 
 _DROPPING = "transform=list (--transform builtins:list), or dict for a mapping"
 
@@ -83,23 +83,24 @@ def _check_no_attributes(light: Any) -> None:
             )
 
 
-def _check_sharing(light: Any, joined: Items) -> None:
+def _check_sharing(light: Any, joined: Items, room: int | None) -> None:
     """What several items refer to is stored with each of them, and may be the whole of them again."""
-    whole = weigh(light)
-    if whole.shared:
-        limit, total = allowance(OBJECT_BYTES, whole.size), 0
-        for position in range(joined.size):
-            total += weigh(joined.get(position)).size
-            # Once the first items outweigh the whole many times over, they speak for the rest.
-            if total * (joined.size / (position + 1) if total > 16 * whole.size else 1) > limit:
-                raise SourceError(
-                    f"its items share so much that storing each by itself would take over {OBJECT_BYTES[1]} times "
-                    "the space",
-                    advice="Leave out what they share with fields= (--fields), or leave out split= (--split).",
+    whole, nbytes, steps = walk(light), 0, 0
+    check_disk(whole.nbytes, room)
+    for done in range(1, joined.size + 1 if whole.shared else 0):
+        item = walk(joined.get(done - 1))
+        nbytes, steps = nbytes + item.nbytes, steps + item.steps
+        if steps > 16 * whole.steps or done == joined.size:  # by then, the first items speak for the rest
+            check_disk(nbytes * joined.size // done, room)
+            if steps * joined.size // done > max(MAX_REPEATS // 16, 1000 * whole.steps):
+                raise past_limit(
+                    "the walk of shared parts: its items share so much that each holds most of the others",
+                    "Leave out what they share with fields= (--fields), or leave out split= (--split).",
                 )
+            return
 
 
-def items(obj: Any) -> Iterator[Any]:
+def items(obj: Any, room: int | None = None) -> Iterator[Any]:
     """Yield the samples of split="items".
 
     >>> list(items({"a": 1, "b": 2}))
@@ -113,7 +114,7 @@ def items(obj: Any) -> Iterator[Any]:
             "inside it, or no split.",
         )
     _check_no_attributes(lighten(obj))
-    _check_sharing(obj, joined)
+    _check_sharing(obj, joined, room)
     return map(joined.get, range(joined.size))
 
 

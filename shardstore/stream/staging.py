@@ -98,8 +98,6 @@ class Stager:
         def move(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return self._send(value, sent)
-            if hasattr(type(value), "stores"):  # PyG
-                return value.apply(lambda part: map_movable(part, move, self._classes))
             return value.to(self._link.device)
 
         return map_movable(batch, move, self._classes), self._link.mark(), sent

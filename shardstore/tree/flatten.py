@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.limits import MAX_DEPTH, past_limit
 from ..base.values import Foreign, TensorData
 from ..errors import SourceError, amended
 from ..record import Record
@@ -14,8 +15,6 @@ from .leaves import Leaf, encode
 from .nodes import Node, Nodes, compact_json, find_paths, path_text
 from .objects import MAPPINGS, SEQUENCES, SETS, is_code, is_member, lighten, name_of
 from .plain import SPELLINGS
-
-MAX_DEPTH = 1000
 
 # Values whose identity is not kept: each mention is stored. Containers and objects are stored once.
 _COPIED = {type(None), bool, float, complex, TensorData, Leaf, *SPELLINGS}
@@ -55,10 +54,7 @@ class _Flattener:
         try:
             for value, in_key, self.depth in self.queue:  # noqa: B020 - the queue grows meanwhile
                 if self.depth > MAX_DEPTH:
-                    raise SourceError(
-                        f"it is nested more than {MAX_DEPTH} levels deep",
-                        advice="Flatten it with transform= (--transform).",
-                    )
+                    raise past_limit(f"nesting, {MAX_DEPTH} levels deep", "Flatten it with transform= (--transform).")
                 nodes.append(self.describe(value, in_key))
         except SourceError as error:
             path = find_paths(nodes).get(len(nodes))

@@ -2,13 +2,14 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..base.library import library_of, unknown_kind
+from ..base.limits import check_memory
 from ..base.values import Foreign
 from ..errors import ShardstoreError, amended
 from ..record import Origin, new_record, placeholder
@@ -33,14 +34,14 @@ class Unbuildable(ShardstoreError):
 class Blueprint:
     """The steps that build samples of one structure.
 
-    `inputs` are the nodes whose values the caller gives: the leaves in use, and `given` nodes with all under them.
+    `inputs` are the nodes whose values the caller gives: the leaves in use.
     """
 
-    def __init__(self, nodes: Nodes, classes: Classes, given: Set[int] = frozenset()) -> None:
+    def __init__(self, nodes: Nodes, classes: Classes) -> None:
         self.nodes, self.classes = nodes, classes
         self.inputs: list[int] = []
         self._steps: list[tuple[int, bool]] = []  # node, and whether to fill rather than create it
-        self._schedule(given)
+        self._schedule()
         objects = {number for number, node in enumerate(nodes) if node.kind == "object" and node.meta[1] == "call"}
         self._keys = {id(nodes[key]) for node in nodes for key in node.keys if key in objects} if objects else set()
         self._enums = _inner_enums(nodes, classes) if classes else {}
@@ -49,7 +50,7 @@ class Blueprint:
         node = self.nodes[number]
         return node.children() if fill or node.kind in _IMMUTABLE else node.args
 
-    def _schedule(self, given: Set[int]) -> None:
+    def _schedule(self) -> None:
         entered: set[int] = set()
         made: set[int] = set()
         waiting: dict[int, list[tuple[int, bool]]] = {}  # steps held up by a cycle through a node not yet made
@@ -67,7 +68,7 @@ class Blueprint:
                 stack += reversed(waiting.pop(number, []))
             elif number not in entered:
                 entered.add(number)
-                if number in given or self.nodes[number].kind == "leaf":
+                if self.nodes[number].kind == "leaf":
                     self.inputs.append(number)
                     made.add(number)
                     continue
@@ -238,6 +239,7 @@ def _origin(node: Node, args: list[Any]) -> Origin:
 def materialize(tree: Any, classes: Classes | None = None) -> Any:
     """Return a tree as a store would give it back: real tensors, graphs and frames, in writable memory."""
     flat = flatten(tree)
+    check_memory(flat.nbytes)
     leaves = dict(zip(leaf_numbers(flat.nodes), flat.leaves))
     blueprint = Blueprint(flat.nodes, classes or Classes())
     inputs = []

@@ -3,6 +3,7 @@
 import pickle
 
 from shardstore.sources.find.search import find_sources
+from shardstore.sources.job import Job
 from shardstore.sources.read import read_objects
 from shardstore.tree.objects import Classes
 from shardstore.tree.rebuild import materialize
@@ -10,7 +11,7 @@ from shardstore.tree.rebuild import materialize
 
 def light(path, **options):
     """The objects of a file or folder, as the decoders give them."""
-    return [obj for source in find_sources(path).sources for obj in read_objects(source, **options)]
+    return [obj for source in find_sources(path).sources for obj in read_objects(source, Job(**options))]
 
 
 def read(path, classes=(), **options):

@@ -15,11 +15,12 @@ import scipy.sparse
 import torch
 import webdataset
 import zarr
-import zstandard
+from backports import zstd
 
 from shardstore.errors import SourceError
 from shardstore.libraries.dgl.parts import import_dgl
 from shardstore.libraries.numpy import files as npy
+from shardstore.sources import job
 from shardstore.sources.readers import zarrs
 from tests.stores import assert_same
 
@@ -32,7 +33,7 @@ COMPRESSORS = {
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "lzma": lambda data: lzma.compress(data, lzma.FORMAT_ALONE),
-    "zstd": zstandard.compress,
+    "zstd": zstd.compress,
     "lz4": lz4.frame.compress,
 }
 
@@ -71,8 +72,8 @@ ARCHIVERS = {
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(npy, "SLAB_BYTES", 1000)
-    monkeypatch.setattr(zarrs, "SLAB_BYTES", 1000)
+    for module in (npy, zarrs, job):
+        monkeypatch.setattr(module, "PIECE_BYTES", 1000)
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)

@@ -24,6 +24,7 @@ from shardstore.errors import SourceError
 from shardstore.libraries.torch import storages
 from shardstore.record import Record
 from shardstore.sources.find.search import find_sources
+from shardstore.sources.job import Job
 from shardstore.sources.read import read_objects
 from tests.stores import assert_same
 
@@ -181,7 +182,7 @@ def test_a_reused_pickler_is_refused(tmp_path, protocol):
 
 def test_an_object_is_let_go_before_the_next_is_read(tmp_path):
     (source,) = find_sources(written(tmp_path, pickle.dumps(Sample(1)) * 2)).sources
-    objects = read_objects(source)
+    objects = read_objects(source, Job())
     first = weakref.ref(next(objects))
     assert first() is None
     assert next(objects).value == 1

@@ -162,7 +162,7 @@ from shardstore.sources.find import search as find
 from shardstore.sources import peek, read
 from shardstore.tree.flatten import flatten
 for source in find.find_sources({str(tmp_path)!r}).sources:
-    flatten(next(read.read_objects(source)))
+    flatten(next(read.read_objects(source, read.Job())))
     peek.peek(source.location)
 print({{"torch", "pandas", "scipy", "torch_geometric", "dgl", "pyarrow"}} & set(sys.modules))
 """

@@ -6,7 +6,7 @@ from . import parts, split
 LIBRARY = Library(
     take_apart=parts.take_apart,
     build=parts.build,
-    prepare=parts.import_dgl,
+    trusted=lambda name: parts.import_dgl() and None,  # a plain import of DGL may fail
     named_parts={"dgl.graph"},
     inner_fields={"dgl.graph"},
     fields=split.field_keys,
@@ -16,5 +16,4 @@ LIBRARY = Library(
     counts=("nodes", "edges"),
     count=parts.count,
     batched={"dgl.graph"},
-    suffixes={"dgl"},
 )

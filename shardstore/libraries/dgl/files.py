@@ -2,19 +2,23 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...base.values import TORCH_CARRIERS, Array, Foreign, TensorData
 from ...errors import SourceError
-from ...sources.failures import counts, damaged
+from ...sources.bytestream import Stream
+from ...sources.failures import counts, damaged, rejecting
 from ...sources.job import Job
-from ...sources.stream import Reader
+from ...sources.registry import Kind
+from ..numpy.pickles import from_bytes
 from .parts import Topology, graph_form
 
 COO, CSR, CSC = 1, 2, 3
 
+_FILE = 0xDD2E4FF046B4A13F
 _ARRAY = 0xDD5E40F096B4A13F
 _HETEROGRAPH = 0xDD589FBE35224ABF
 _METAGRAPH = 0xDD3C5FFE20046ABF
@@ -52,65 +56,65 @@ def edges_of_csr(bounds: Array, columns: Array, ids: Array) -> Edges:
 class Decoder:
     """Reads DGL's structures, each of which starts with its own magic number."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
 
     def expect(self, magic: int) -> None:
-        self.reader.budget.step(8)
-        if self.reader.number(8) != magic:
-            raise damaged(f"DGL's data makes no sense at byte {self.reader.tell() - 8:,}")
+        if self.stream.number(8) != magic:
+            raise damaged(f"DGL's data makes no sense at byte {self.stream.tell() - 8:,}")
 
     def each(self) -> range:
         """Read the length of a list."""
-        self.reader.budget.step(count := self.reader.number(8))
+        self.stream.check_length(count := self.stream.number(8))
         return range(count)
 
     def integers(self) -> list[int]:
-        return np.frombuffer(self.reader.take(8 * len(self.each())), "<i8").tolist()
+        return np.frombuffer(self.stream.take(8 * len(self.each())), "<i8").tolist()
 
     def text(self) -> str:
-        return self.reader.take(self.reader.number(8)).decode()
+        with rejecting("a name", UnicodeError):
+            return self.stream.take(self.stream.number(8)).decode()
 
     def tensor(self) -> TensorData:
         self.expect(_ARRAY)
-        ndim, code, bits, lanes = struct.unpack("<16xIBBH", self.reader.take(24))
+        ndim, code, bits, lanes = struct.unpack("<16xIBBH", self.stream.take(24))
         dtype = f"{_TYPE_NAMES.get(code)}{bits}"
         if dtype not in TORCH_CARRIERS or lanes != 1 or ndim > 64:
             raise damaged("a tensor in it has no known type")
-        shape, carrier = counts([self.reader.number(8) for _ in range(ndim)]), TORCH_CARRIERS[dtype]
-        if self.reader.number(8) != (size := math.prod(shape) * carrier.itemsize):
+        shape, carrier = counts([self.stream.number(8) for _ in range(ndim)]), TORCH_CARRIERS[dtype]
+        if self.stream.number(8) != (size := math.prod(shape) * carrier.itemsize):
             raise damaged("a tensor's shape does not match the size of its data")
-        self.reader.budget.stored.spend(size or max(shape))
-        return TensorData(np.ndarray(shape, carrier, self.reader.take(size)), dtype)
+        return TensorData(from_bytes(self.stream.take(size), carrier, shape), dtype)
 
     def features(self) -> dict[str, TensorData]:
         return {self.text(): self.tensor() for _ in self.each()}
 
     def matrix(self, compressed: bool) -> Edges:
         self.expect(_CSR_MATRIX if compressed else _COO_MATRIX)
-        self.reader.take(16)  # its shape
+        self.stream.take(16)  # its shape
         arrays = [self.tensor().array for _ in range(3)]
-        self.reader.take(1 if compressed else 2)  # whether it is sorted
+        self.stream.take(1 if compressed else 2)  # whether it is sorted
         return edges_of_csr(*arrays) if compressed else _in_id_order(*arrays)
 
     def metagraph(self) -> list[tuple[int, int]]:
         """Read the graph whose nodes are the node types, and whose edges are the edge types."""
         self.expect(_METAGRAPH)
         sources, targets = self.matrix(compressed=True)
-        self.reader.budget.step(len(sources))
         return list(zip(sources.tolist(), targets.tolist()))
 
     def relation(self) -> Edges:
         """Read the edges of one type, which may be there in several forms."""
         self.expect(_RELATION)
-        saved, is_mask = self.reader.number(4), self.reader.number(4)
-        self.reader.take(8)  # the forms that it was allowed to take
+        saved, is_mask = self.stream.number(4), self.stream.number(4)
+        self.stream.take(8)  # the forms that it was allowed to take
         found = []
         for form in (COO, CSR, CSC):
             if saved & 1 << (form - 1) if is_mask else saved == form:
                 self.metagraph()
                 first, second = self.matrix(compressed=form != COO)
                 found.append((second, first) if form == CSC else (first, second))
+        if not found:
+            raise damaged("a graph has its edges in no known form")
         return found[0]
 
     def graph(self) -> Foreign:
@@ -122,19 +126,22 @@ class Decoder:
         return graph_form(topology, (node_names, edge_names), ndata, edata)
 
 
-def load_graphs(reader: Reader, job: Job) -> tuple[list[Foreign], dict[str, Any]]:
-    """Return the graphs and the labels, as dgl.load_graphs does."""
+def _read(stream: Stream, job: Job) -> Iterator[Any]:
+    """Yield the graphs and the labels, as dgl.load_graphs does."""
     job.note("dgl.save_graphs")
-    _, version, _, count = struct.unpack_from("<4Q", reader.take(_HEADER_BYTES))
+    _, version, _, count = struct.unpack_from("<4Q", stream.take(_HEADER_BYTES))
     if version != 2:
         raise SourceError(
             f"it is in version {version} of DGL's format, and only 2 is read", advice="Load it and save it again."
         )
-    reader.take(8)  # where the labels end
-    decoder = Decoder(reader)
+    stream.take(8)  # where the labels end
+    decoder = Decoder(stream)
     labels = decoder.features()
     graphs = [decoder.graph() for _ in range(count)]
-    reader.take(8 * count + 24)  # a table of where each graph starts
-    if reader.ahead(1):
+    stream.take(8 * count + 24)  # a table of where each graph starts
+    if stream.ahead(1):
         raise damaged("bytes follow its last graph")
-    return graphs, labels
+    yield graphs, labels
+
+
+KINDS = [Kind("dgl", _read, lambda head: int.from_bytes(head[:8], "little") == _FILE, suffixes="dgl")]

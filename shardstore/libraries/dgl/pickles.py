@@ -4,8 +4,8 @@ from typing import Any
 
 from ...base.values import Foreign, TensorData
 from ...record import Record
+from ...sources.bytestream import Stream
 from ...sources.failures import exactly, needs_code
-from ...sources.stream import Reader
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, as_bytes, class_name
 from .files import CSR, Decoder, edges_of_csr
 from .parts import Topology, graph_form
@@ -24,16 +24,15 @@ def _finish_states(load: Load, pending: Internal, state: Any) -> Internal:
     version, description, tensors = exactly(state, tuple)
     if type(version) is not int or version not in (1, 2):
         raise needs_code(f"{_STATES}.__setstate__")
-    load.spend_on(state)
     arrays = iter([exactly(tensor, TensorData).array for tensor in exactly(tensors, list)])
-    decoder = Decoder(Reader.over(bytes(as_bytes(description)), load.budget))
+    decoder = Decoder(Stream.over(bytes(as_bytes(description))))
     ends, nodes = decoder.metagraph(), decoder.integers()
     if version == 2:
-        decoder.reader.take(1)  # whether its memory was pinned
+        decoder.stream.take(1)  # whether its memory was pinned
     edges = []
     for _ in ends:
-        compressed = decoder.reader.number(4) == CSR
-        decoder.reader.take(1 if compressed else 2)  # whether it is sorted
+        compressed = decoder.stream.number(4) == CSR
+        decoder.stream.take(1 if compressed else 2)  # whether it is sorted
         first, second = next(arrays), next(arrays)
         edges.append(edges_of_csr(first, second, next(arrays)) if compressed else (first, second))
     return Internal(_STATES, Topology(nodes, ends, edges))
@@ -45,15 +44,14 @@ def _finish_index(load: Load, pending: Internal, state: Any) -> Internal:
     return Internal(_INDEX, exactly(state.content, Topology))
 
 
-def recognise(state: dict[Any, Any]) -> Finisher | None:
+def _recognise(state: dict[Any, Any]) -> Finisher | None:
     """Return the finisher for an object, if its state is that of a graph."""
     index = state.get("_graph")
     return _graph if type(index) is Internal and index.name == _INDEX else None
 
 
-def _features(load: Load, frame: Any) -> dict[Any, Any]:
+def _features(frame: Any) -> dict[Any, Any]:
     columns = exactly(vars(exactly(frame, Record))["_columns"], dict)
-    load.budget.step(1 + len(columns))
     found = {}
     for name, column in columns.items():
         attributes = vars(exactly(column, Record))
@@ -65,11 +63,10 @@ def _features(load: Load, frame: Any) -> dict[Any, Any]:
 
 def _graph(load: Load, record: Record, state: Any) -> Foreign:
     topology = exactly(state["_graph"].content, Topology)
-    load.spend_on([topology.edges, topology.nodes, state["_ntypes"], state["_etypes"]])
     node_names, edge_names = (
         [exactly(name, str) for name in exactly(state[key], list)] for key in ("_ntypes", "_etypes")
     )
-    ndata, edata = ([_features(load, frame) for frame in state[key]] for key in ("_node_frames", "_edge_frames"))
+    ndata, edata = ([_features(frame) for frame in state[key]] for key in ("_node_frames", "_edge_frames"))
     return graph_form(topology, (node_names, edge_names), ndata, edata, record.__origin__.name, state)
 
 
@@ -78,3 +75,4 @@ MAKERS: dict[str, Maker] = {
     # The shape and dtype of a feature, which the feature itself tells.
     "dgl.frame.Scheme._reconstruct_scheme": lambda load, *args: load.record("dgl.frame.Scheme", "call", args),
 }
+RECOGNISERS = {"dgl": _recognise}

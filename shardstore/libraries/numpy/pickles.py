@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import check_memory
 from ...base.values import Array
-from ...sources.expansion import MENTION, count_fields
 from ...sources.failures import counts, damaged, exactly, needs_code
 from ...sources.unpickle.standins import Internal, Load, Maker, as_bytes, class_name, under
+from ...sources.walk import check_fields
 from . import parts as forms
 
 _TYPE_CODE = re.compile(r"[<>|=]?[biufcmMSUVO]\d{0,10}")
@@ -64,13 +65,11 @@ def _finish_dtype(load: Load, pending: Internal, state: Any) -> np.dtype[Any]:
         metadata = metadata[0]
     if metadata is None or not exactly(metadata, dict):
         return dtype
-    load.spend_on(metadata)
     return np.dtype(dtype, metadata=metadata)
 
 
 def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
-    load.budget.step(len(exactly(names, tuple)))
-    entries = [exactly(fields[exactly(name, str)], tuple) for name in names]
+    entries = [exactly(fields[exactly(name, str)], tuple) for name in exactly(names, tuple)]
     description: Any = {
         "names": names,
         "formats": [dtype_of(entry[0]) for entry in entries],
@@ -79,7 +78,7 @@ def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, align
         "itemsize": exactly(size, int),
     }
     dtype = np.dtype(description, align=aligned)
-    load.budget.step(count_fields(dtype))
+    check_fields(dtype)
     return dtype
 
 
@@ -95,7 +94,10 @@ def from_bytes(data: bytes | bytearray, dtype: np.dtype[Any], shape: tuple[int, 
         raise damaged("an array of raw bytes claims to hold objects or subarrays")
     if math.prod(shape) * dtype.itemsize != len(data):
         raise damaged("an array's shape does not match the size of its data")
-    return np.ndarray(shape, dtype, data, order="F" if fortran else "C")
+    try:
+        return np.ndarray(shape, dtype, data, order="F" if fortran else "C")
+    except ValueError:  # it is empty, and its other axes overflow
+        raise damaged("an array has an impossible shape") from None
 
 
 def objects(items: list[Any]) -> Array:
@@ -106,10 +108,9 @@ def objects(items: list[Any]) -> Array:
 def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if len(items) != math.prod(shape):
         raise damaged("an array's shape does not match the number of its items")
-    load.spend(len(items) * max(MENTION, dtype.itemsize))
+    check_memory(len(items) * dtype.itemsize)
     if dtype.kind == "O":
         return objects(items).reshape(shape).view(dtype) if dtype.metadata else objects(items).reshape(shape)
-    load.spend_on(items)
     if dtype.kind == "T":
         if not {str, float, type(None)}.issuperset(map(type, items)):
             raise damaged("an array of strings holds something else")
@@ -136,8 +137,6 @@ def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple
 def _from_state(load: Load, shape: Any, dtype: Any, fortran: Any, data: Any) -> Any:
     if dtype_of(dtype).hasobject:
         return _from_items(load, exactly(data, list), dtype, counts(shape))
-    if type(data) is str:
-        load.spend(len(data))
     return from_bytes(as_bytes(data), dtype, counts(shape), bool(fortran))
 
 
@@ -170,7 +169,6 @@ def _scalar(load: Load, dtype: Any, data: Any) -> Any:
     if dtype.hasobject:
         raise needs_code("numpy.void with objects in it")
     raw = as_bytes(data)
-    load.spend(len(raw))
     if dtype.kind == "U":
         return np.str_(
             raw[: dtype.itemsize].decode("utf-32-be" if dtype.byteorder == ">" else "utf-32-le", "surrogatepass")

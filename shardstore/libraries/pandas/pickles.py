@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import check_memory
 from ...base.values import Array, Foreign
 from ...record import Record
 from ...sources.failures import damaged, exactly, needs_code
@@ -57,8 +58,6 @@ def _arrow_array(load: Load, description: Any) -> Internal:
     bounds = np.frombuffer(as_bytes(ends), dtype, count + 1, offset * dtype.itemsize) if count else np.zeros(1, dtype)
     if bounds[0] < 0 or bounds[-1] > len(text) or (bounds[1:] < bounds[:-1]).any():
         raise damaged("a text column's offsets do not fit its data")
-    load.budget.step(count)
-    load.spend(int(bounds[-1] - bounds[0]))
     edges = bounds.tolist()
     values = objects([text[start:end].decode() for start, end in itertools.pairwise(edges)])
     if valid:
@@ -69,7 +68,7 @@ def _arrow_array(load: Load, description: Any) -> Internal:
 
 def _arrow_chunks(load: Load, chunks: Any, kind: Any = None) -> Internal:
     arrays = [_arrow_values(chunk) for chunk in exactly(chunks, list)]
-    load.budget.step(sum(map(len, arrays)))
+    check_memory(8 * sum(map(len, arrays)))
     return Internal("pyarrow.Array", np.concatenate([objects([]), *arrays]))
 
 
@@ -81,11 +80,10 @@ def _arrow_values(array: Any) -> Array:
 
 def _arrow_strings(load: Load, record: Record, state: Any) -> Foreign:
     values = _arrow_values(exactly(state, dict).get("_pa_array", state.get("_data")))
-    load.spend(values.nbytes)
     return forms.strings_form(values, *_string_options(state.get("_dtype"), "pyarrow"))
 
 
-def _backed_parts(load: Load, state: Any, name: str) -> tuple[Any, Array, dict[str, Any]]:
+def _backed_parts(state: Any, name: str) -> tuple[Any, Array, dict[str, Any]]:
     """Return the dtype, the values and the other attributes of an array that wraps a numpy array."""
     if type(state) is tuple and len(state) == 1:
         state = state[0]
@@ -96,23 +94,22 @@ def _backed_parts(load: Load, state: Any, name: str) -> tuple[Any, Array, dict[s
         dtype, values = (values, dtype) if type(dtype) is np.ndarray else (dtype, values)
         rest = exactly(more[0], dict) if more else {}
     array = exactly(values, np.ndarray)
-    load.spend(array.nbytes)
     return dtype, array, rest
 
 
 def _python_strings(load: Load, record: Record, state: Any) -> Foreign:
-    dtype, values, _ = _backed_parts(load, state, "_data")
+    dtype, values, _ = _backed_parts(state, "_data")
     texts = objects([value if type(value) is str else None for value in values.tolist()])
     return forms.strings_form(texts, *_string_options(dtype, "python"))
 
 
 def _categorical(load: Load, record: Record, state: Any) -> Foreign:
-    dtype, codes, _ = _backed_parts(load, state, "_codes")
+    dtype, codes, _ = _backed_parts(state, "_codes")
     return forms.categorical_form(_vector(codes), _known(_state(dtype)["categories"]), _state(dtype)["ordered"] is True)
 
 
 def _times(load: Load, record: Record, state: Any) -> Foreign:
-    dtype, values, rest = _backed_parts(load, state, "_data")
+    dtype, values, rest = _backed_parts(state, "_data")
     if type(dtype) is Record and values.dtype.kind == "M":
         result = forms.zoned_form(_vector(values), time_zone(_state(dtype).get("tz", _state(dtype).get("_tz"))))
     else:
@@ -123,7 +120,7 @@ def _times(load: Load, record: Record, state: Any) -> Foreign:
 
 
 def _periods(load: Load, record: Record, state: Any) -> Foreign:
-    dtype, ordinals, _ = _backed_parts(load, state, "_data")
+    dtype, ordinals, _ = _backed_parts(state, "_data")
     if not exactly(dtype, Record).__origin__.args:
         raise needs_code(record.__origin__.name)
     name = exactly(dtype.__origin__.args[0], str)
@@ -162,7 +159,6 @@ def _index(load: Load, cls: Any, state: Any) -> Foreign:
         return forms.index_form(range(*(exactly(state[part], int) for part in ("start", "stop", "step"))), name)
     if kind == "MultiIndex":
         levels, codes = [_known(level) for level in exactly(state["levels"], list)], exactly(state["codes"], list)
-        load.spend_on(codes)
         return forms.multiindex_form(levels, list(codes), list(exactly(state["names"], list)))
     if kind == "IntervalIndex":
         return forms.index_form(
@@ -193,7 +189,6 @@ def _blocks(manager: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
 def _table(load: Load, record: Record, state: Any) -> Foreign:
     manager = exactly(state, dict).get("_mgr", state.get("_data"))
     axes, blocks = _blocks(manager)
-    load.budget.step(len(axes) + len(blocks))
     attrs = state.get("attrs", {})
     unique = exactly(state.get("_flags", {}), dict).get("allows_duplicate_labels") is False
     if record.__origin__.name.endswith("Series"):
@@ -201,14 +196,11 @@ def _table(load: Load, record: Record, state: Any) -> Foreign:
         return forms.series_form(_known(values), axes[0], state.get("_name", state.get("name")), attrs, unique)
     labels, index = axes
     width = forms.length(labels)
-    load.budget.step(4 * width)
-    load.spend_on(labels)
     columns: dict[int, Any] = {}
     for block, places in blocks:
         values = _known(block)
         rows = values if type(values) is np.ndarray and values.ndim == 2 else [values]
         positions = range(width)[places] if type(places) is slice else exactly(places, np.ndarray).tolist()
-        load.budget.step(len(positions))
         if len(positions) != len(rows):
             raise damaged("a block of a DataFrame has the wrong number of columns")
         columns.update(zip([exactly(position, int) for position in positions], rows))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import check_memory
 from ...base.values import Foreign, TensorData
 from ...record import Record
-from ...sources.expansion import MENTION
 from ...sources.failures import exactly, needs_code
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, class_name
 from .parts import DATA, graph_form
@@ -23,7 +23,7 @@ _FIRST_BOOKKEEPING = {
 }
 
 
-def recognise(state: dict[Any, Any]) -> Finisher | None:
+def _recognise(state: dict[Any, Any]) -> Finisher | None:
     """Return the finisher for an object of an unknown class, if its state is that of a graph."""
     storage = state.get("_store", state.get("_global_store"))
     if type(storage) is Record:
@@ -31,13 +31,10 @@ def recognise(state: dict[Any, Any]) -> Finisher | None:
     return _graph if state.keys() >= _FIRST_ATTRIBUTES and ("norm" in state or "normal" in state) else None
 
 
-def _form(load: Load, name: str, state: dict[Any, Any], batch: bool) -> Foreign:
-    def attributes_of(storage: Any) -> dict[str, Any]:
-        attributes = vars(exactly(storage, Record))
-        load.spend(MENTION * (len(attributes) + len(exactly(attributes["_mapping"], dict))))
-        return attributes
-
-    return graph_form(name, state, batch, attributes_of)
+def _attributes(storage: Any) -> dict[str, Any]:
+    attributes = vars(exactly(storage, Record))
+    exactly(attributes["_mapping"], dict)
+    return attributes
 
 
 def _graph(load: Load, record: Record, state: Any) -> Foreign:
@@ -45,21 +42,20 @@ def _graph(load: Load, record: Record, state: Any) -> Foreign:
     if type(state) is not dict:
         raise needs_code(f"{name}.__setstate__")
     if "_store" in state or "_global_store" in state:
-        return _form(load, DATA if name == _BATCH else name, state, name == _BATCH)
-    return _first_version(load, name, state)
+        return graph_form(DATA if name == _BATCH else name, state, name == _BATCH, _attributes)
+    return _first_version(name, state)
 
 
-def _integers(load: Load, values: Any) -> TensorData:
+def _integers(values: Any) -> TensorData:
     """A list of ints or of tensors as one tensor. A list of offsets starts with a plain 0 in either case."""
-    load.spend_on(exactly(values, list))
-    arrays = [value if type(value) is int else exactly(value, TensorData).array for value in values]
+    arrays = [value if type(value) is int else exactly(value, TensorData).array for value in exactly(values, list)]
     if any(type(array) is np.ndarray for array in arrays):
-        load.spend(8 * len(arrays) * np.size(arrays[-1]))
+        check_memory(8 * len(arrays) * np.size(arrays[-1]))
         arrays = [np.broadcast_to(array, np.shape(arrays[-1])) for array in arrays]
     return TensorData(np.array(arrays, np.int64), "int64")
 
 
-def _first_version(load: Load, name: str, state: dict[Any, Any]) -> Foreign:
+def _first_version(name: str, state: dict[Any, Any]) -> Foreign:
     present = {exactly(key, str): value for key, value in state.items() if value is not None}
     mapping = {key: value for key, value in present.items() if not key.startswith("_")}
     storage = {key: value for key, value in present.items() if key not in mapping and key not in _FIRST_BOOKKEEPING}
@@ -69,18 +65,16 @@ def _first_version(load: Load, name: str, state: dict[Any, Any]) -> Foreign:
         name = class_name(present["__data_class__"]) if "__data_class__" in present else DATA
     if "__slices__" in present:
         slices, offsets = exactly(present["__slices__"], dict), exactly(present.get("__cumsum__", {}), dict)
-        storage["_slice_dict"] = {key: _integers(load, bounds) for key, bounds in slices.items()}
+        storage["_slice_dict"] = {key: _integers(bounds) for key, bounds in slices.items()}
         count = storage["_num_graphs"] = len(next(iter(slices.values()), [0])) - 1
         storage["_inc_dict"] = {
-            key: _integers(load, offsets[key][:count])
-            if key in offsets and type(mapping.get(key)) is TensorData
-            else None
+            key: _integers(offsets[key][:count]) if key in offsets and type(mapping.get(key)) is TensorData else None
             for key in slices
         }
         sizes = exactly(present.get("__num_nodes_list__", []), list)
         nodes = sizes if sizes and all(type(size) is int for size in sizes) else nodes
     if type(nodes) is list:  # of each of the joined graphs
-        storage["_num_nodes"], nodes = nodes, int(_integers(load, nodes).array.sum())
+        storage["_num_nodes"], nodes = nodes, int(_integers(nodes).array.sum())
     if nodes is not None:
         mapping["num_nodes"] = nodes
     return graph_form(name, {"_store": {**storage, "_mapping": mapping}}, batch, dict)
@@ -92,9 +86,9 @@ def _batch(load: Load, *bases: Any) -> Internal:
 
 
 def _finish_batch(load: Load, pending: Internal, state: Any) -> Foreign:
-    load.spend(MENTION * len(exactly(state, dict)))
-    return _form(load, pending.content, state, True)
+    return graph_form(pending.content, exactly(state, dict), True, _attributes)
 
 
 INSTANCE_MAKERS: dict[str, Maker] = {"torch_geometric.data.batch.DynamicInheritanceGetter": _batch}
 FINISHERS: dict[str, Finisher] = dict.fromkeys((DATA, _BATCH), _graph)
+RECOGNISERS = {"pyg": _recognise}

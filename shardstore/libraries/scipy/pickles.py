@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import check_memory
 from ...base.values import Foreign
 from ...record import Record
 from ...sources.failures import counts, damaged, exactly
@@ -22,12 +23,12 @@ def _numbers(items: Any, dtype: Any) -> Any:
 
 
 def _sparse(form: str, is_array: bool, load: Load, record: Record, state: Any) -> Foreign:
-    load.spend_on([exactly(state, dict), record])
+    state = exactly(state, dict)
     shape = exactly(state["_shape" if "_shape" in state else "shape"], tuple)
     shape = counts([int(length) if isinstance(length, np.integer) else length for length in shape[:65]])
     if form == "lil":
         rows, data = ([exactly(row, list) for row in exactly(state[name], np.ndarray)] for name in ("rows", "data"))
-        load.spend(8 * sum(map(len, rows + data)))
+        check_memory(16 * sum(map(len, rows + data)))  # the rows may be one list
         coords = np.repeat(np.arange(len(rows)), [len(row) for row in rows]), _numbers(chain(*rows), np.int64)
         state = {**state, "coords": coords, "data": _numbers(chain(*data), dtype_of(state["dtype"]))}
     elif form == "dok":

@@ -7,6 +7,7 @@ LIBRARY = Library(
     take_apart=parts.take_apart,
     build=parts.build,
     find_value=parts.find_value,
+    trusted=parts.trusted,
     dataset=datasets.as_dataset,
     move=parts.move,
 )

@@ -1,5 +1,6 @@
 """torch: dense, sparse and quantized tensors, and the small values that go with them."""
 
+import io
 from collections.abc import Callable
 from functools import cache
 from types import MemberDescriptorType
@@ -236,3 +237,15 @@ def move(value: Any, to: Callable[[Any], Any], visit: Callable[[Any], Any]) -> A
     moved = to(value)
     vars(moved).update(vars(value))
     return moved
+
+
+def torch_load(file: Any) -> Any:
+    """Load what torch.save wrote, with the file's own code."""
+    import torch
+
+    return torch.load(file, map_location="cpu", weights_only=False, encoding="latin-1")
+
+
+def trusted(name: str) -> Any:
+    """A pickled storage would ask for the GPU that it was saved on."""
+    return (lambda data: torch_load(io.BytesIO(data))) if name == "torch.storage._load_from_bytes" else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import check_memory
 from ...base.values import TORCH_CARRIERS, Array, Foreign, TensorData, unwrapped
 from ...sources.failures import counts, damaged, exactly, needs_code
 from ...sources.unpickle.standins import Internal, Load, Maker, class_name, under
@@ -36,11 +37,9 @@ def _view(load: Load, source: Any, offset: Any, shape: Any, strides: Any, dtype:
         return np.empty(shape, carrier), dtype
     if offset < 0 or (last + 1) * width > len(data):
         raise damaged("a tensor reaches outside its storage")
-    if count * width > len(data):  # broadcast or overlapping
-        load.budget.stored.expect(count * width)
     if not big_endian:
         return np.ndarray(shape, carrier, data, offset * width, steps), dtype
-    load.spend(count * width)
+    check_memory(count * width)
     return np.ndarray(shape, carrier.newbyteorder(">"), data, offset * width, steps).astype(carrier), dtype
 
 
@@ -62,7 +61,7 @@ def _tensor(
     if flags:  # a lazy conjugate or negative: the storage does not hold the tensor's values
         if not {"conj", "neg"}.issuperset(exactly(flags, dict)) or array.dtype.name != dtype:
             raise needs_code("torch._utils.set_tensor_metadata")
-        load.spend(array.nbytes)
+        check_memory(array.nbytes)
         array = np.asarray(np.conj(array) if flags.get("conj") else array)
         array = np.asarray(-array if flags.get("neg") else array)
     return TensorData(array, dtype, _wants_grad(requires_grad, dtype))
@@ -107,7 +106,6 @@ def _parameter(load: Load, tensor: Any, requires_grad: Any = True, hooks: Any = 
 def _with_attributes(load: Load, tensor: Any, name: str | None, state: Any) -> Any:
     if state and (type(state) is not dict or not all(type(key) is str for key in state)):
         raise needs_code(f"{name or 'torch.Tensor'}.__setstate__")
-    load.spend(len(state or ()))
     return forms.subclass_form(tensor, name, state or {}) if name or state else tensor
 
 
@@ -127,7 +125,7 @@ def _from_device(load: Load, data: Any, dtype: Any, device: Any, requires_grad: 
 
 
 def _sparse(load: Load, layout: Any, parts: Any) -> Foreign:
-    load.spend_on(exactly(parts, tuple))
+    parts = exactly(parts, tuple)
     name = exactly(layout, Foreign).meta["name"]
     coalesced = None
     if name == "sparse_coo" and len(parts) == 4:
@@ -151,7 +149,6 @@ def _quantized(load: Load, source: Any, offset: Any, shape: Any, strides: Any, s
 
 
 def _size(load: Load, sizes: Any = ()) -> Foreign:
-    load.spend(len(sizes))
     return forms.size_form(tuple(exactly(size, int) for size in sizes))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...base.values import TORCH_CARRIERS
 from ...errors import SourceError
+from ...sources.bytestream import Stream
 from ...sources.failures import counts, damaged, exactly, needs_code
-from ...sources.stream import Reader
 from ...sources.unpickle.standins import Internal, Load, as_bytes, class_name, under
 from .parts import QUANTIZED
 
@@ -68,8 +68,7 @@ def load_from_bytes(load: Load, data: Any) -> Internal:
         dtype = _STORAGE_CLASSES.get(match[1].replace(b"\n", b".").decode())
         if dtype and int.from_bytes(match[2], "little") * CARRIERS[dtype].itemsize == len(data) - match.end():
             return storage(memoryview(data)[match.end() :], dtype)
-    load.spend(len(data))
-    nested = load.another(Reader.over(data, load.budget))
+    nested = load.another(Stream.over(data))
     if exactly(nested.load(), int) != MAGIC_NUMBER:
         raise damaged("a tensor's storage is not a torch file")
     return exactly(read_legacy(nested).run(), Internal)
@@ -81,7 +80,9 @@ def parse_id(identifier: Any) -> tuple[str, str, int, int, Any]:
         raise SourceError(
             "it was saved with pickle_protocol=0, which not even torch can read back", advice="Make it again."
         )
-    kind, cls, key, _device, count, *view = exactly(identifier, tuple)
+    if len(exactly(identifier, tuple)) < 5:
+        raise damaged("it refers to a storage without describing it")
+    kind, cls, key, _device, count, *view = identifier
     if exactly(kind, str) != "storage":
         raise damaged("it refers to something other than a storage")
     dtype, width = storage_dtype(cls)
@@ -100,9 +101,9 @@ def read_legacy(load: Load) -> Load:
 
     The storages come after the pickle, and some constructors need their contents, so the pickle is read twice.
     """
-    reader = load.reader
-    load.another(reader).load()  # the format's version
-    load.another(reader).load()  # the writer's machine; storages are little-endian on all of them
+    stream = load.stream
+    load.another(stream).load()  # the format's version
+    load.another(stream).load()  # the writer's machine; storages are little-endian on all of them
     sizes: dict[str, tuple[int, int]] = {}
 
     def note(identifier: Any) -> None:
@@ -110,25 +111,27 @@ def read_legacy(load: Load) -> Load:
             key, _, count, width, _ = parse_id(identifier)
             sizes.setdefault(key, (count, width))
 
-    with reader.holding() as start:
-        load.another(reader, note, dry=True).run()
-        length = reader.tell() - start
-        reader.seek(start)
-        pickled = reader.take(length)
+    with stream.holding() as start:
+        load.another(stream, note, dry=True).run()
+        length = stream.tell() - start
+        stream.seek(start)
+        pickled = stream.take(length)
     contents: dict[str, bytes] = {}
-    for key in exactly(load.another(reader).load(), list):
-        count, width = sizes[exactly(key, str)]
-        if reader.number(8) != count:
+    for key in exactly(load.another(stream).load(), list):
+        count, width = sizes.get(exactly(key, str), (-1, 0))
+        if stream.number(8) != count:
             raise damaged("a storage's size differs from the one declared")
-        contents[key] = reader.take(count * width)
+        contents[key] = stream.take(count * width)
 
     def fetch(identifier: Any) -> Any:
         if _is_class(identifier):
             return identifier[1]
         key, dtype, _, width, view = parse_id(identifier)
+        if key not in contents or (view is not None and len(exactly(view, tuple)) != 3):
+            raise damaged("a storage is missing")
         if view is None:
             return storage(contents[key], dtype)
         first, count = counts(view[1:])
         return storage(memoryview(contents[key])[first * width : (first + count) * width], dtype)
 
-    return load.another(Reader.over(pickled, load.budget), fetch)
+    return load.another(Stream.over(pickled), fetch)

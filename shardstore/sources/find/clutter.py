@@ -5,15 +5,18 @@ Doubt goes to data: a damaged file that is taken gives an error, while one that 
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
+from ...base.library import all_libraries
 from ...errors import SourceError
-from ..limits import Budget
+from ..bytestream import Stream
 from ..readers.compression import DECOMPRESSORS, decompress
-from ..readers.kinds import HEAD, is_lfs_pointer, is_old_pickle, other_data, sniff
-from ..stream import Reader
+from ..readers.others import is_lfs_pointer
+from ..registry import HEAD, all_kinds, kind_of
 
 PROBE = 4096  # the bytes that `holds_data` wants
+REPLACED = "replaced by a later member of its name"
 TAKEN_ONCE = "which is taken once"
 
 
@@ -22,11 +25,6 @@ def _words(text: str) -> frozenset[str]:
 
 
 _COMPRESSED = _words("gz gzip bz2 xz lzma zst zstd lz4 z")
-_DATA = _words(
-    "pkl pickle pckl pck pk pkz pklz p cpkl cloudpickle gpickle pbz2 pgz dill joblib jbl sav pt pth ckpt torch "
-    "npy npz dgl bin dat data tar tgz tbz2 txz zip "
-    "h5 hdf5 hdf h5ad parquet pq arrow feather safetensors"  # these are not read, and must not pass for clutter
-)
 _ZIPPED_DOCUMENTS = _words("docx xlsx pptx odt ods odp jar whl epub")
 _NOT_DATA = _ZIPPED_DOCUMENTS | _words(
     "txt md rst html htm pdf json jsonl yaml yml toml ini cfg xml csv tsv log out err py pyc ipynb sh "
@@ -37,13 +35,22 @@ _HOUSEKEEPING = re.compile(
     r"|_success|thumbs\.db|desktop\.ini)(?![a-z])",
     re.IGNORECASE,
 )
-_PYG_NOTES = ("pre_filter.pt", "pre_transform.pt")
 _README_OR_LICENCE = re.compile(
     r"(readme(-\w+|[._][a-z]{2})?|licen[cs]e(-(mit|apache|bsd|[al]?gpl|mpl|cc|isc|od[bc]l?|code|data)(?![a-z])[\w-]*(\.\d+)?)?"
     r"|copying)(\.(md|markdown|txt|rst|html|pdf))?",
     re.IGNORECASE,
 )
 _DIGITS = re.compile(r"([0-9]+)")
+
+
+@cache
+def _data_suffixes() -> frozenset[str]:
+    return _words(" ".join(kind.suffixes for kind in all_kinds()))
+
+
+@cache
+def _side_files() -> dict[str, str]:
+    return {name: what for library in all_libraries() for name, what in library.side_files.items()}
 
 
 def natural_key(path: str) -> tuple[Any, ...]:
@@ -65,7 +72,7 @@ def is_hidden(name: str) -> bool:
 def _suffix(name: str) -> str:
     """The extension that tells what a file holds: "pkl" for "a.pkl.gz", but "gz" for "a.gz"."""
     _, *suffixes = name.lower().split(".")
-    if len(suffixes) > 1 and suffixes[-1] in _COMPRESSED and suffixes[-2] in _DATA | _NOT_DATA:
+    if len(suffixes) > 1 and suffixes[-1] in _COMPRESSED and suffixes[-2] in _data_suffixes() | _NOT_DATA:
         return suffixes[-2]
     return suffixes[-1] if suffixes else ""
 
@@ -79,9 +86,9 @@ def is_dispensable(path: str, reason: str) -> bool:
     """Whether a file or an archive's member that was left out can be deleted with no data lost."""
     name = re.split("/|: ", path)[-1]
     return (
-        reason in ("hidden", "replaced by a later member of its name")
+        reason in ("hidden", REPLACED)
         or reason.endswith(TAKEN_ONCE)
-        or name in _PYG_NOTES
+        or name in _side_files()
         or bool(_README_OR_LICENCE.fullmatch(name))
     )
 
@@ -89,29 +96,27 @@ def is_dispensable(path: str, reason: str) -> bool:
 def named_as_data(path: str) -> bool:
     """Whether the name alone makes a file data, whatever it holds."""
     suffix = _suffix(path.rpartition("/")[2])
-    return suffix in _DATA or suffix in _COMPRESSED
+    return suffix in _data_suffixes() or suffix in _COMPRESSED
 
 
 def holds_data(path: str, head: bytes) -> bool:
     """Whether the first bytes of a file with some other name are those of data."""
-    suffix, kind = _suffix(path.rpartition("/")[2]), sniff(head)
-    if suffix in _NOT_DATA and kind in DECOMPRESSORS:  # such as notes.txt.gz
+    suffix, kind = _suffix(path.rpartition("/")[2]), kind_of(head)
+    if suffix in _NOT_DATA and kind and kind.name in DECOMPRESSORS:  # such as notes.txt.gz
         try:
-            head = decompress(Reader.over(head, Budget(0)), kind).file.read(HEAD)
+            head = decompress(Stream.over(head), kind.name).file.read(HEAD)
         except SourceError:
             return False
-        kind = sniff(head)
-    if kind:
-        return suffix not in _ZIPPED_DOCUMENTS
-    return bool(other_data(head)) or is_old_pickle(head) or (is_lfs_pointer(head) and suffix not in _NOT_DATA)
+        kind = kind_of(head)
+    return suffix not in _ZIPPED_DOCUMENTS if kind else is_lfs_pointer(head) and suffix not in _NOT_DATA
 
 
 def find_clutter(paths: Iterable[str], probe: Callable[[str], bool]) -> dict[str, str]:
     """Return the paths that are not data, each with the reason. `probe` is `holds_data` for a path."""
     clutter, data, others = {}, [], []
     for path in paths:
-        if path.rpartition("/")[2] in _PYG_NOTES:
-            clutter[path] = "PyG's note of how the dataset was processed"
+        if path.rpartition("/")[2] in _side_files():
+            clutter[path] = _side_files()[path.rpartition("/")[2]]
         elif named_as_data(path) or probe(path):
             data.append(path)
         else:

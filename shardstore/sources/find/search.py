@@ -12,11 +12,10 @@ from ...errors import ShardstoreError, SourceError, amended
 from ...files import Location, PathLike, is_web, not_a_path, shown
 from ..failures import unreadable
 from ..job import Skipped
-from ..limits import MAX_METADATA
+from ..registry import kind_of_folder
 from .clutter import PROBE, TAKEN_ONCE, find_clutter, holds_data, is_hidden, natural_key
 from .listing import Disk, Entry, Remote, common_folder, key_of, lister
 
-_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _UNFINISHED = "an unfinished store"
 
 Given = PathLike | Location | Iterable[PathLike | Location]
@@ -30,7 +29,7 @@ class Source:
     key: str  # its identity: an absolute real path, or a URL without credentials
     size: int
     stamp: str  # changes when the source does
-    kind: str  # "file", "zarr" or "store"
+    kind: str  # "file", "store", or the name of a kind of folder, such as "zarr"
     url: str = field(repr=False)  # the path or URL that opens it; may hold credentials
     given: Location = field(compare=False)  # what it was found under, which all those sources share
     root: str  # the folder that was given, spelled as `key` is
@@ -44,10 +43,6 @@ class Source:
     @property
     def is_store(self) -> bool:
         return self.kind == "store"
-
-    @property
-    def is_zarr(self) -> bool:
-        return self.kind == "zarr"
 
     @property
     def place(self) -> str:
@@ -136,7 +131,7 @@ class _Search:
     def kind_of(self, children: list[Entry]) -> str:
         files = {child.base: child for child in children if child.kind == "file"}
         manifest = files.get("manifest.json")
-        if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, MAX_METADATA)):
+        if manifest and manifest.size and re.search(rb'"shardstore"\s*:', self.place.head(manifest.path, 1 << 24)):
             return "store"
         for child in children:
             if (child.base, child.kind) == ("unfinished", "folder"):
@@ -145,7 +140,7 @@ class _Search:
                 ]
                 if marks and self.place.head(marks[0].path, PROBE).startswith(b"A conversion is under way"):
                     return "unfinished"
-        return "folder" if _ZARR_MARKS.isdisjoint(files) else "zarr"
+        return kind.name if (kind := kind_of_folder(files.keys())) else "folder"
 
     def files_under(self, entries: list[Entry]) -> Iterator[Entry]:
         for entry in entries:

@@ -2,15 +2,20 @@
 
 import bz2
 import lzma
+import re
+import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from ...base.extras import require
+from ...base.limits import MAX_DICTIONARY
 from ...base.sizes import KIB
+from ..bytestream import Stream
 from ..failures import cut_short, damaged, summary
-from ..limits import MAX_DICTIONARY
-from ..stream import Reader
+from ..job import Job
+from ..registry import Kind, read_file
 
 
 class _Deflate:
@@ -27,25 +32,9 @@ class _Deflate:
         return result
 
 
-class _Zstd:
-    """zstandard cannot cap its output, so it gets little input at a time: 1 KiB makes at most 32 MiB."""
-
-    def __init__(self) -> None:
-        zstandard = require("zstandard", "zstd", "reading Zstandard")
-        self._inner = zstandard.ZstdDecompressor(max_window_size=MAX_DICTIONARY).decompressobj()
-        self._input, self._output = memoryview(b""), memoryview(b"")
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        if data:
-            self._input = memoryview(data)
-        while self._input and not self._output and not self._inner.eof:
-            self._output, self._input = memoryview(self._inner.decompress(self._input[:KIB])), self._input[KIB:]
-        result, self._output = bytes(self._output[:max_length]), self._output[max_length:]
-        self.needs_input = not self._input and not self._output
-        if self._inner.eof and not self._output:
-            self.eof, self.unused_data = True, self._inner.unused_data + self._input
-        return result
+def _zstd() -> Any:
+    zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd", "reading Zstandard")
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: MAX_DICTIONARY.bit_length() - 1})
 
 
 DECOMPRESSORS: dict[str, Callable[[], Any]] = {
@@ -54,7 +43,7 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "deflate": lambda: _Deflate(-15),
     "bz2": bz2.BZ2Decompressor,
     "xz": lambda: lzma.LZMADecompressor(memlimit=MAX_DICTIONARY),
-    "zstd": _Zstd,
+    "zstd": _zstd,
     "lz4": lambda: require("lz4.frame", "lz4", "reading LZ4").LZ4FrameDecompressor(),
 }
 
@@ -62,7 +51,7 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 class Decompressed:
     """The content of one or more compressed streams in a row."""
 
-    def __init__(self, source: Reader, start: Callable[[], Any]) -> None:
+    def __init__(self, source: Stream, start: Callable[[], Any]) -> None:
         self._source, self._start, self._origin = source, start, source.tell()
         self._stream, self._unused = start(), b""
 
@@ -86,7 +75,6 @@ class Decompressed:
             elif starved and not data and not result:
                 raise cut_short()
             if result:
-                self._source.budget.unpacked.spend(len(result))
                 return result
         return b""
 
@@ -96,11 +84,29 @@ class Decompressed:
             if not (data := self._source.read(64 * KIB)):
                 return False
             self._unused = data.lstrip(b"\0")
-        self._source.budget.step(50)
         self._stream = self._start()
         return True
 
 
-def decompress(source: Reader, kind: str) -> Reader:
-    """Return a reader of what the rest of `source` holds."""
-    return Reader(Decompressed(source, DECOMPRESSORS[kind]), source.budget)
+def decompress(source: Stream, kind: str) -> Stream:
+    """Return a stream of what the rest of `source` holds."""
+    return Stream(Decompressed(source, DECOMPRESSORS[kind]))
+
+
+def read_compressed(kind: str, source: Stream, job: Job) -> Iterator[Any]:
+    """Yield the objects of the file inside."""
+    job.note(kind)
+    return read_file(decompress(source, kind), job)
+
+
+KINDS = [
+    Kind(name, partial(read_compressed, name), re.compile(start).match)
+    for name, start in {
+        "gzip": rb"\x1f\x8b",
+        "bz2": rb"BZh[1-9](?:1AY&SY|\x17rE8P)",
+        "xz": rb"\xfd7zXZ\0|\]\0\0",
+        "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        "lz4": rb"\x04\x22\x4d\x18",
+        "zlib": rb"\x78[\x01\x5e\x9c\xda]",
+    }.items()
+]

@@ -1,148 +1,84 @@
-"""Tar members. tarfile takes a damaged or missing header for the end of the archive, which would lose data."""
+"""Tars: of WebDataset samples, or of files."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from typing import Any
 
-from ...base.sizes import MIB
 from ...errors import SourceError
-from ..failures import cut_short, damaged
-from ..find.clutter import PROBE, holds_data, named_as_data
-from ..limits import MAX_HEADER, MAX_NAME
-from ..stream import Reader, scratch_file
-from .kinds import is_tar_header
-
-_BLOCK = 512
-_NO_CONTENT = (b"5", b"D", b"V")  # folders, and a volume's label
-
-
-class Member(NamedTuple):
-    """A file in a tar."""
-
-    name: str
-    start: int
-    size: int
-    is_data: bool  # by its name or its first bytes
-    lead: str  # the "./" that the tar has before its name, if any
-    archive: int  # which of several joined tars it is in
-    by_webdataset: bool  # it has the owner that webdataset's TarWriter gives
+from ..bytestream import Stream
+from ..failures import damaged, located
+from ..find.clutter import REPLACED, natural_key
+from ..job import Job
+from ..registry import Kind, read_file
+from . import webdataset
+from .archives import data_members, visible_members
+from .tar_members import Member, is_tar_header, latest, list_members, open_members
 
 
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's form for 8 GiB and more
-        return int.from_bytes(field[1:], "big")
-    return abs(int(field.strip(b" \0") or b"0", 8))
-
-
-def _text(field: bytes) -> str:
-    return field.partition(b"\0")[0].decode("utf-8", "backslashreplace")
-
-
-def _relative(path: str) -> str:
-    return path.lstrip("/").removeprefix("./")
-
-
-def _extended(content: bytes) -> dict[bytes, bytes]:
-    """The "length key=value" lines of a pax header."""
-    fields, at = {}, 0
-    while at < len(content) and content[at]:
-        space = content.index(b" ", at, at + 20)
-        end = at + int(content[at:space])
-        if not space < end <= len(content):
-            raise damaged("an extended tar header is garbled")
-        key, _, value = content[space + 1 : end - 1].partition(b"=")
-        fields[key], at = value, end
-    return fields
-
-
-def list_members(reader: Reader) -> tuple[list[Member], list[str]]:
-    """Go through a whole tar. Return its files in stored order, and the names of other members, such as links."""
-    members: list[Member] = []
-    named: dict[str, Member] = {}
-    others, archive = [], 0
-    extended: dict[bytes, bytes] = {}
-    while (header := reader.take(_BLOCK)).strip(b"\0") or _more_follows(reader):
-        if not header.strip(b"\0"):
-            archive += 1
-            continue
-        if not is_tar_header(header):
-            raise damaged(f"the tar header at byte {reader.tell() - _BLOCK:,} fails its checksum")
-        reader.budget.step(50)
-        reader.budget.next_object()
-        kind, start, size = header[156:157], reader.tell(), _number(header[124:136])
-        if kind in (b"x", b"g", b"L", b"K"):
-            if size > MAX_HEADER:
-                raise damaged(f"an extended tar header is longer than {MAX_HEADER:,} bytes")
-            content = reader.take(size)
-            extended |= (
-                _extended(content) if kind == b"x" else {{b"L": b"path", b"K": b"linkpath"}.get(kind, b""): content}
+def _read(stream: Stream, job: Job) -> Iterator[Any]:
+    # Reading a tar takes two passes, and an archive around it allows one.
+    with stream.with_random_access() if len(job.names) > 1 else nullcontext(stream) as whole:
+        members, others = list_members(whole, job.room)
+        for name in others:
+            job.skip(name, "not a regular file")
+        visible = set(visible_members([member.name for member in members], job))
+        members = [member for member in members if member.name in visible]
+        if visible >= {"sys_info", "pickle", "tensors", "storages"}:
+            raise SourceError(
+                "it is in torch's earliest format, a tar", advice="Load it with torch.load, and save it again."
             )
+        if samples := webdataset.group_samples(members):
+            yield from _read_samples(whole, members, samples, job)
         else:
-            prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
-            path = (
-                _text(extended[b"path"]) if b"path" in extended else f"{prefix}/" * bool(prefix) + _text(header[:100])
-            )
-            name, size = _relative(path), abs(int(extended.get(b"size", size)))
-            lead = path.removesuffix(name)
-            if len(name) > MAX_NAME:
-                raise damaged(f"a member's name is longer than {MAX_NAME:,} characters")
-            if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
-                raise SourceError(f"its member {name} is stored as a sparse file", advice="Unpack the archive first.")
-            target = named.get(_relative(_text(extended.get(b"linkpath", header[157:257]))))
-            if kind in (b"0", b"\0", b"7") and not name.endswith("/"):
-                is_data = named_as_data(name) or holds_data(name, reader.ahead(min(size, PROBE)))
-                named[name] = Member(name, start, size, is_data, lead, archive, _text(header[265:297]) == "bigdata")
-                members.append(named[name])
-            elif kind == b"1" and target:  # a hard link: how tar stores a file's second name
-                named[name] = target._replace(name=name, lead=lead, archive=archive)
-                members.append(named[name])
-            elif kind not in _NO_CONTENT and not name.endswith("/"):
-                others.append(name)
-            size, extended = 0 if kind in b"123456" else size, {}
-        end = start + size + -size % _BLOCK
-        if reader.seek(end) != end:
-            raise cut_short()
-    return members, others
+            yield from _read_files(whole, members, job)
 
 
-def latest(members: list[Member]) -> list[Member]:
-    """Return the last copy of each file, as unpacking leaves it. Tars that were joined do not update one another."""
-    return list({(member.archive, member.name): member for member in members}.values())
+def _read_files(stream: Stream, members: list[Member], job: Job) -> Iterator[Any]:
+    job.note("tar")
+    current = latest(members)
+    for member in _left_out(members, current):
+        job.skip(member.name, REPLACED)
+    is_data = {member.name: member.is_data for member in current}
+    chosen = set(data_members(list(is_data), is_data.__getitem__, job))
+    members = sorted((member for member in current if member.name in chosen), key=lambda one: natural_key(one.name))
+    for member, content in open_members(stream, members):
+        with job.inside(member.name):
+            yield from read_file(content, job)
 
 
-def _more_follows(reader: Reader) -> bool:
-    """Pass the zeros that end a tar. Another may follow them, if tars were joined."""
-    zeros = _BLOCK
-    while (data := reader.ahead(MIB)) and not data.strip(b"\0"):
-        zeros += len(reader.read(len(data)))
-    if not data:
-        return False
-    blocks = (len(data) - len(data.lstrip(b"\0"))) // _BLOCK
-    zeros += len(reader.take(blocks * _BLOCK))
-    if zeros < 2 * _BLOCK or reader.tell() % (20 * _BLOCK):  # tars are padded to records of 20 blocks
-        raise damaged(f"a tar header before byte {reader.tell():,} has been zeroed")
-    return True
+def _read_samples(stream: Stream, members: list[Member], samples: list[webdataset.Sample], job: Job) -> Iterator[Any]:
+    job.note("WebDataset tar")
+    used = [member for sample in samples for member in sample.members.values()]
+    for member in _left_out(members, used):
+        job.skip(member.name, REPLACED if webdataset.belongs(member) else "not a part of any WebDataset sample")
+    opened, inner = open_members(stream, used), replace(job, piecewise=False, names=(*job.names, ""))
+
+    def load(content: Stream) -> Any:
+        objects = list(islice(read_file(content, inner), 2))
+        if len(objects) != 1:
+            raise damaged("a member of a sample must hold one object")
+        return inner.finish(objects[0])
+
+    def load_sample(parts: webdataset.Sample) -> dict[str, Any]:
+        sample: dict[str, Any] = {"__key__": parts.key}
+        for field, (member, content) in zip(parts.members, opened):
+            with located(member.name):
+                if field == "__key__":
+                    raise SourceError(
+                        "its field is named __key__, which is where the sample's key goes", advice="Rename it."
+                    )
+                sample[field] = webdataset.decode_field(member, content, load)
+        job.is_real = job.real  # each member is finished
+        return sample
+
+    return map(load_sample, samples)
 
 
-def open_members(reader: Reader, members: list[Member]) -> Iterator[tuple[Member, Reader]]:
-    """Yield members in the order given. A compressed tar is read once, and what comes too early waits on disk."""
-    if reader.size is not None:
-        for member in members:
-            yield member, reader.window(member.start, member.size)
-        return
-    last_use = {member.start: turn for turn, member in enumerate(members)}
-    ahead = sorted({member.start: member.size for member in members}.items(), reverse=True)
-    waiting: dict[int, int] = {}
-    with scratch_file() as scratch:
-        for turn, member in enumerate(members):
-            while ahead and ahead[-1][0] <= member.start:
-                start, size = ahead.pop()
-                if last_use[start] > turn:
-                    waiting[start] = scratch.seek(0, 2)
-                    reader.window(start, size).copy_to(scratch)
-                    reader.budget.next_object()
-            if member.start in waiting:
-                whole = Reader(scratch, reader.budget, scratch.seek(0, 2))
-                scratch.seek(0)
-                yield member, whole.window(waiting[member.start], member.size)
-            else:
-                yield member, reader.window(member.start, member.size)
+def _left_out(members: list[Member], used: list[Member]) -> list[Member]:
+    kept = set(used)
+    return [member for member in members if member not in kept]
+
+
+KINDS = [Kind("tar", _read, is_tar_header, suffixes="tar tgz tbz2 txz")]

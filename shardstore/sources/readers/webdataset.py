@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...errors import SourceError
-from ..failures import damaged
+from ..bytestream import Stream
+from ..failures import damaged, rejecting
 from ..find.clutter import is_housekeeping
-from ..stream import Reader
+from ..registry import HEAD, kind_of
 from .compression import DECOMPRESSORS, decompress
-from .kinds import HEAD, sniff
-from .tars import Member
+from .tar_members import Member
 
 _PICKLES = {"pkl", "pckl", "pickle", "pth", "pt"}
 _SERIALIZED = {"npy", "npz", "pyd", *_PICKLES}
@@ -186,21 +186,20 @@ def _group(members: list[Member], cuts: list[tuple[str, str]], by_webdataset: bo
     return runs
 
 
-def decode_field(member: Member, reader: Reader, load: Callable[[Reader], Any]) -> Any:
+def decode_field(member: Member, stream: Stream, load: Callable[[Stream], Any]) -> Any:
     """Decode a member by its extension. Images, audio and all else stay bytes."""
     endings = member.name.lower().split(".")
     ending = endings[-1]
     if ending in _COMPRESSED and endings[-2] in _SERIALIZED | _TEXT | _INTEGERS | _JSON:
-        if (kind := sniff(reader.ahead(HEAD))) not in DECOMPRESSORS:
+        if not (kind := kind_of(stream.ahead(HEAD))) or kind.name not in DECOMPRESSORS:
             raise damaged("it is not compressed, though its name says so")
-        reader, ending = decompress(reader, str(kind)), endings[-2]
+        stream, ending = decompress(stream, kind.name), endings[-2]
     if ending in _SERIALIZED:
-        return load(reader)
-    data = reader.read()
-    reader.budget.stored.spend(len(data))  # hard links can repeat it
+        return load(stream)
+    data = stream.read()
     if ending in _JSON:
-        reader.budget.step(data.count(b",") + data.count(b"["))
-        return json.loads(data)
+        with rejecting("its JSON", ValueError):
+            return json.loads(data)
     try:
         return data.decode() if ending in _TEXT else int(data) if ending in _INTEGERS else data
     except ValueError:  # such as an "id" that is no number

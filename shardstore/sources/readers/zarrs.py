@@ -4,20 +4,22 @@ import json
 import math
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...base.extras import require
+from ...base.limits import MAX_KEY_DEPTH, MAX_METADATA, check_disk, check_memory, past_limit
+from ...base.values import PIECE_BYTES
 from ...errors import SourceError
 from ...files import Connection, Folder, folder_at
-from ...libraries.numpy.files import outline, slab_bounds
-from ..failures import NO_DATA, damaged, exactly, located, needs_code
+from ..failures import NO_DATA, damaged, exactly, located, needs_code, rejecting
 from ..find.clutter import is_hidden, natural_key
 from ..find.search import Source, files_in
-from ..job import Job
-from ..limits import MAX_KEY_DEPTH, MAX_METADATA, SLAB_BYTES, check_fits_memory
+from ..job import Job, Skipped, piece_bounds
+from ..registry import Kind
 
 # Others may run code: numcodecs has a "pickle" codec, and loads plug-ins by name.
 _CODECS = {
@@ -26,6 +28,7 @@ _CODECS = {
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle", "transpose"),
     *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
 }
+_ZARR_ERRORS = (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError, AssertionError, EOFError, zlib.error)
 _ATTRIBUTES = "__attrs__"
 _OWN_NAMES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_KEY = re.compile(r"[c0-9][0-9./]*")
@@ -35,14 +38,17 @@ Path = tuple[str, ...]
 
 def _document(folder: Folder, name: str) -> dict[str, Any]:
     if len(text := folder.read_latest(name, MAX_METADATA + 1)) > MAX_METADATA:
-        raise damaged(f"{name} is longer than {MAX_METADATA:,} bytes")
-    return exactly(json.loads(text), dict)
+        raise past_limit(f"Zarr metadata, {MAX_METADATA:,} bytes, in {name}", "Move large attributes into arrays.")
+    with rejecting(name, ValueError):
+        return exactly(json.loads(text), dict)
 
 
 def _check_codecs(codecs: Any, job: Job) -> None:
     for codec in codecs if isinstance(codecs, list) else [codecs] if codecs else []:
         # Zarr 2 goes by "id", and Zarr 3 by "name".
-        for name in [codec] if isinstance(codec, str) else [codec[key] for key in ("id", "name") if key in codec]:
+        for name in (
+            [codec] if isinstance(codec, str) else [codec[key] for key in ("id", "name") if key in exactly(codec, dict)]
+        ):
             if exactly(name, str).removeprefix("numcodecs.") not in _CODECS and not job.trust:
                 raise needs_code(f"the Zarr codec {name}")
         if isinstance(codec, dict) and isinstance(settings := codec.get("configuration"), dict):
@@ -54,8 +60,7 @@ def _check_codecs(codecs: Any, job: Job) -> None:
 def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | None, dict[str, Any]]]:
     """Yield each node's path, its format if it is an array, and its attributes."""
     if len(path) > MAX_KEY_DEPTH:
-        raise damaged(f"its groups are nested more than {MAX_KEY_DEPTH} levels deep")
-    job.budget.step(1000)
+        raise past_limit(f"nesting, {MAX_KEY_DEPTH} levels of groups", "Convert the inner groups.")
     prefix = "".join(f"{part}/" for part in path)
     try:
         names = folder.names(prefix)
@@ -63,8 +68,8 @@ def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | N
         names = []
     if "zarr.json" in names:
         version, metadata = 3, _document(folder, f"{prefix}zarr.json")
-        is_array, attributes = metadata["node_type"] != "group", metadata.get("attributes") or {}
-        if any(axes := metadata.get("dimension_names") or ()):
+        is_array, attributes = metadata.get("node_type") != "group", exactly(metadata.get("attributes") or {}, dict)
+        if any(axes := exactly(metadata.get("dimension_names") or [], list)):
             key = "dimension_names"
             while attributes.get(key, axes) != axes:  # an attribute of that name comes first
                 key = f"_{key}"
@@ -73,23 +78,25 @@ def _nodes(folder: Folder, path: Path, job: Job) -> Iterator[tuple[Path, int | N
         version, is_array = 2, ".zarray" in names
         metadata = _document(folder, f"{prefix}.zarray") if is_array else {}
         attributes = _document(folder, f"{prefix}.zattrs") if ".zattrs" in names else {}
-    elif names and names != [path[-1]]:
+    elif names and names != list(path[-1:]):
         raise damaged(f"its folder {prefix} has no Zarr metadata")
     else:
-        job.skip(folder.locate(prefix[:-1]), "not a Zarr array or group")
+        job.on_skip(Skipped(folder.locate(prefix[:-1]), "not a Zarr array or group"))
         return
     for key in ("codecs", "compressor", "filters"):
         _check_codecs(metadata.get(key), job)
     yield path, version if is_array else None, attributes
     for name in names if is_array else ():
         if name not in _OWN_NAMES and not _CHUNK_KEY.fullmatch(name):
-            job.skip(folder.locate(prefix + name), "hidden" if is_hidden(name) else "not a part of its Zarr array")
+            job.on_skip(
+                Skipped(folder.locate(prefix + name), "hidden" if is_hidden(name) else "not a part of its Zarr array")
+            )
     if not is_array:
         for name in sorted(names, key=natural_key):
             if name != "zarr.json" and not name.startswith("."):
                 yield from _nodes(folder, (*path, name), job)
             elif name not in _OWN_NAMES:
-                job.skip(folder.locate(prefix + name), "hidden")
+                job.on_skip(Skipped(folder.locate(prefix + name), "hidden"))
 
 
 def _nbytes(array: Any, shape: tuple[int, ...]) -> int:
@@ -100,13 +107,10 @@ def _fetch(array: Any, path: Path, rows: slice | None, job: Job) -> Any:
     if array is None:
         return {}
     shape = (rows.stop - rows.start, *array.shape[1:]) if rows and array.shape else array.shape
-    if job.survey and _nbytes(array, shape) > SLAB_BYTES:
-        return outline(shape, array.dtype)
-    job.budget.unpacked.expect(_nbytes(array, array.chunks))
-    job.budget.stored.spend(_nbytes(array, shape))
-    job.budget.step(100 * math.prod(-(-length // max(1, chunk)) for length, chunk in zip(shape, array.chunks)))
-    check_fits_memory(_nbytes(array, shape))
-    with located("/".join(path) or "its array"):
+    if job.survey and _nbytes(array, shape) > PIECE_BYTES:
+        return np.broadcast_to(np.zeros((), array.dtype), shape)
+    check_memory(max(_nbytes(array, shape), _nbytes(array, array.chunks)))
+    with located("/".join(path) or "its array"), rejecting("a chunk", *_ZARR_ERRORS):
         return np.asarray(array[rows if rows and array.shape else ...])
 
 
@@ -135,7 +139,7 @@ def _check_shards(arrays: dict[Path, Any], source: Source) -> None:
             raise damaged(f"its shard {name} is empty")
 
 
-def read_zarr(source: Source, job: Job) -> Iterator[Any]:
+def _read(source: Source, job: Job) -> Iterator[Any]:
     """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
     job.note("Zarr")
     zarr, location = require("zarr", "zarr", "reading Zarr"), source.location
@@ -150,19 +154,23 @@ def read_zarr(source: Source, job: Job) -> Iterator[Any]:
         name = "/".join(path)
         if own:
             attributes[f"/{name}"] = own
-        with warnings.catch_warnings(action="ignore"):  # about what other Zarr libraries may not read
+        # Its warnings are about what other Zarr libraries may not read.
+        with warnings.catch_warnings(action="ignore"), rejecting("its metadata", *_ZARR_ERRORS):
             arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
     _check_shards(arrays, source)
     long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
         raise SourceError("it is a Zarr group with no arrays in it", advice=NO_DATA)
     total = sum(_nbytes(array, array.shape) for array in long)
-    if job.piecewise and total > SLAB_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
-        job.budget.stored.expect(total, in_pieces=True)
+    if job.piecewise and total > PIECE_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
+        check_disk(total, job.room)
         rows = long[0].shape[0]
         chunk = max(long, key=lambda array: _nbytes(array, array.shape)).chunks[0]
-        whole_chunks = chunk * total // rows <= 4 * SLAB_BYTES  # so that none is decoded twice
-        for bounds in slab_bounds(rows, total // rows, chunk if whole_chunks else 1):
+        whole_chunks = chunk * total // rows <= 4 * PIECE_BYTES  # so that none is decoded twice
+        for bounds in piece_bounds(rows, total // rows, chunk if whole_chunks else 1):
             yield _assemble(arrays, attributes, slice(*bounds), job)
     else:
         yield _assemble(arrays, attributes, None, job)
+
+
+KINDS = [Kind("zarr", _read, marks={"zarr.json", ".zarray", ".zgroup"})]

@@ -1,48 +1,38 @@
 """Every name that has a meaning in a pickle. Each maps to a constructor of ours; none is ever imported."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
-from ...libraries.dgl import pickles as dgl
-from ...libraries.numpy import pickles as numpy
-from ...libraries.pandas import pickles as pandas
-from ...libraries.pyg import pickles as pyg
-from ...libraries.scipy import pickles as scipy
-from ...libraries.torch import pickles as torch
-from . import by_value, joblib, stdlib
+from ...base.library import plugins
+from . import by_value, stdlib
 from .standins import Finisher, Maker
 
-MAKERS: dict[str, Maker] = {
-    **stdlib.MAKERS,
-    **by_value.MAKERS,
-    **numpy.MAKERS,
-    **torch.MAKERS,
-    **pandas.MAKERS,
-    **dgl.MAKERS,
-}
-# For calls of an instance, by the name of its class.
-INSTANCE_MAKERS: dict[str, Maker] = pyg.INSTANCE_MAKERS
-CONSTANTS: dict[str, Callable[[], Any]] = {**stdlib.CONSTANTS, **torch.CONSTANTS, **pandas.CONSTANTS}
-# Classes of the standard library that only hold their arguments, and so may become Records.
-PASSIVE = stdlib.PASSIVE
 
-_FINISHERS: dict[str, Finisher] = {
-    **stdlib.FINISHERS,
-    **joblib.FINISHERS,
-    **scipy.FINISHERS,
-    **pandas.FINISHERS,
-    **pyg.FINISHERS,
-}
+class Allowed(NamedTuple):
+    """A library's pickles.py may have each of these, in capitals."""
 
+    makers: dict[str, Maker]
+    instance_makers: dict[str, Maker]  # for calls of an instance, by the name of its class
+    constants: dict[str, Callable[[], Any]]
+    finishers: dict[str, Finisher]
+    recognisers: dict[str, Callable[[dict[Any, Any]], Finisher | None]]  # know by its state what users subclass
 
-def maker_by_pattern(name: str) -> Maker | None:
-    """Cython writes one rebuilding function for each class, and they all do the same."""
-    return stdlib.cython_object if name.rpartition(".")[2].startswith("__pyx_unpickle_") else None
+    def maker(self, name: str) -> Maker | None:
+        """Cython writes one rebuilding function for each class, and they all do the same."""
+        by_cython = name.rpartition(".")[2].startswith("__pyx_unpickle_")
+        return self.makers.get(name, stdlib.cython_object if by_cython else None)
+
+    def finisher(self, name: str, state: Any) -> Finisher | None:
+        """Return what turns an object into a light value."""
+        if name in self.finishers or type(state) is not dict:
+            return self.finishers.get(name)
+        return next(filter(None, (recognise(state) for recognise in self.recognisers.values())), None)
 
 
-def find_finisher(name: str, state: Any) -> Finisher | None:
-    """Return what turns an object into a light value. Graphs are known by their state, since users subclass them."""
-    finisher = _FINISHERS.get(name)
-    if finisher is None and type(state) is dict:
-        return pyg.recognise(state) or dgl.recognise(state)
-    return finisher
+@cache
+def allowed() -> Allowed:
+    """Return the names of the standard library and of all the libraries."""
+    modules = [stdlib, by_value, *plugins("pickles").values()]
+    tables = ([getattr(module, name.upper(), {}) for module in modules] for name in Allowed._fields)
+    return Allowed(*({name: value for table in each for name, value in table.items()} for each in tables))

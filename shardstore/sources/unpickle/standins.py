@@ -5,25 +5,21 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ...record import Placeholder, Record
+from ..bytestream import Stream
 from ..failures import exactly, needs_code
 from ..job import Job
-from ..limits import Budget
-from ..stream import Reader
 
 
 class Load(Protocol):
-    """What a constructor may ask of the unpickler. `Builder` and `Unpickler` describe each."""
+    """What a constructor may ask of the unpickler. `Calls` and `Unpickler` describe each."""
 
-    reader: Reader
+    stream: Stream
     job: Job
-    budget: Budget
-    spend: Callable[[int], None]
     notes: dict[int, tuple[Any, Any]]
 
-    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = ..., dry: bool = ...) -> "Load": ...
+    def another(self, stream: Stream, persistent: Callable[[Any], Any] | None = ..., dry: bool = ...) -> "Load": ...
     def load(self) -> Any: ...
     def run(self) -> Any: ...
-    def spend_on(self, value: Any) -> None: ...
     def named(self, name: str) -> Placeholder: ...
     def refuse(self, name: str, args: tuple[Any, ...] = ...) -> Record: ...
     def record(self, name: str, how: str, args: tuple[Any, ...]) -> Record: ...

@@ -12,11 +12,10 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from ...base.limits import MAX_DIGITS, MAX_HEADER, MAX_NAME, past_limit
 from ...errors import SourceError
 from ...record import Placeholder, Record
-from ..expansion import MENTION
-from ..failures import damaged, exactly, needs_code
-from ..limits import MAX_DIGITS, MAX_HEADER, MAX_NAME
+from ..failures import damaged, exactly, needs_code, rejecting
 from .by_value import is_code
 from .standins import Finisher, Load, Maker, as_bytes, class_name, under
 
@@ -25,10 +24,9 @@ _BASES = {f"builtins.{cls.__name__}": cls for cls in (tuple, int, float, complex
 _SHORT_LONGS = {("l", 8): "i", ("L", 6): "I"}
 
 
-def _members(load: Load, items: Any) -> Any:
+def _members(items: Any) -> Any:
     if type(items) not in (list, tuple, set, frozenset):
         raise damaged(f"found {type(items).__name__} where a collection belongs")
-    load.spend(4 * MENTION * len(items))
     return items
 
 
@@ -37,7 +35,7 @@ def _mapping(cls: type) -> Maker:
         if type(items) is tuple and not items:
             return cls()
         flat: list[Any] = []
-        for key, value in _members(load, list(items.items()) if type(items) is dict else items):
+        for key, value in _members(list(items.items()) if type(items) is dict else items):
             flat += key, value
         return load.set_items(cls(), flat)
 
@@ -53,53 +51,49 @@ def _defaultdict(load: Load, factory: Any = None) -> Any:
 def _encode(load: Load, text: Any = "", encoding: Any = "latin1") -> bytes:
     """Protocols 0 to 2 spell bytes as text. Any other codec's name would import a module."""
     if type(text) is list:
-        return bytes(exactly(byte, int) for byte in _members(load, text))
+        return bytes(exactly(byte, int) for byte in _members(text))
     if exactly(encoding, str) not in ("latin1", "latin-1"):
         raise needs_code(f"the codec {encoding}")
-    data = as_bytes(text)
-    load.spend(len(data))
-    return bytes(data)
+    return bytes(as_bytes(text))
 
 
 def _numbers(cls: Callable[..., Any], *types: type) -> Maker:
     def make(load: Load, *args: Any) -> Any:
         for arg in args:
-            if type(arg) not in types or (type(arg) is int and arg.bit_length() > 4 * MAX_DIGITS):
-                raise damaged(f"{cls.__name__} is given something other than a number of sensible size")
-            load.budget.step(arg.bit_length() >> 3 if type(arg) is int else 0)
+            if type(arg) not in types:
+                raise damaged(f"{cls.__name__} is given something other than a number")
+            if type(arg) is int and arg.bit_length() > 4 * MAX_DIGITS:
+                raise past_limit(f"the digits of a number, {MAX_DIGITS:,}")
         return cls(*args)
 
     return make
 
 
-def _text(load: Load, value: Any, limit: int) -> str:
+def _text(value: Any, limit: int) -> str:
     if len(exactly(value, str)) > limit:
-        raise damaged(f"a number, name or pattern has more than {limit:,} characters")
-    load.spend(len(value))
+        raise past_limit(f"the text of a number, name or pattern, {limit:,} characters")
     return value
 
 
 def _fraction(load: Load, *args: Any) -> Any:
     if len(args) == 1:  # as text, which Fraction would also take with a huge exponent
-        args = tuple(map(int, _text(load, args[0], MAX_DIGITS).split("/")))
+        args = tuple(map(int, _text(args[0], MAX_DIGITS).split("/")))
     return _numbers(fractions.Fraction, int)(load, *args)
 
 
 def _path(cls: type) -> Maker:
-    return lambda load, *parts: cls(*(_text(load, part, MAX_HEADER) for part in _members(load, parts)))
+    return lambda load, *parts: cls(*(_text(part, MAX_HEADER) for part in _members(parts)))
 
 
 def _pattern(load: Load, pattern: Any, flags: Any) -> Any:
-    source = _text(load, pattern.decode("latin-1") if type(pattern) is bytes else pattern, MAX_HEADER)
-    load.budget.step(200 * len(source))  # one range of characters can take a millisecond to compile
-    with warnings.catch_warnings(action="ignore"):
+    _text(pattern.decode("latin-1") if type(pattern) is bytes else pattern, MAX_HEADER)
+    with warnings.catch_warnings(action="ignore"), rejecting("a regular expression", re.error):
         return re.compile(pattern, exactly(flags, int) & ~re.DEBUG)
 
 
 def _zone(load: Load, key: Any, cached: Any = None) -> zoneinfo.ZoneInfo:
-    load.budget.step(200)
     try:
-        return zoneinfo.ZoneInfo.no_cache(_text(load, key, MAX_NAME))
+        return zoneinfo.ZoneInfo.no_cache(_text(key, MAX_NAME))
     except zoneinfo.ZoneInfoNotFoundError:
         raise SourceError(
             f"its time zone {key} is not known on this machine", advice="Install the tzdata package."
@@ -158,7 +152,6 @@ def _reconstruct(load: Load, cls: Any, base: Any, content: Any) -> Record:
     exactly(content, builtin)
     if builtin not in (list, dict):
         return load.record(class_name(cls), builtin.__name__, (content,))
-    load.spend(MENTION * len(content))
     record = load.record(class_name(cls), "new", ())
     record.__origin__.items = content.copy()
     return record
@@ -188,21 +181,21 @@ MAKERS: dict[str, Maker] = {
     "builtins.bytes": _encode,
     "builtins.complex": _numbers(complex, float, int),
     "builtins.dict": _mapping(dict),
-    "builtins.frozenset": lambda load, items=(): frozenset(load.keys(_members(load, items))),
+    "builtins.frozenset": lambda load, items=(): frozenset(load.keys(_members(items))),
     "builtins.getattr": _getattr,
-    "builtins.list": lambda load, items=(): list(_members(load, items)),
+    "builtins.list": lambda load, items=(): list(_members(items)),
     "builtins.object": lambda load: load.record("builtins.object", "new", ()),
     "builtins.range": _numbers(range, int),
-    "builtins.set": lambda load, items=(): set(load.keys(_members(load, items))),
+    "builtins.set": lambda load, items=(): set(load.keys(_members(items))),
     "builtins.slice": lambda load, *args: slice(*args),
-    "builtins.tuple": lambda load, items=(): tuple(_members(load, items)),
+    "builtins.tuple": lambda load, items=(): tuple(_members(items)),
     "builtins.type": lambda load, value: (
         load.named("builtins.NoneType") if value is None else load.refuse("builtins.type")
     ),
     "collections.Counter": _mapping(Counter),
     "collections.OrderedDict": _mapping(OrderedDict),
     "collections.defaultdict": _defaultdict,
-    "collections.deque": lambda load, items=(), maxlen=None: deque(_members(load, items), maxlen),
+    "collections.deque": lambda load, items=(), maxlen=None: deque(_members(items), maxlen),
     "copyreg.__newobj__": lambda load, cls, *args: load.new(cls, args),
     "copyreg.__newobj_ex__": lambda load, cls, args, kwargs: load.new(cls, args, kwargs),
     "copyreg._reconstructor": _reconstruct,
@@ -211,7 +204,7 @@ MAKERS: dict[str, Maker] = {
     "datetime.time": _moment(datetime.time),
     "datetime.timedelta": _numbers(datetime.timedelta, int),
     "datetime.timezone": lambda load, *args: datetime.timezone(*args),
-    "decimal.Decimal": lambda load, text: decimal.Decimal(_text(load, text, MAX_DIGITS)),
+    "decimal.Decimal": lambda load, text: decimal.Decimal(_text(text, MAX_DIGITS)),
     "fractions.Fraction": _fraction,
     "pytz.FixedOffset": lambda load, minutes: datetime.timezone(datetime.timedelta(minutes=exactly(minutes, int))),
     "pytz._UTC": lambda load: datetime.UTC,
@@ -231,6 +224,7 @@ MAKERS: dict[str, Maker] = {
 }
 FINISHERS: dict[str, Finisher] = {"uuid.UUID": _uuid}
 CONSTANTS: dict[str, Callable[[], Any]] = {"builtins.Ellipsis": lambda: ...}
+# Classes that only hold their arguments, and so may become Records.
 PASSIVE = frozenset(
     {
         "argparse.Namespace",

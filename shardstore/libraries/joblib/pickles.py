@@ -4,19 +4,19 @@ import math
 from typing import Any
 
 from ...errors import SourceError
-from ...libraries.numpy.pickles import as_class, dtype_of, from_bytes
 from ...record import Record
-from ..failures import counts, exactly
-from .standins import Finisher, Load, class_name, under
+from ...sources.failures import counts, exactly
+from ...sources.unpickle.standins import Finisher, Load, class_name, under
+from ..numpy.pickles import as_class, dtype_of, from_bytes
 
 
 def _array(load: Load, record: Record, state: Any) -> Any:
-    reader, dtype, shape = load.reader, dtype_of(exactly(state, dict)["dtype"]), counts(state["shape"])
+    stream, dtype, shape = load.stream, dtype_of(exactly(state, dict)["dtype"]), counts(state["shape"])
     if dtype.hasobject:  # a pickle of its own follows
-        return load.another(reader).load()
+        return load.another(stream).load()
     if state.get("numpy_array_alignment_bytes") is not None:
-        reader.take(reader.number(1))
-    data = reader.take(math.prod(shape) * dtype.itemsize)
+        stream.take(stream.number(1))
+    data = stream.take(math.prod(shape) * dtype.itemsize)
     return as_class(class_name(state["subclass"]), from_bytes(data, dtype, shape, exactly(state["order"], str) == "F"))
 
 

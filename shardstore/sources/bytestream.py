@@ -6,43 +6,44 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from ..base.limits import check_memory, watch_memory
 from ..base.sizes import KIB, MIB
 from .failures import cut_short
-from .limits import Budget, check_fits_memory
 
 _BLOCK = 64 * KIB
 _PIECE = 4 * MIB
 
 
-class Bytestream(Protocol):
-    """What a Reader reads from. `read` is empty only at the end. One without a size need only seek to 0."""
+class Raw(Protocol):
+    """What a Stream reads from. `read` is empty only at the end. One without a size need only seek to 0."""
 
     def read(self, count: int, /) -> bytes: ...
 
     def seek(self, offset: int, /) -> object: ...
 
 
-class Reader:
+class Stream:
     """A buffered stream that allocates only for bytes that are really there.
 
     With a `size`, the bytes are on disk or in memory, and seeking is cheap. Without one, seeking back starts over.
     The unpickler works on `buffer` and `position` directly.
     """
 
-    def __init__(self, file: Bytestream, budget: Budget, size: int | None = None) -> None:
-        self.file, self.budget, self.size = file, budget, size
+    def __init__(self, file: Raw, size: int | None = None) -> None:
+        self.file, self.size = file, size
         self.buffer, self.position = b"", 0
         self._end = 0  # the offset of the end of the buffer, where the file stands
         self._held: list[bytes] | None = None  # all that leads up to `_end`, since `holding` began
 
     @classmethod
-    def over(cls, data: bytes, budget: Budget) -> "Reader":
-        return cls(io.BytesIO(data), budget, len(data))
+    def over(cls, data: bytes) -> "Stream":
+        return cls(io.BytesIO(data), len(data))
 
     def tell(self) -> int:
         return self._end - len(self.buffer) + self.position
 
     def _pull(self, count: int) -> bytes:
+        watch_memory()
         data = self.file.read(count)
         self._end += len(data)
         if self._held is not None:
@@ -94,9 +95,7 @@ class Reader:
         """Refuse a declared length that cannot be met."""
         if count < 0 or (self.size is not None and count > self.size - self.tell()):
             raise cut_short()
-        if self.size is None:
-            self.budget.unpacked.expect(count - len(self.buffer))
-        check_fits_memory(count)
+        check_memory(count)
 
     def take(self, count: int) -> bytes:
         """Return exactly `count` bytes."""
@@ -169,11 +168,11 @@ class Reader:
             if outermost:
                 self._held = None
 
-    def window(self, start: int, size: int) -> "Reader":
-        """Return a reader of one part."""
+    def window(self, start: int, size: int) -> "Stream":
+        """Return a stream of one part."""
         if self.size is not None and start + size > self.size:
             raise cut_short()
-        return Reader(_Window(self, start, size), self.budget, None if self.size is None else size)
+        return Stream(_Window(self, start, size), None if self.size is None else size)
 
     def copy_to(self, file: io.IOBase | tempfile.SpooledTemporaryFile[bytes]) -> None:
         """Write all that is left."""
@@ -181,8 +180,8 @@ class Reader:
             file.write(piece)
 
     @contextmanager
-    def with_random_access(self) -> Iterator["Reader"]:
-        """Yield this reader if seeking in it is cheap, and otherwise a temporary copy."""
+    def with_random_access(self) -> Iterator["Stream"]:
+        """Yield this stream if seeking in it is cheap, and otherwise a temporary copy."""
         if self.size is not None:
             yield self
             return
@@ -190,7 +189,7 @@ class Reader:
             self.copy_to(file)
             size = file.tell()
             file.seek(0)
-            yield Reader(file, self.budget, size)
+            yield Stream(file, size)
 
 
 def scratch_file() -> tempfile.SpooledTemporaryFile[bytes]:
@@ -199,9 +198,9 @@ def scratch_file() -> tempfile.SpooledTemporaryFile[bytes]:
 
 
 class _Window:
-    """A part of a reader. Several can be read by turns."""
+    """A part of a stream. Several can be read by turns."""
 
-    def __init__(self, parent: Reader, start: int, size: int) -> None:
+    def __init__(self, parent: Stream, start: int, size: int) -> None:
         self._parent, self._start, self._size, self._offset = parent, start, size, 0
 
     def read(self, count: int, /) -> bytes:

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import watch_memory
 from ...errors import SourceError
+from ..bytestream import Stream
 from ..failures import cut_short, damaged, exactly
-from ..stream import Reader
-from .builder import Builder, DryBuilder, reused_pickler
+from .calls import Calls, DryCalls, reused_pickler
 from .standins import Load
 
 _LOOKAHEAD = 272  # an instruction with a one-byte length fits
-_ROUND = 2048  # instructions between two looks at the budget
+_ROUND = 2048  # instructions between two looks at the memory
 
 _INT32 = struct.Struct("<i").unpack_from
 _UINT32 = struct.Struct("<I").unpack_from
@@ -29,8 +30,8 @@ _FLOATS = re.compile(rb"(?:G.{8}){16,1000}+", re.DOTALL).match
 _FLOAT_RUN = np.dtype([("opcode", "u1"), ("value", ">f8")])
 
 
-class Unpickler(Builder):
-    """Reads one pickle, and leaves the reader just after it."""
+class Unpickler(Calls):
+    """Reads one pickle, and leaves the stream just after it."""
 
     def load(self) -> Any:
         collecting = gc.isenabled()
@@ -41,24 +42,25 @@ class Unpickler(Builder):
             if collecting:
                 gc.enable()
 
-    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
-        return (_Scanner if dry else Unpickler)(reader, self.job, persistent)
+    def another(self, stream: Stream, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
+        return (_Scanner if dry else Unpickler)(stream, self.job, persistent)
 
     def run(self) -> Any:
-        reader, moved, call = self.reader, self.moved, self.call
+        stream, moved, call = self.stream, self.moved, self.call
         stack: list[Any] = []
         marks: list[list[Any]] = []
         memo: dict[int, Any] = {}
-        data, at, refill = reader.buffer, reader.position, -1
+        data, at, refill = stream.buffer, stream.position, -1
         try:
             while True:
-                for done in range(_ROUND):
+                watch_memory()
+                for _ in range(_ROUND):
                     if at > refill:
                         if at > len(data):
                             raise cut_short()
-                        reader.position = at
-                        reader.fill(_LOOKAHEAD)
-                        data, at = reader.buffer, reader.position
+                        stream.position = at
+                        stream.fill(_LOOKAHEAD)
+                        data, at = stream.buffer, stream.position
                         refill = len(data) - (_LOOKAHEAD if len(data) - at >= _LOOKAHEAD else 0)
                     op = data[at]
                     at += 1
@@ -105,7 +107,6 @@ class Unpickler(Builder):
                         if data[at + 8] == 0x47 and (run := _FLOATS(data, at - 1)):
                             count = (run.end() - run.start()) // 9
                             stack += np.frombuffer(data, _FLOAT_RUN, count, at - 1)["value"].tolist()
-                            self.budget.step(count)
                             at = run.end()
                         else:
                             stack.append(_DOUBLE(data, at)[0])
@@ -120,15 +121,15 @@ class Unpickler(Builder):
                         if at <= len(data):
                             value = data[start:at]
                         else:
-                            reader.position, count, at = start, at - start, 0
-                            value = reader.take(count)
-                            data, at, refill = reader.buffer, reader.position, -1
+                            stream.position, count, at = start, at - start, 0
+                            value = stream.take(count)
+                            data, at, refill = stream.buffer, stream.position, -1
                         stack.append(value if op == 0x42 else value.decode("utf-8", "surrogatepass"))
                     elif op == 0x62:  # BUILD
-                        value, reader.position = stack.pop(), at
+                        value, stream.position = stack.pop(), at
                         stack[-1] = self.build(stack[-1], value)
-                        if reader.buffer is not data or reader.position != at:  # joblib's array bytes follow it
-                            data, at, refill = reader.buffer, reader.position, -1
+                        if stream.buffer is not data or stream.position != at:  # joblib's array bytes follow it
+                            data, at, refill = stream.buffer, stream.position, -1
                     elif op == 0x81:  # NEWOBJ
                         args = stack.pop()
                         stack[-1] = self.new(stack[-1], args)
@@ -157,33 +158,34 @@ class Unpickler(Builder):
                     elif op == 0x51:  # BINPERSID
                         stack[-1] = self.persistent(stack[-1])
                     elif op == 0x2E:  # STOP
-                        reader.position = at
-                        self.budget.step(done + 16)
+                        stream.position = at
                         if marks or len(stack) != 1:
                             raise damaged("its pickle stops with parts left over")
                         return stack[0]
                     else:
-                        reader.position = at
-                        stack = self._run_rare(chr(op), stack, marks, memo)
-                        data, at, refill = reader.buffer, reader.position, -1
-                self.budget.step(_ROUND)
+                        stream.position = at
+                        try:
+                            stack = self._run_rare(chr(op), stack, marks, memo)
+                        except (ValueError, IndexError):  # a number or a text that is none, or an empty stack
+                            raise damaged(f"its pickle makes no sense at byte {stream.tell():,}") from None
+                        data, at, refill = stream.buffer, stream.position, -1
         except (IndexError, KeyError, struct.error, UnicodeDecodeError) as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # from a constructor
+            if error.__traceback__ and error.__traceback__.tb_next:  # not from this loop's own look at the bytes
                 raise
             if isinstance(error, KeyError):
                 raise _unknown_reference() from None
             if at + 8 >= len(data):
                 raise cut_short() from None
-            raise damaged(f"its pickle makes no sense at byte {reader.tell() - reader.position + at:,}") from None
+            raise damaged(f"its pickle makes no sense at byte {stream.tell() - stream.position + at:,}") from None
 
     def _line(self) -> bytes:
-        line = self.reader.readline()
+        line = self.stream.readline()
         if not line.endswith(b"\n"):
             raise cut_short()
         return line[:-1]
 
     def _sized(self, width: int) -> bytes:
-        return self.reader.take(self.reader.number(width))
+        return self.stream.take(self.stream.number(width))
 
     def _global(self) -> Any:
         return self.find(self._line().decode(), self._line().decode())
@@ -198,11 +200,11 @@ class Unpickler(Builder):
                 item, key = stack.pop(), stack.pop()
                 self.set_items(stack[-1], [key, item])
             case "\x80":  # PROTO
-                self.protocol = self.reader.number(1)
+                self.protocol = self.stream.number(1)
                 if self.protocol > 5:
                     raise damaged(f"it claims pickle protocol {self.protocol}, and only 0 to 5 are known")
             case "\x95":  # FRAME, a hint for buffering
-                self.reader.take(8)
+                self.stream.take(8)
             case "\x93":  # STACK_GLOBAL
                 name = exactly(stack.pop(), str)
                 stack[-1] = self.find(exactly(stack[-1], str), name)
@@ -247,7 +249,7 @@ class Unpickler(Builder):
             case "c":  # GLOBAL
                 return self._global()
             case "\x96":  # BYTEARRAY8
-                return self.reader.take_mutable(self.reader.number(8))
+                return self.stream.take_mutable(self.stream.number(8))
             case "U" | "T":  # SHORT_BINSTRING, BINSTRING. Latin-1 keeps every byte of a Python 2 str.
                 return self._sized(1 if op == "U" else 4).decode("latin-1")
             case "\x8a" | "\x8b":  # LONG1, LONG4
@@ -257,7 +259,6 @@ class Unpickler(Builder):
             case "\x8d":  # BINUNICODE8
                 return self._sized(8).decode("utf-8", "surrogatepass")
             case "\x8f":  # EMPTY_SET
-                self.budget.step(3)  # it takes four times the memory of a list
                 return set()
             case "I":  # INT
                 line = self._line()
@@ -276,15 +277,15 @@ class Unpickler(Builder):
             case "P":  # PERSID
                 return self.persistent(self._line().decode())
             case "\x82" | "\x83" | "\x84":  # EXT1, EXT2, EXT4
-                return self.refuse(f"copyreg extension {self.reader.number(1 << (ord(op) - 0x82))}")
+                return self.refuse(f"copyreg extension {self.stream.number(1 << (ord(op) - 0x82))}")
             case "\x97" | "\x98":  # NEXT_BUFFER, READONLY_BUFFER
                 raise SourceError(
                     "its arrays were pickled out of band, and are not in it", advice="Save it without buffer_callback."
                 )
-        raise damaged(f"byte {self.reader.tell() - 1:,} is not a pickle instruction")
+        raise damaged(f"byte {self.stream.tell() - 1:,} is not a pickle instruction")
 
 
-class _Scanner(DryBuilder, Unpickler):
+class _Scanner(DryCalls, Unpickler):
     """Runs through a pickle without building its value."""
 
 

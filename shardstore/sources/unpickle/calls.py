@@ -1,6 +1,7 @@
 """What the pickle instructions that name, call or change something mean when no code may run."""
 
 import _compat_pickle
+import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
@@ -9,27 +10,37 @@ from typing import Any
 
 import numpy as np
 
+from ...base.limits import (
+    MAX_COLLISIONS,
+    MAX_GLOBALS,
+    MAX_KEY_DEPTH,
+    MAX_KEY_PARTS,
+    MAX_NAME,
+    MAX_REPEATS,
+    past_limit,
+    watch_memory,
+)
 from ...errors import SourceError
 from ...record import Origin, Placeholder, Record, absorb_state, new_record, placeholder
 from ...tree.objects import MAPPINGS
-from ..expansion import MENTION, plain_size, weigh
-from ..failures import NeedsCode, damaged, exactly, needs_code
+from ..bytestream import Stream
+from ..failures import NeedsCode, damaged, exactly, needs_code, summary
 from ..job import Job
-from ..limits import MAX_GLOBALS, MAX_KEY_DEPTH, MAX_KEY_PARTS, MAX_NAME
-from ..stream import Reader
-from . import allowed
+from ..walk import walk
+from .allowed import allowed
 from .by_value import is_code
 from .standins import Internal, Load
+from .stdlib import PASSIVE
 
 _TEXT: set[type] = {str, bytes}
+_ITEM_BYTES: dict[type, int] = {str: 1, bytes: 1, bytearray: 1, list: 16, tuple: 16, dict: 16, set: 16, frozenset: 16}
 
 
-class Builder(ABC):
+class Calls(ABC):
     """The state of one pickle. Constructors get it as their first argument."""
 
-    def __init__(self, reader: Reader, job: Job, persistent: Callable[[Any], Any] | None = None) -> None:
-        self.reader, self.job, self.budget = reader, job, job.budget
-        self.spend: Callable[[int], None] = job.budget.made.spend
+    def __init__(self, stream: Stream, job: Job, persistent: Callable[[Any], Any] | None = None) -> None:
+        self.stream, self.job, self._allowed = stream, job, allowed()
         self.persistent = persistent or (lambda _: self.refuse("the persistent_load of its own Unpickler"))
         self.protocol = 0
         # Pickle makes an object and fills it in later. Most light values can only be made whole, so they
@@ -37,15 +48,17 @@ class Builder(ABC):
         self.moved: dict[int, tuple[Any, Any]] = {}
         self.notes: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what a later constructor must know of it
         self._names: set[str] = set()
+        self._given: dict[int, Any] = {}  # the large values that constructors have had, by id
+        self._repeated = 0
         self._hashes: dict[int, list[Any]] = {}
 
     @abstractmethod
-    def another(self, reader: Reader, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
+    def another(self, stream: Stream, persistent: Callable[[Any], Any] | None = None, dry: bool = False) -> Load:
         """Return an unpickler for a separate pickle of the same source. A dry one builds nothing."""
 
     @abstractmethod
     def load(self) -> Any:
-        """Return the pickle's value, checked and with its size charged to the budget."""
+        """Return the pickle's value, checked."""
 
     @abstractmethod
     def run(self) -> Any:
@@ -55,19 +68,45 @@ class Builder(ABC):
         """Return what has replaced a value, or the value."""
         return self.moved[id(value)][1] if id(value) in self.moved else value
 
-    def spend_on(self, value: Any) -> None:
-        """Pay for going through a whole value, which a file can ask for any number of times."""
-        self.spend(weigh(value).size)
+    def _count_shared(self, values: Iterable[Any], depth: int = 2) -> None:
+        """Note what a constructor is about to go through. A file can hand it one large value any number of times."""
+        for value in values:
+            if (cls := type(value)) in _ITEM_BYTES:
+                if len(value) > 64:
+                    self._count_again(value, len(value) * _ITEM_BYTES[cls])
+                elif depth and (cls is tuple or cls is dict):
+                    self._count_shared(value if cls is tuple else value.values(), depth - 1)
+            elif cls is np.ndarray and value.nbytes > 4096:  # many sparse matrices may share their indices
+                self._count_again(value, value.nbytes // 64)
+
+    def _count_again(self, value: Any, size: int) -> None:
+        watch_memory()
+        if id(value) in self._given:
+            self._repeated += size
+            if self._repeated > MAX_REPEATS:
+                raise past_limit("the walk of shared parts: its pickle builds from the same values again and again")
+        self._given[id(value)] = value
+
+    def _construct(self, name: str, constructor: Callable[..., Any], *args: Any) -> Any:
+        """Run one of our constructors. Each checks its values' types, and leaves their number and range to Python."""
+        self._count_shared(args)
+        try:
+            return constructor(self, *args)
+        except (ValueError, LookupError, ArithmeticError) as error:
+            raise _misfit(name, summary(error)) from error
+        except TypeError:
+            try:
+                inspect.signature(constructor).bind(self, *args)
+            except TypeError as error:
+                raise _misfit(name, str(error)) from None
+            raise
 
     def named(self, name: str) -> Placeholder:
         """Return the stand-in for a class or function."""
         if name not in self._names:
             self._names.add(name)
             if len(name) > MAX_NAME or len(self._names) > MAX_GLOBALS:
-                raise damaged(
-                    f"it names more than {MAX_GLOBALS:,} globals, or one of more than {MAX_NAME:,} characters"
-                )
-            self.budget.step(16)
+                raise past_limit(f"globals, {MAX_GLOBALS:,} of up to {MAX_NAME:,} characters each")
         return placeholder(name)
 
     def find(self, module: str, name: str) -> Any:
@@ -79,7 +118,7 @@ class Builder(ABC):
         found = self.named(name)
         if self.job.survey:
             self.job.survey.names[name] = None
-        return allowed.CONSTANTS[name]() if name in allowed.CONSTANTS else found
+        return self._allowed.constants[name]() if name in self._allowed.constants else found
 
     def refuse(self, name: str, args: tuple[Any, ...] = (), error: NeedsCode | None = None) -> Record:
         """Stop at what needs the file's code. A survey goes on, with a stand-in."""
@@ -94,22 +133,20 @@ class Builder(ABC):
             raise damaged("a call's arguments are not a tuple")
         if type(function) is not Placeholder:
             name = _name_of(function)
-            maker = allowed.INSTANCE_MAKERS.get(name)
-            return maker(self, *args) if maker else self.refuse(name, args)
+            maker = self._allowed.instance_makers.get(name)
+            return self._construct(name, maker, *args) if maker else self.refuse(name, args)
         name = function.stored_name
-        maker = allowed.MAKERS.get(name) or allowed.maker_by_pattern(name)
+        maker = self._allowed.maker(name)
         if maker:
             try:
-                return maker(self, *args)
+                return self._construct(name, maker, *args)
             except NeedsCode as error:
                 return self.refuse(name, args, error)
-        if name in allowed.PASSIVE or _is_foreign_class(name):
+        if name in PASSIVE or _is_foreign_class(name):
             return self.record(name, "call", args)
         return self.refuse(name, args)
 
     def record(self, name: str, how: str, args: tuple[Any, ...]) -> Record:
-        if args:
-            self.spend(MENTION * len(args))
         return new_record(Origin(name, how, args))
 
     def new(self, cls: Any, args: Any, kwargs: Any = None) -> Any:
@@ -118,7 +155,7 @@ class Builder(ABC):
             return self.refuse(_name_of(cls), exactly(args, tuple))
         record = self.record(cls.stored_name, "new", exactly(args, tuple))
         if kwargs is not None:
-            self.spend(MENTION * len(exactly(kwargs, dict)))
+            self._count_shared([exactly(kwargs, dict)], 0)
             record.__origin__.kwargs = {exactly(name, str): value for name, value in kwargs.items()}
         return record
 
@@ -128,15 +165,13 @@ class Builder(ABC):
         if cls is Internal and target.finish:
             finish = target.finish
         elif cls is Record:
-            finish = allowed.find_finisher(target.__origin__.name, state)
-            for part in state if type(state) is tuple and len(state) == 2 else (state,):
-                if type(part) is dict:
-                    self.spend(MENTION * len(part))
+            finish = self._allowed.finisher(target.__origin__.name, state)
             if not finish:
+                self._count_shared(state if type(state) is tuple and len(state) == 2 else [state], 0)
                 absorb_state(target, state)
                 return target
         elif cls is OrderedDict and type(state) is dict:  # a state_dict's _metadata
-            self.spend(MENTION * len(state))
+            self._count_shared([state], 0)
             if any(hasattr(OrderedDict, exactly(name, str)) for name in state):
                 raise damaged("an attribute of an OrderedDict hides one of its methods")
             vars(target).update(state)
@@ -146,7 +181,7 @@ class Builder(ABC):
         else:
             raise damaged(f"it sets attributes on {_name_of(target)}")
         try:
-            result = finish(self, target, state)
+            result = self._construct(_name_of(target), finish, target, state)
         except NeedsCode as error:
             result = self.refuse(_name_of(target), (), error)
             absorb_state(result, state)
@@ -159,17 +194,17 @@ class Builder(ABC):
         keys = list(keys)
         for key in keys:
             cls = type(key)
-            if cls in _TEXT:
-                if len(key) > 256:
-                    self.spend(len(key))
-            elif cls is not int or key.bit_length() > 64:
-                cost = _key_cost(key)
-                self.spend(cost)
-                # Keys can be chosen to share one hash, and then each is compared with all before it.
-                alike = self._hashes.setdefault(hash(key), [])
-                self.spend(cost * len(alike))
+            if cls not in _TEXT and (cls is not int or key.bit_length() > 60):
+                if (parts := _key_parts(key)) > 64:
+                    self._count_again(key, 16 * parts)
+                try:
+                    alike = self._hashes.setdefault(hash(key), [])
+                except TypeError:
+                    raise damaged(f"found {cls.__name__} where a key belongs") from None
                 if key not in alike:
                     alike.append(key)
+                if len(alike) > MAX_COLLISIONS:
+                    raise past_limit(f"keys that share one hash, {MAX_COLLISIONS:,}")
         return keys
 
     def set_items(self, target: Any, flat: list[Any]) -> Any:
@@ -211,21 +246,20 @@ class Builder(ABC):
         return exactly(record.__origin__.items, cls)
 
     def settle(self, value: Any) -> Any:
-        """Check a finished value: no stand-in is left in it, and it does not expand too far."""
+        """Check a finished value: no stand-in is left in it."""
         value = self.current(value)
-        weight = weigh(value, watch=self.moved)
-        while weight.watched and not self.job.survey:
+        found = walk(value, watch=self.moved)
+        while found.watched and not self.job.survey:
             # A cycle reached a stand-in before it was replaced.
-            if not sum(self._repoint(container) for container in weight.containers):
+            if not sum(self._repoint(container) for container in found.containers):
                 raise SourceError(
                     "an array, frame or graph in it holds itself through a tuple or a key", advice="Break that cycle."
                 )
-            weight = weigh(value, watch=self.moved)
-            self.spend(weight.size)
-        for other in weight.others:
+            found = walk(value, watch=self.moved)
+            self._count_again(value, 16 * found.steps)
+        for other in found.others:
             if type(other) is Internal:
                 self.refuse(other.name)
-        self.budget.stored.spend(weight.size)
         return value
 
     def _repoint(self, container: Any) -> int:
@@ -243,7 +277,7 @@ class Builder(ABC):
         return len(stale)
 
 
-class DryBuilder(Builder):
+class DryCalls(Calls):
     """Makes nothing, so that a pickle can be scanned for its persistent ids and its end."""
 
     def call(self, function: Any, args: Any) -> Any:
@@ -287,8 +321,16 @@ def _is_foreign_class(name: str) -> bool:
     return name.rpartition(".")[2].lstrip("_")[:1].isupper() and name.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _key_cost(key: Any) -> int:
-    cost, level, parts = 0, [key], 0
+def _misfit(name: str, cause: str) -> SourceError:
+    return SourceError(
+        f"it is damaged, or from a version of its library that shardstore does not know: what it gives {name} does "
+        f"not fit ({cause})",
+        advice="Copy it again, or load it with that library and save its contents anew.",
+    )
+
+
+def _key_parts(key: Any) -> int:
+    level, parts = [key], 0
     for _ in range(MAX_KEY_DEPTH):
         inner: list[Any] = []
         for part in level:
@@ -296,17 +338,11 @@ def _key_cost(key: Any) -> int:
             if cls is tuple or cls is frozenset:
                 parts += len(part)
                 if parts > MAX_KEY_PARTS:
-                    raise damaged(f"a dict key or set member has more than {MAX_KEY_PARTS:,} parts")
+                    raise past_limit(f"a dict key or set member, {MAX_KEY_PARTS:,} parts")
                 inner += part
             elif cls is slice:
                 inner.append((part.start, part.stop, part.step))
-            elif cls in _TEXT:
-                cost += len(part)
-            elif cls is int:
-                cost += part.bit_length() >> 3
-            else:
-                cost += plain_size(part)
         if not inner:
-            return cost + MENTION * (parts + 1)
+            return parts
         level = inner
-    raise damaged(f"a dict key or set member is nested more than {MAX_KEY_DEPTH} levels deep")
+    raise past_limit(f"nesting in a dict key or set member, {MAX_KEY_DEPTH} levels deep")
