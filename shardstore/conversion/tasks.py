@@ -19,7 +19,7 @@ from ..columns.schema import Schema
 from ..errors import CorruptStoreError, SourceError
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
-from ..formats.read import Shard
+from ..formats.shard import Shard
 from ..sources.find.search import Source
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal

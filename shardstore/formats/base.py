@@ -30,7 +30,11 @@ class Chunk(NamedTuple):
     skip: int = 0  # framing before the compressed bytes
 
 
-Decode = Callable[[Array, int, Sequence[Chunk], Array], None]
+# The columns of a table of chunks, as reading has them. DECODED is a chunk's SIZE with its padding.
+OFFSET, LENGTH, CRC, SKIP, DECODED, START, SIZE = range(7)
+
+Rows = Sequence[Sequence[int]]  # each starts with a chunk's offset, length, checksum and skip
+Decode = Callable[[Array, int, Rows, Array], None]
 
 
 @dataclass
@@ -85,7 +89,7 @@ class Format(Protocol):
         No chunk spans blocks, but for a minor array's and those that are small beside one item.
         """
 
-    def decode(self, data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
+    def decode(self, data: Array, shift: int, chunks: Rows, out: Array) -> None:
         """Check chunks of one size, then decode them to fill `out` exactly. A ValueError says what is wrong.
 
         `data` starts with `SPARE_BYTES`, and has each chunk at its offset plus `shift`.

@@ -8,7 +8,7 @@ from google_crc32c import value as crc32c
 from numcodecs import blosc
 
 from ..base.values import Array
-from .base import SPARE_BYTES, Chunk, Codec
+from .base import SPARE_BYTES, Codec, Rows
 
 # On the main thread Blosc would use a global pool, whose output differs from run to run and obeys BLOSC_* variables.
 blosc.use_threads = False
@@ -51,13 +51,13 @@ def choose_settings(codec: Codec, typesizes: Sequence[int], samples: Sequence[Ar
     )
 
 
-def decode_frames(data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
+def decode_frames(data: Array, shift: int, chunks: Rows, out: Array) -> None:
     """Decode frames that are each followed by a checksum. Blosc trusts its input, so everything is checked first."""
     view, size = data.data, len(out) // len(chunks)
     frames, kinds = [], set()
-    for chunk in chunks:
-        start, stop = chunk.offset + shift, chunk.offset + shift + chunk.length - 4
-        if stop - start < _HEADER.size or not crc32c(data[start:stop]) == chunk.crc == _WORD.unpack_from(view, stop)[0]:
+    for offset, length, crc, *_ in chunks:
+        start, stop = offset + shift, offset + shift + length - 4
+        if stop - start < _HEADER.size or not crc32c(data[start:stop]) == crc == _WORD.unpack_from(view, stop)[0]:
             raise ValueError("a chunk fails its checksum")
         kind, raw, block, stored = _HEADER.unpack_from(view, start)
         if (raw, stored) != (size, stop - start):

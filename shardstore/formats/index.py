@@ -115,15 +115,15 @@ def _inflate(data: bytes, crc: int, limit: int) -> bytes:
     return raw
 
 
-def decode_page(data: bytes, page: Page) -> Array:
-    """Return a page's chunks, as a row for each field of `Chunk`."""
-    rows = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1).copy()
-    offset, length, _, start, size, _ = rows
-    if rows.min() < 0 or rows.max() > 2**50 or not 0 < size.min() <= max(size.max(), length.max()) <= MAX_CHUNK_BYTES:
+def decode_page(data: bytes, page: Page, padded: int) -> Array:
+    """Return a page's table of chunks. They follow one another in the array, without overlap."""
+    fields = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
+    offset, length, crc, start, size, skip = fields
+    too_large = fields.max() > 2**50 or length.max() > MAX_CHUNK_BYTES or size.max() > (padded or MAX_CHUNK_BYTES)
+    if too_large or fields.min() < 0 or not size.min() or start[0] != page.start:
         raise ValueError("it lists an impossible chunk")
-    offset[:] = np.cumsum(offset + length) - length
-    start[:] = np.cumsum(start + size) - size
-    return rows
+    offset, start = np.cumsum(offset + length) - length, np.cumsum(start + size) - size
+    return np.stack([offset, length, crc, skip, np.maximum(size, padded), start, size]).T
 
 
 def decode_header(data: bytes, crc: int) -> tuple[Header, int]:

@@ -11,7 +11,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -26,7 +26,7 @@ from ..columns.packed import unpack_leaves
 from ..columns.table import Table
 from ..tree.leaves import as_array, carrier
 from ..tree.nodes import find_paths, path_text
-from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
+from .base import CHUNK_BYTES, Chunk, Codec, Output, Rows, StoredArray, block_bounds, make_extents, unique_names
 
 CODECS = {"gzip": (1, range(1, 10)), "none": (0, range(1))}
 
@@ -62,14 +62,14 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     return arrays
 
 
-def decode(data: Array, shift: int, chunks: Sequence[Chunk], out: Array) -> None:
+def decode(data: Array, shift: int, chunks: Rows, out: Array) -> None:
     size = len(out) // len(chunks)
-    for number, chunk in enumerate(chunks):
-        stored = data[chunk.offset + shift : chunk.offset + shift + chunk.length]
-        if crc32c(stored) != chunk.crc:
+    for number, (offset, length, crc, skip, *_) in enumerate(chunks):
+        stored = data[offset + shift : offset + shift + length]
+        if crc32c(stored) != crc:
             raise ValueError("a chunk fails its checksum")
         try:
-            raw = zlib.decompressobj(-15).decompress(stored.data[chunk.skip :], size)
+            raw = zlib.decompressobj(-15).decompress(stored.data[skip:], size)
         except zlib.error as error:
             raise ValueError("a chunk does not decompress") from error
         if len(raw) != size:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from ..base.values import Array
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
 _MAPPED_FROM = 256 * KIB
 _SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
+_RESTING = 32 * MIB  # kept while no pass runs: a closure starts one again and again
 # Waiting so many seconds for a buffer to come back is cheaper than faulting in so many fresh bytes.
 _PATIENCE, _AWAITED_FROM = 0.005, 32 * MIB
 
@@ -26,12 +28,13 @@ def _fits(memory: mmap.mmap, size: int) -> bool:
 class BufferPool:
     """Reuse spares the page faults of fresh memory.
 
-    Idle buffers are kept only while all together fit `limit` (but see `expect`), and are little more than was once in
-    use together.
+    While passes run, idle buffers are kept only if all buffers together fit their budgets (but see `expect`), and are
+    little more than was once in use together. Between passes, a few wait for the next.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
+        self._budgets: dict[object, int] = {}
+        self._limit = 0
         self._idle: list[mmap.mmap] = []
         self._mapped = self._slack = self._peak = self._batch_bytes = 0
         self._expecting = self._patient = False
@@ -68,9 +71,13 @@ class BufferPool:
         self._expecting = expecting
         self._tidy(anyway=not expecting)
 
-    def close(self) -> None:
-        """Keep nothing from now on."""
-        self._limit, self._expecting = 0, False
+    def set_budget(self, user: object, memory: int) -> None:
+        """Say that a pass begins, or with 0 that it has ended."""
+        if memory:
+            self._budgets[user] = memory
+        else:
+            self._budgets.pop(user, None)
+        self._limit, self._expecting = sum(list(self._budgets.values())), False
         self._tidy(anyway=True)
 
     def _await_return(self, size: int) -> None:
@@ -120,5 +127,21 @@ class BufferPool:
             self._slack -= len(memory) - size
 
     def _trim(self) -> None:
-        while self._idle and self._mapped > min(self._limit * (1 + self._expecting), self._peak + _SLACK):
+        if not self._limit:
+            self._idle, before = [memory for memory in self._idle if len(memory) <= _RESTING], self._idle
+            self._mapped -= sum(map(len, before)) - sum(map(len, self._idle))
+            while sum(map(len, self._idle)) > _RESTING:
+                self._mapped -= len(self._idle.pop(0))
+            self._peak = self._mapped
+        while (
+            self._limit and self._idle and self._mapped > min(self._limit * (1 + self._expecting), self._peak + _SLACK)
+        ):
             self._mapped -= len(self._idle.pop(0))
+
+
+_pools: dict[int, BufferPool] = {}
+
+
+def process_pool() -> BufferPool:
+    """Return the one pool of this process. A forked child has its own, as the parent's lock may be held."""
+    return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), BufferPool())

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 
@@ -13,16 +14,26 @@ from ..columns.column import Column, expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import Mixture, Samples, Table
 from ..formats.damage import damaged
-from ..formats.read import Shard
-from ..store.catalog import Catalog
-from .jobs import Read, Want
+from ..formats.entry import ShardEntry
+from ..formats.shard import Shard
+from .engine import execute
+from .plan import ReadPlanner
 
 # Returns the columns whose values to read, and those of which only the shapes are wanted.
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
-_CHUNKS_AT_ONCE = 4096  # listing one takes about a kilobyte, and a tar has one for each value
+_CHUNKS_AT_ONCE = 4096  # running one takes half a kilobyte, and a tar has one for each value
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
 _UNREAD = np.empty(0, np.uint8)
+
+
+class Shards(Protocol):
+    """Shards whose samples are numbered as one."""
+
+    entries: list[ShardEntry]
+    bounds: Array
+
+    def shard(self, number: int) -> Shard: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -43,28 +54,30 @@ class _Piece:
         return shape
 
 
-@dataclass(eq=False)
-class _Requests:
-    """The ranges of arrays that a load needs, and where each is to go."""
+class _Ranges:
+    """The ranges of arrays that a load needs, by piece: each one's array, start, length, target and place in that."""
 
-    ranges: dict[_Piece, list[tuple[int, int, Array]]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.targets: list[Array] = []
+        self.by_piece: dict[_Piece, list[tuple[int, int, int, int, int]]] = {}
 
-    def add(self, piece: _Piece, array: int, start: int, out: Array) -> None:
-        self.ranges.setdefault(piece, []).append((array, start, out))
+    def add(self, piece: _Piece, array: int, start: int, length: int, at: int) -> None:
+        """Have a range go to the latest target."""
+        self.by_piece.setdefault(piece, []).append((array, start, length, len(self.targets) - 1, at))
 
-    def run(self, space: Workspace) -> None:
-        wants: dict[Shard, list[Want]] = {}
-        pieces, count = sorted(self.ranges, key=lambda piece: (piece.shard.entry.name, piece.start)), 0
-        for piece in pieces:
-            found = [want for wanted in self.ranges[piece] for want in piece.shard.wants(*wanted)]
-            wants.setdefault(piece.shard, []).extend(found)
-            count += len(found)
-            if count >= _CHUNKS_AT_ONCE or piece is pieces[-1]:
-                space.map(Read.run, [read for shard, mine in wants.items() for read in shard.reads(mine)])
-                wants, count = {}, 0
+    def read(self, space: Workspace) -> None:
+        planner = ReadPlanner(self.targets)
+        for piece in sorted(self.by_piece, key=lambda piece: (piece.shard.entry.name, piece.start)):
+            for wanted in self.by_piece[piece]:
+                planner.add(piece.shard, *wanted)
+            if planner.chunks >= _CHUNKS_AT_ONCE:
+                execute(planner.finish(), space)
+                planner = ReadPlanner(self.targets)
+        if planner.chunks:
+            execute(planner.finish(), space)
 
 
-def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
     """Return the samples of these runs, in order, in memory that nothing else refers to."""
     spans = list(_split_at_blocks(catalog, starts, stops))
     numbers = list(dict.fromkeys(number for number, _, _ in spans))
@@ -78,15 +91,15 @@ def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, spa
     choices = [choose(layout) for layout in layouts]
     _read_extents(groups, [(*values, *shapes) for values, shapes in choices], space)
 
-    requests = _Requests()
+    ranges = _Ranges()
     tables = []
     for layout, group, (values, shapes) in zip(layouts, groups, choices):
         rows = [0, *accumulate(piece.stop - piece.start for piece in group)]
-        columns = {number: _outline(group, rows, number) for number in (*values, *shapes)}
+        columns = {number: _with_shapes(group, rows, number) for number in (*values, *shapes)}
         for number in values:
-            _request_values(group, rows, number, columns[number], requests, space)
+            _request_values(group, rows, number, columns[number], ranges, space)
         tables.append(Table(layout, rows[-1], columns))
-    requests.run(space)
+    ranges.read(space)
     if len(tables) == 1:
         return tables[0]
     counts = np.array([piece.stop - piece.start for piece in pieces])
@@ -97,7 +110,7 @@ def load_runs(catalog: Catalog, starts: Array, stops: Array, choose: Choice, spa
     return Mixture(tables, np.repeat(which, counts), expand_runs(firsts, counts))
 
 
-def _split_at_blocks(catalog: Catalog, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
+def _split_at_blocks(catalog: Shards, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
     bounds = catalog.bounds.data
     for start, stop in zip(starts.tolist(), stops.tolist()):
         while start < stop:
@@ -110,24 +123,24 @@ def _split_at_blocks(catalog: Catalog, starts: Array, stops: Array) -> Iterator[
 
 def _read_extents(groups: list[list[_Piece]], columns: list[Sequence[int]], space: Workspace) -> None:
     """Give each piece its extents, if any of its group's columns is ragged in its shard."""
-    requests = _Requests()
+    ranges = _Ranges()
     for pieces, numbers in zip(groups, columns):
         for piece in pieces:
             header = piece.shard.header
             if not header.extent_columns.keys().isdisjoint(numbers):
                 (width,) = header.arrays[-1].shape or ()
                 piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
-                out = piece.extents.reshape(-1).view(np.uint8)
-                requests.add(piece, len(header.arrays) - 1, piece.start * width * 8, out)
-    requests.run(space)
-    for piece in requests.ranges:
+                ranges.targets.append(piece.extents.reshape(-1).view(np.uint8))
+                ranges.add(piece, len(header.arrays) - 1, piece.start * width * 8, piece.extents.nbytes, 0)
+    ranges.read(space)
+    for piece in ranges.by_piece:
         assert piece.extents is not None
         if piece.extents.min() < 0:
             raise damaged(piece.shard.folder, piece.shard.index_name, "a value has a negative length")
         piece.first = piece.extents[0].tolist()
 
 
-def _outline(pieces: list[_Piece], rows: list[int], number: int) -> Column:
+def _with_shapes(pieces: list[_Piece], rows: list[int], number: int) -> Column:
     """Return a column that has its shapes, and no values yet. Each piece starts at one of `rows`."""
     header = pieces[0].shard.header
     itemsize, known = header.itemsizes[number], [piece.shape(number) for piece in pieces]
@@ -144,16 +157,17 @@ def _outline(pieces: list[_Piece], rows: list[int], number: int) -> Column:
 
 
 def _request_values(
-    pieces: list[_Piece], rows: list[int], number: int, column: Column, requests: _Requests, space: Workspace
+    pieces: list[_Piece], rows: list[int], number: int, column: Column, ranges: _Ranges, space: Workspace
 ) -> None:
     bounds = [row * column.width for row in rows] if column.shapes is None else column.bounds()[rows].tolist()
     for piece, begin, end in zip(pieces, bounds, bounds[1:]):
         if not 0 <= end - begin <= min(piece.shard.entry.bytes, piece.shard.entry.stored * _MAX_RATIO):
             raise damaged(piece.shard.folder, piece.shard.index_name, "its values are larger than the shard")
     column.data = space.allocate(bounds[-1])
+    ranges.targets.append(column.data)
     for piece, begin, end in zip(pieces, bounds, bounds[1:]):
         if extent := piece.shard.header.extent_columns.get(number):
             start = piece.first[extent.start] * column.itemsize
         else:
             start = piece.start * ((end - begin) // (piece.stop - piece.start))
-        requests.add(piece, number, start, column.data[begin:end])
+        ranges.add(piece, number, start, end - begin, begin)

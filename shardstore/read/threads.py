@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from ..base.values import Array
 from ..base.workspace import Workspace
 from ..files import give_up_at
-from .buffers import BufferPool
+from .buffers import BufferPool, process_pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -53,13 +53,14 @@ class ReadThreads(Workspace):
     """
 
     def __init__(self, helpers: int, memory: int, remote: bool = False, borrowed: bool = False) -> None:
-        self._helpers, self._borrowed, self._buffers = helpers, borrowed, BufferPool(memory)
+        self._helpers, self._borrowed, self._buffers = helpers, borrowed, process_pool()
         self._remote, self._closed = remote, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
         self._started = 0
         self._threads: list[threading.Thread] = []
         self._stages: list[_Ahead] = []
         self._process = os.getpid()
+        self._buffers.set_budget(self._closed, memory)
 
     def allocate(self, size: int) -> Array:
         return self._buffers.allocate(size)
@@ -108,7 +109,7 @@ class ReadThreads(Workspace):
             raise error
 
     def close(self) -> None:
-        """Stop all threads and let all memory go. If this is interrupted, call it again."""
+        """Stop all threads and let the memory go. If this is interrupted, call it again."""
         if os.getpid() != self._process:  # a forked child has none of the threads, and perhaps their locks
             return
         self._closed.set()
@@ -120,7 +121,7 @@ class ReadThreads(Workspace):
             for thread in self._threads:
                 thread.join()
         self._stages.clear()
-        self._buffers.close()
+        self._buffers.set_budget(self._closed, 0)
 
 
 class _Loop:

@@ -44,6 +44,13 @@ def exactly(value: Any, cls: type[T]) -> T:
     return value
 
 
+def members(items: Any) -> Any:
+    """Check a collection from a file."""
+    if type(items) not in (list, tuple, set, frozenset):
+        raise damaged(f"found {type(items).__name__} where a collection belongs")
+    return items
+
+
 def counts(values: Any) -> tuple[int, ...]:
     """Check a shape, or another short sequence of sizes."""
     if type(values) not in (tuple, list) or len(values) > 64:

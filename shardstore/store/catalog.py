@@ -13,7 +13,7 @@ from ..base.values import Array
 from ..columns.column import running_total
 from ..errors import CorruptStoreError
 from ..files import Folder
-from ..formats.read import Shard
+from ..formats.shard import Shard
 from .manifest import Manifest, read_manifest
 from .records import Conversion, Skipped, read_conversion, read_conversions
 

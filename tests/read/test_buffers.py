@@ -8,15 +8,24 @@ import pytest
 import torch
 
 import shardstore
-from shardstore.read import buffers
+from shardstore.read import buffers, engine
 from shardstore.read.buffers import BufferPool
-from shardstore.read.jobs import Read
 
 SIZE = 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def _empty_pool(monkeypatch):
+    monkeypatch.setattr(buffers, "_pools", {})
+
+
+def pool_of(memory):
+    (pool := BufferPool()).set_budget("a pass", memory)
+    return pool
+
+
 def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
-    pool = BufferPool(8 * SIZE)
+    pool = pool_of(8 * SIZE)
     first = pool.allocate(SIZE)
     first[:] = 7
     kept = torch.from_numpy(first.view(np.int32).reshape(4, -1))[2]
@@ -29,7 +38,7 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
 
 def test_idle_memory_is_resized_to_fit_and_dropped_over_the_limit():
     for limit, kept in ((8 * SIZE, 7), (SIZE // 2, 0)):
-        pool = BufferPool(limit)
+        pool = pool_of(limit)
         pool.allocate(SIZE)[:] = 7
         larger = pool.allocate(SIZE * 3 // 2)
         assert (len(larger), larger[0], larger[-1]) == (SIZE * 3 // 2, kept, 0)
@@ -37,7 +46,7 @@ def test_idle_memory_is_resized_to_fit_and_dropped_over_the_limit():
 
 def test_memory_over_the_limit_is_kept_only_while_a_batch_is_expected():
     for called_off, kept in ((False, 7), (True, 0)):
-        pool = BufferPool(SIZE)
+        pool = pool_of(SIZE)
         before, _handed_out = pool.allocate(SIZE), pool.allocate(SIZE)
         before[:] = 7
         pool.expect(True)
@@ -66,21 +75,22 @@ def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_pa
     with shardstore.Writer(tmp_path) as writer:
         for number in range(6):
             writer.add(np.full(32 * SIZE, number, np.uint8))
-    made, fresh, run, slow = [], BufferPool._map, Read.run, threading.Event()
+    made, fresh, run, slow = [], BufferPool._map, engine._run_job, threading.Event()
 
     def tracked(pool, size):
         made.append(weakref.ref(memory := fresh(pool, size)))
         return memory
 
-    def read(job):
+    def read(*job):
         if slow.is_set():
             time.sleep(0.01)
             if failing:
                 raise OSError("no disk")
-        run(job)
+        run(*job)
 
     monkeypatch.setattr(BufferPool, "_map", tracked)
-    monkeypatch.setattr(Read, "run", read)
+    monkeypatch.setattr(engine, "_run_job", read)
+    monkeypatch.setattr(buffers, "_RESTING", 0)
     data = shardstore.ShardDataset(tmp_path, **options)
     gc.disable()
     try:
@@ -95,3 +105,14 @@ def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_pa
         assert not any(memory() for memory in made)
     finally:
         gc.enable()
+
+
+def test_a_few_buffers_wait_for_the_next_pass(tmp_path, monkeypatch):
+    with shardstore.Writer(tmp_path) as writer:
+        for number in range(40):
+            writer.add(np.full(2 * SIZE, number, np.uint8))
+    kept = list(shardstore.ShardDataset(tmp_path))
+    kept.clear()
+    assert 16 * SIZE < sum(map(len, buffers.process_pool()._idle)) <= 32 * SIZE
+    monkeypatch.setattr(BufferPool, "_map", None)
+    assert [int(sample[0]) for sample in shardstore.ShardDataset(tmp_path)] == list(range(40))

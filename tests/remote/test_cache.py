@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import fcntl
 import multiprocessing
@@ -8,7 +7,6 @@ import signal
 import pytest
 
 import shardstore
-from shardstore.files import cache as node_cache
 from tests.remote.rows import assert_epoch, data_requests, fill, open_at
 
 
@@ -153,21 +151,19 @@ def test_a_disk_without_locks_costs_no_descriptors(web, cache, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock)
     with pytest.warns(UserWarning, match="No locks available"):
         assert_epoch(open_at(web, cache_dir=cache))
-    usage = (cache / "shardstore-cache" / "usage").stat()
-    for descriptor in refused:
-        with contextlib.suppress(OSError):
-            assert not os.path.samestat(os.fstat(descriptor), usage)
+    assert refused
+    assert not any("shardstore-cache" in os.path.realpath(f"/proc/self/fd/{number}") for number in refused)
 
 
 def test_a_lock_that_is_never_released_is_not_waited_for_at_every_read(web, cache, monkeypatch):
     fill(web, shard_size="100kB")
     store, waits = open_at(web, cache_dir=cache), []
 
-    def time_out(descriptor):
-        waits.append(descriptor)
-        raise BlockingIOError
+    def time_out(lock, **_):
+        waits.append(lock.lock_file)
+        raise TimeoutError
 
-    monkeypatch.setattr(node_cache, "_lock", time_out)
+    monkeypatch.setattr("filelock.FileLock.acquire", time_out)
     assert [int(store[row]["id"]) for row in (0, 3000)] == [0, 3000]
     first = len(waits)
     assert_epoch(store)

@@ -88,7 +88,7 @@ def test_stores_and_zarr_folders_are_one_source_and_the_destination_is_none(tmp_
         pickled(tmp_path, 1, name=name)
     found = find_sources(tmp_path / pattern, exclude=str(tmp_path / "out"))
     assert names(found, tmp_path) == [["old", "out2/a.pkl", "z"], []]
-    assert [(source.is_store, source.is_zarr) for source in found.sources] == [
+    assert [(source.is_store, source.kind == "zarr") for source in found.sources] == [
         (True, False),
         (False, False),
         (False, True),

@@ -140,7 +140,7 @@ def results(tmp_path_factory):
 def test_the_answer_is_quick_and_clear(results, name):
     message, seconds = results[name]
     assert CASES[name][1] in message.rpartition(".pkl: ")[2]
-    assert "limit" not in message or not ("damaged" in message or "trust" in message)
+    assert "the limit" not in message or not ("damaged" in message or "trust" in message)
     assert seconds < 20
 
 

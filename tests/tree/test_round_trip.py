@@ -71,7 +71,7 @@ def test_depth_costs_no_recursion_and_has_a_limit(tmp_path):
     for _ in range(990):
         (got,) = got
     assert got.tolist() == [0, 1]
-    with pytest.raises(shardstore.SourceError, match="nested more than 1000"):
+    with pytest.raises(shardstore.SourceError, match="limit on nesting, 1000"):
         write(tmp_path / "deeper", [nested(1100)])
 
 

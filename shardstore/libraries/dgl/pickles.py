@@ -5,7 +5,7 @@ from typing import Any
 from ...base.values import Foreign, TensorData
 from ...record import Record
 from ...sources.bytestream import Stream
-from ...sources.failures import exactly, needs_code
+from ...sources.failures import exactly, members, needs_code
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, as_bytes, class_name
 from .files import CSR, Decoder, edges_of_csr
 from .parts import Topology, graph_form
@@ -24,7 +24,7 @@ def _finish_states(load: Load, pending: Internal, state: Any) -> Internal:
     version, description, tensors = exactly(state, tuple)
     if type(version) is not int or version not in (1, 2):
         raise needs_code(f"{_STATES}.__setstate__")
-    arrays = iter([exactly(tensor, TensorData).array for tensor in exactly(tensors, list)])
+    arrays = [exactly(tensor, TensorData).array for tensor in exactly(tensors, list)][::-1]
     decoder = Decoder(Stream.over(bytes(as_bytes(description))))
     ends, nodes = decoder.metagraph(), decoder.integers()
     if version == 2:
@@ -33,8 +33,8 @@ def _finish_states(load: Load, pending: Internal, state: Any) -> Internal:
     for _ in ends:
         compressed = decoder.stream.number(4) == CSR
         decoder.stream.take(1 if compressed else 2)  # whether it is sorted
-        first, second = next(arrays), next(arrays)
-        edges.append(edges_of_csr(first, second, next(arrays)) if compressed else (first, second))
+        first, second = arrays.pop(), arrays.pop()
+        edges.append(edges_of_csr(first, second, arrays.pop()) if compressed else (first, second))
     return Internal(_STATES, Topology(nodes, ends, edges))
 
 
@@ -66,7 +66,7 @@ def _graph(load: Load, record: Record, state: Any) -> Foreign:
     node_names, edge_names = (
         [exactly(name, str) for name in exactly(state[key], list)] for key in ("_ntypes", "_etypes")
     )
-    ndata, edata = ([_features(frame) for frame in state[key]] for key in ("_node_frames", "_edge_frames"))
+    ndata, edata = ([_features(frame) for frame in members(state[key])] for key in ("_node_frames", "_edge_frames"))
     return graph_form(topology, (node_names, edge_names), ndata, edata, record.__origin__.name, state)
 
 

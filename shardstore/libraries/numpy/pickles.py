@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base.limits import check_memory
 from ...base.values import Array
-from ...sources.failures import counts, damaged, exactly, needs_code
+from ...sources.failures import counts, damaged, exactly, needs_code, rejecting
 from ...sources.unpickle.standins import Internal, Load, Maker, as_bytes, class_name, under
 from ...sources.walk import check_fields
 from . import parts as forms
@@ -36,7 +36,8 @@ def _simple_dtype(order: str, code: str) -> np.dtype[Any]:
     if order not in ("<", ">", "|", "=") or not _TYPE_CODE.fullmatch(code):
         raise damaged("a dtype is not one of numpy's")
     code = code.lstrip("<>|=")
-    return np.dtype("O" if code[0] == "O" else order + code)
+    with rejecting("a dtype", TypeError):
+        return np.dtype("O" if code[0] == "O" else order + code)
 
 
 def _dtype(load: Load, code: Any, align: Any = False, copy: Any = True) -> Internal:
@@ -50,16 +51,16 @@ def _dtype(load: Load, code: Any, align: Any = False, copy: Any = True) -> Inter
 def _finish_dtype(load: Load, pending: Internal, state: Any) -> np.dtype[Any]:
     _, order, subarray, names, fields, size, _, *rest = exactly(state, tuple)
     if subarray is not None:
-        dtype = np.dtype((dtype_of(subarray[0]), counts(subarray[1])))
+        dtype = np.dtype((dtype_of(exactly(subarray, tuple)[0]), counts(subarray[1])))
     elif names is not None:
-        dtype = _structured(load, names, exactly(fields, dict), size, bool(rest and exactly(rest[0], int) & _ALIGNED))
+        dtype = _structured(names, exactly(fields, dict), size, bool(rest and exactly(rest[0], int) & _ALIGNED))
     else:
         dtype = _simple_dtype(exactly(order, str), pending.content)
         if dtype.kind in "mM":
             unit, multiple, *_ = exactly(exactly(rest[1], tuple)[1], tuple)
-            dtype = np.dtype(
-                f"{dtype.str}[{exactly(multiple, int)}{as_bytes(unit)[:8].decode()}]".replace("[1generic]", "")
-            )
+            text = f"{dtype.str}[{exactly(multiple, int)}{as_bytes(unit)[:8].decode()}]".replace("[1generic]", "")
+            with rejecting("a dtype", TypeError):
+                dtype = np.dtype(text)
     metadata = rest[1] if len(rest) > 1 else None
     if type(metadata) is tuple:  # a date's has its unit beside it
         metadata = metadata[0]
@@ -68,7 +69,7 @@ def _finish_dtype(load: Load, pending: Internal, state: Any) -> np.dtype[Any]:
     return np.dtype(dtype, metadata=metadata)
 
 
-def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
+def _structured(names: Any, fields: dict[Any, Any], size: Any, aligned: bool) -> np.dtype[Any]:
     entries = [exactly(fields[exactly(name, str)], tuple) for name in exactly(names, tuple)]
     description: Any = {
         "names": names,
@@ -77,7 +78,8 @@ def _structured(load: Load, names: Any, fields: dict[Any, Any], size: Any, align
         "titles": [exactly(entry[2], str) if len(entry) > 2 else None for entry in entries],
         "itemsize": exactly(size, int),
     }
-    dtype = np.dtype(description, align=aligned)
+    with rejecting("a dtype", TypeError):
+        dtype = np.dtype(description, align=aligned)
     check_fields(dtype)
     return dtype
 
@@ -105,7 +107,7 @@ def objects(items: list[Any]) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+def _from_items(items: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if len(items) != math.prod(shape):
         raise damaged("an array's shape does not match the number of its items")
     check_memory(len(items) * dtype.itemsize)
@@ -130,13 +132,14 @@ def _from_items(load: Load, items: list[Any], dtype: np.dtype[Any], shape: tuple
             for row, cell in enumerate(cells):
                 if type(cell) in (list, tuple) or (type(cell) is np.ndarray and cell.dtype.hasobject):
                     raise damaged("a field of numbers holds a container")
-                array[name][row] = cell
+                with rejecting("a field of numbers", TypeError):
+                    array[name][row] = cell
     return forms.take_apart(array.reshape(shape))
 
 
-def _from_state(load: Load, shape: Any, dtype: Any, fortran: Any, data: Any) -> Any:
+def _from_state(shape: Any, dtype: Any, fortran: Any, data: Any) -> Any:
     if dtype_of(dtype).hasobject:
-        return _from_items(load, exactly(data, list), dtype, counts(shape))
+        return _from_items(exactly(data, list), dtype, counts(shape))
     return from_bytes(as_bytes(data), dtype, counts(shape), bool(fortran))
 
 
@@ -155,7 +158,8 @@ def _reconstruct(load: Load, cls: Any, shape: Any, code: Any) -> Internal:
 def _finish_array(load: Load, pending: Internal, state: Any) -> Any:
     if pending.content not in _SUBCLASSES:
         raise needs_code(pending.content)
-    return as_class(pending.content, _from_state(load, *exactly(state, tuple)[-4:]))
+    *_, shape, dtype, fortran, data = exactly(state, tuple)
+    return as_class(pending.content, _from_state(shape, dtype, fortran, data))
 
 
 def _from_buffer(load: Load, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Array:
@@ -184,10 +188,10 @@ def _masked(load: Load, cls: Any, base: Any, shape: Any, code: Any) -> Internal:
 
 def _finish_masked(load: Load, pending: Internal, state: Any) -> Any:
     _, shape, dtype, fortran, data, mask, fill = exactly(state, tuple)
-    values = as_class(pending.content, _from_state(load, shape, dtype, fortran, data))
+    values = as_class(pending.content, _from_state(shape, dtype, fortran, data))
     if fill is not None and (exactly(fill, np.ndarray).shape or fill.dtype.names != dtype.names):
         raise damaged("a masked array's fill value is not one value of its type")
-    return forms.masked_form(values, _from_state(load, shape, np.ma.make_mask_descr(dtype), fortran, mask), fill)
+    return forms.masked_form(values, _from_state(shape, np.ma.make_mask_descr(dtype), fortran, mask), fill)
 
 
 def _dill_array(load: Load, function: Any, args: Any, state: Any, attributes: Any = None) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from ...base.limits import check_memory
 from ...base.values import Array, Foreign
 from ...record import Record
-from ...sources.failures import damaged, exactly, needs_code
+from ...sources.failures import damaged, exactly, members, needs_code
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, as_bytes, class_name, under
 from ...sources.unpickle.stdlib import time_zone
 from ..numpy.pickles import objects
@@ -50,7 +50,9 @@ def _arrow_array(load: Load, description: Any) -> Internal:
     kind, count, _, offset, buffers, *_ = exactly(description, tuple)
     if type(kind) is not Internal or kind.name != "pyarrow.DataType" or kind.content not in _ARROW_TEXT:
         raise needs_code("pyarrow.lib._restore_array")
-    valid, ends, text = (None if buffer is None else exactly(buffer, Internal).content for buffer in buffers)
+    valid, ends, text = (
+        None if buffer is None else exactly(buffer, Internal).content for buffer in exactly(buffers, list)
+    )
     (count, offset), text = (exactly(count, int), exactly(offset, int)), as_bytes(text or b"")
     if count < 0 or offset < 0:
         raise damaged("a text column has a negative length")
@@ -179,10 +181,13 @@ def _blocks(manager: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
         raise needs_code(origin.name)
     if origin.args:
         blocks, axes = origin.args[:2]
-        pairs = [exactly(block, Record).__origin__.args[:2] for block in blocks]
+        pairs = [exactly(block, Record).__origin__.args[:2] for block in members(blocks)]
     else:
         state = exactly(exactly(exactly(origin.state, tuple)[3], dict)["0.14.1"], dict)
-        axes, pairs = state["axes"], [(exactly(block, dict)["values"], block["mgr_locs"]) for block in state["blocks"]]
+        axes, pairs = (
+            state["axes"],
+            [(exactly(block, dict)["values"], block["mgr_locs"]) for block in members(state["blocks"])],
+        )
     return [_known(axis) for axis in exactly(axes, list)], pairs
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base.limits import check_memory
 from ...base.values import TORCH_CARRIERS, Array, Foreign, TensorData, unwrapped
-from ...sources.failures import counts, damaged, exactly, needs_code
+from ...sources.failures import counts, damaged, exactly, members, needs_code
 from ...sources.unpickle.standins import Internal, Load, Maker, class_name, under
 from . import parts as forms
 from .storages import CARRIERS, STORAGE, load_from_bytes
@@ -149,7 +149,7 @@ def _quantized(load: Load, source: Any, offset: Any, shape: Any, strides: Any, s
 
 
 def _size(load: Load, sizes: Any = ()) -> Foreign:
-    return forms.size_form(tuple(exactly(size, int) for size in sizes))
+    return forms.size_form(tuple(exactly(size, int) for size in members(sizes)))
 
 
 def _device(load: Load, kind: Any, index: Any = None) -> Foreign:

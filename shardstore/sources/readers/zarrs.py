@@ -28,7 +28,17 @@ _CODECS = {
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle", "transpose"),
     *("bytes", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
 }
-_ZARR_ERRORS = (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError, AssertionError, EOFError, zlib.error)
+_ZARR_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    RuntimeError,
+    ArithmeticError,
+    AssertionError,
+    EOFError,
+    SystemError,
+    zlib.error,
+)
 _ATTRIBUTES = "__attrs__"
 _OWN_NAMES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_KEY = re.compile(r"[c0-9][0-9./]*")

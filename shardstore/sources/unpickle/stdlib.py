@@ -15,7 +15,7 @@ from typing import Any
 from ...base.limits import MAX_DIGITS, MAX_HEADER, MAX_NAME, past_limit
 from ...errors import SourceError
 from ...record import Placeholder, Record
-from ..failures import damaged, exactly, needs_code, rejecting
+from ..failures import damaged, exactly, members, needs_code, rejecting
 from .by_value import is_code
 from .standins import Finisher, Load, Maker, as_bytes, class_name, under
 
@@ -24,18 +24,12 @@ _BASES = {f"builtins.{cls.__name__}": cls for cls in (tuple, int, float, complex
 _SHORT_LONGS = {("l", 8): "i", ("L", 6): "I"}
 
 
-def _members(items: Any) -> Any:
-    if type(items) not in (list, tuple, set, frozenset):
-        raise damaged(f"found {type(items).__name__} where a collection belongs")
-    return items
-
-
 def _mapping(cls: type) -> Maker:
     def make(load: Load, items: Any = ()) -> Any:
         if type(items) is tuple and not items:
             return cls()
         flat: list[Any] = []
-        for key, value in _members(list(items.items()) if type(items) is dict else items):
+        for key, value in map(members, items.items() if type(items) is dict else members(items)):
             flat += key, value
         return load.set_items(cls(), flat)
 
@@ -48,10 +42,16 @@ def _defaultdict(load: Load, factory: Any = None) -> Any:
     return mapping
 
 
+def _plain(cls: Callable[..., Any], *args: Any) -> Any:
+    """Call a class of the standard library that only checks and keeps its arguments."""
+    with rejecting(f"a {cls.__name__}", TypeError):
+        return cls(*args)
+
+
 def _encode(load: Load, text: Any = "", encoding: Any = "latin1") -> bytes:
     """Protocols 0 to 2 spell bytes as text. Any other codec's name would import a module."""
     if type(text) is list:
-        return bytes(exactly(byte, int) for byte in _members(text))
+        return bytes(exactly(byte, int) for byte in members(text))
     if exactly(encoding, str) not in ("latin1", "latin-1"):
         raise needs_code(f"the codec {encoding}")
     return bytes(as_bytes(text))
@@ -64,7 +64,7 @@ def _numbers(cls: Callable[..., Any], *types: type) -> Maker:
                 raise damaged(f"{cls.__name__} is given something other than a number")
             if type(arg) is int and arg.bit_length() > 4 * MAX_DIGITS:
                 raise past_limit(f"the digits of a number, {MAX_DIGITS:,}")
-        return cls(*args)
+        return _plain(cls, *args)
 
     return make
 
@@ -82,7 +82,7 @@ def _fraction(load: Load, *args: Any) -> Any:
 
 
 def _path(cls: type) -> Maker:
-    return lambda load, *parts: cls(*(_text(part, MAX_HEADER) for part in _members(parts)))
+    return lambda load, *parts: cls(*(_text(part, MAX_HEADER) for part in members(parts)))
 
 
 def _pattern(load: Load, pattern: Any, flags: Any) -> Any:
@@ -120,8 +120,8 @@ def time_zone(zone: Any) -> Any:
 def _moment(cls: Any) -> Maker:
     def make(load: Load, *args: Any) -> Any:
         if type(args[0]) is int:
-            return cls(*(arg if type(arg) is int else time_zone(arg) for arg in args[:8]))
-        value = cls(bytes(as_bytes(args[0])[:11]), *map(time_zone, args[1:2]))
+            return _plain(cls, *(arg if type(arg) is int else time_zone(arg) for arg in args[:8]))
+        value = _plain(cls, bytes(as_bytes(args[0])[:11]), *map(time_zone, args[1:2]))
         cls.fromisoformat(value.isoformat())  # the constructor does not check packed fields
         if len(args) < 2 or id(args[1]) not in load.notes:
             return value
@@ -181,21 +181,21 @@ MAKERS: dict[str, Maker] = {
     "builtins.bytes": _encode,
     "builtins.complex": _numbers(complex, float, int),
     "builtins.dict": _mapping(dict),
-    "builtins.frozenset": lambda load, items=(): frozenset(load.keys(_members(items))),
+    "builtins.frozenset": lambda load, items=(): frozenset(load.keys(members(items))),
     "builtins.getattr": _getattr,
-    "builtins.list": lambda load, items=(): list(_members(items)),
+    "builtins.list": lambda load, items=(): list(members(items)),
     "builtins.object": lambda load: load.record("builtins.object", "new", ()),
     "builtins.range": _numbers(range, int),
-    "builtins.set": lambda load, items=(): set(load.keys(_members(items))),
-    "builtins.slice": lambda load, *args: slice(*args),
-    "builtins.tuple": lambda load, items=(): tuple(_members(items)),
+    "builtins.set": lambda load, items=(): set(load.keys(members(items))),
+    "builtins.slice": lambda load, *args: _plain(slice, *args),
+    "builtins.tuple": lambda load, items=(): tuple(members(items)),
     "builtins.type": lambda load, value: (
         load.named("builtins.NoneType") if value is None else load.refuse("builtins.type")
     ),
     "collections.Counter": _mapping(Counter),
     "collections.OrderedDict": _mapping(OrderedDict),
     "collections.defaultdict": _defaultdict,
-    "collections.deque": lambda load, items=(), maxlen=None: deque(_members(items), maxlen),
+    "collections.deque": lambda load, items=(), maxlen=None: _plain(deque, members(items), maxlen),
     "copyreg.__newobj__": lambda load, cls, *args: load.new(cls, args),
     "copyreg.__newobj_ex__": lambda load, cls, args, kwargs: load.new(cls, args, kwargs),
     "copyreg._reconstructor": _reconstruct,
@@ -203,7 +203,7 @@ MAKERS: dict[str, Maker] = {
     "datetime.datetime": _moment(datetime.datetime),
     "datetime.time": _moment(datetime.time),
     "datetime.timedelta": _numbers(datetime.timedelta, int),
-    "datetime.timezone": lambda load, *args: datetime.timezone(*args),
+    "datetime.timezone": lambda load, *args: _plain(datetime.timezone, *args),
     "decimal.Decimal": lambda load, text: decimal.Decimal(_text(text, MAX_DIGITS)),
     "fractions.Fraction": _fraction,
     "pytz.FixedOffset": lambda load, minutes: datetime.timezone(datetime.timedelta(minutes=exactly(minutes, int))),

@@ -1,0 +1,70 @@
+"""A load as columns of integers: which bytes of which files go where."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base.values import Array
+from ..formats.base import CRC, DECODED, LENGTH, OFFSET, SIZE, SKIP, START
+from ..formats.damage import damaged
+from ..formats.shard import ChunkFile, Shard
+
+# The columns of a plan. The first five are those of an index: where a chunk is, and what it decodes to.
+FILE, BEGIN, COUNT, TARGET, AT = range(5, 10)  # COUNT of its decoded bytes, from BEGIN, go to AT in a target
+assert tuple(range(5)) == (OFFSET, LENGTH, CRC, SKIP, DECODED)
+
+
+class ReadPlan(NamedTuple):
+    """A row for each part of a chunk that is wanted, in the order of the files and of the offsets in them."""
+
+    rows: Array
+    files: Sequence[ChunkFile]
+    targets: Sequence[Array]  # of bytes
+    keepers: dict[tuple[int, int], Callable[[bytes], None]]  # by file and offset: each is given that whole chunk
+
+
+class ReadPlanner:
+    """Collects the ranges of arrays that a load needs. Its work in Python is for each range, not for each chunk."""
+
+    def __init__(self, targets: Sequence[Array]) -> None:
+        self.chunks = 0
+        self._targets = targets
+        self._files: dict[ChunkFile, int] = {}
+        self._keepers: dict[tuple[int, int], Callable[[bytes], None]] = {}
+        self._found: list[Array] = []
+        self._ranges: list[tuple[int, ...]] = []
+
+    def add(self, shard: Shard, array: int, start: int, length: int, target: int, at: int) -> None:
+        """Have `length` bytes of an array, from `start` on, go to `at` in a target."""
+        if not length:
+            return
+        if (kept := shard.kept(array)) is not None and start + length <= len(kept):
+            self._targets[target].data[at : at + length] = memoryview(kept)[start : start + length]
+            return
+        found = shard.chunks(array, start, start + length)
+        file = self._files.setdefault(shard.file_of(array), len(self._files))
+        if shard.is_minor(array):
+            self._keepers[file, int(found[0, OFFSET])] = partial(shard.keep, array)
+        self._found.append(found)
+        self._ranges.append((len(found), file, start, start + length, target, at - start))
+        self.chunks += len(found)
+
+    def finish(self) -> ReadPlan:
+        """Return the plan, unless an index leaves a gap in a range."""
+        files = list(self._files)
+        chunks, ranges = np.concatenate(self._found), np.array(self._ranges)
+        _, file, first, stop, target, shift = ranges.repeat(ranges[:, 0], axis=0).T
+        starts = chunks[:, START]
+        begin = np.maximum(starts, first)
+        count = np.minimum(starts + chunks[:, SIZE], stop) - begin
+        # Chunks do not overlap, so their parts add up to the ranges only if nothing is missing.
+        if count.sum() != sum(stop - start for _, _, start, stop, _, _ in self._ranges) or count.min() <= 0:
+            lacking = np.add.reduceat(count, ranges[:, 0].cumsum() - ranges[:, 0]) - (ranges[:, 3] - ranges[:, 2])
+            folder, _, _, index_name = files[ranges[lacking.argmin(), 1]]
+            raise damaged(folder, index_name, "it lists no chunk for some values")
+        rows = np.empty((len(chunks), AT + 1), np.int64)
+        rows[:, :FILE] = chunks[:, :FILE]
+        rows.T[FILE:] = file, begin - starts, count, target, begin + shift
+        return ReadPlan(rows[np.lexsort((chunks[:, OFFSET], file))], files, self._targets, self._keepers)
