@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .conversion.run import convert
     from .errors import CorruptStoreError, ShardstoreError, SourceError
     from .record import Record
-    from .store.reader import Store, open
+    from .store.store import Store, open
     from .store.writer import Writer
     from .stream.dataset import ShardDataset
     from .train.closure import FullBatch
@@ -35,11 +35,11 @@ _HOMES = {
     "ShardDataset": "stream.dataset",
     "ShardstoreError": "errors",
     "SourceError": "errors",
-    "Store": "store.reader",
+    "Store": "store.store",
     "Writer": "store.writer",
     "convert": "conversion.run",
     "gather": "train.gathering",
-    "open": "store.reader",
+    "open": "store.store",
 }
 
 

@@ -27,7 +27,7 @@ _MAX_ITEMS = 1000  # a longer container is a table of data
 _PLAIN = (str, bytes, int, float, type(None), CodeType, FrameType, np.ndarray, np.generic)
 
 
-class _Kind(NamedTuple):
+class _Handling(NamedTuple):
     """How one kind of generator is handled. Each function takes the generator first."""
 
     get_state: Any
@@ -36,27 +36,29 @@ class _Kind(NamedTuple):
     draw: Any
 
 
-_PYTHON = _Kind(lambda g: g.getstate(), lambda g, s: g.setstate(s), lambda g, n: g.seed(n), lambda g: g.getrandbits(48))
-_RANDOM_STATE = _Kind(
+_PYTHON = _Handling(
+    lambda g: g.getstate(), lambda g, s: g.setstate(s), lambda g, n: g.seed(n), lambda g: g.getrandbits(48)
+)
+_RANDOM_STATE = _Handling(
     lambda g: g.get_state(legacy=False),
     lambda g, state: g.set_state(state),
     lambda g, seed: _seed_random_state(g, seed),
     lambda g: int(g.random_sample() * 2**48),
 )
 # With its seed sequence, from which `spawn` makes further generators.
-_BIT_GENERATOR = _Kind(
+_BIT_GENERATOR = _Handling(
     lambda g: g.__getstate__(),
     lambda g, state: g.__setstate__(state),
     lambda g, seed: g.__setstate__(type(g)(seed).__getstate__()),
     lambda g: (int(g.random_raw()) >> 16) + getattr(g.seed_seq, "n_children_spawned", 0),
 )
-_SEED_SEQUENCE = _Kind(
+_SEED_SEQUENCE = _Handling(
     lambda g: g.state,
     lambda g, state: g.__init__(**state),
     lambda g, seed: g.__init__(seed),
     lambda g: int(g.spawn(1)[0].generate_state(1, np.uint64)[0]) >> 16,
 )
-_TORCH = _Kind(
+_TORCH = _Handling(
     lambda g: g.get_state(),
     lambda g, state: g.set_state(state),
     lambda g, seed: g.manual_seed(seed),
@@ -71,7 +73,7 @@ def _seed_random_state(generator: Any, seed: int) -> None:
         generator.set_state(type(generator._bit_generator)(seed).state)
 
 
-def _kind_of(value: Any) -> _Kind | None:
+def _kind_of(value: Any) -> _Handling | None:
     cls = type(value)
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return _PYTHON
@@ -153,11 +155,11 @@ class Generators:
 
     def __init__(self, transform: Any) -> None:
         self._transform = transform
-        self._own: list[tuple[_Kind, Any]] = []
+        self._own: list[tuple[_Handling, Any]] = []
         self._late: list[int] = []  # for each that `adopt_late` found, the first such that was in step with it
         self._own += self._search()
 
-    def _search(self) -> Iterator[tuple[_Kind, Any]]:
+    def _search(self) -> Iterator[tuple[_Handling, Any]]:
         seen: dict[int, Any] = {id(one): one for _, one in self._own}
         waiting = deque([self._transform])
         while waiting:
@@ -182,7 +184,7 @@ class Generators:
         self._late = list(map(draws.index, draws))
         return True
 
-    def _all(self) -> list[tuple[_Kind, Any] | None]:
+    def _all(self) -> list[tuple[_Handling, Any] | None]:
         torch = sys.modules.get("torch")
         of_torch = (_TORCH, torch.default_generator) if torch else None
         return [(_PYTHON, random), (_RANDOM_STATE, np.random), of_torch, *self._own]

@@ -14,7 +14,7 @@ from ..distributed.rank import decode_threads
 from ..plan.position import Position
 from ..read.threads import ReadThreads
 from ..store.catalog import Catalog
-from ..store.reader import Store, view_of
+from ..store.store import Store, view_of
 from ..stream.dataset import ShardDataset, pipeline_of
 
 
@@ -42,11 +42,11 @@ class _Stopwatch(ReadThreads):
         return iter(self.timed("load", items.__next__), None)
 
 
-def _run(dataset: ShardDataset, seconds: float, crew: ReadThreads | None = None) -> tuple[int, float]:
+def _run(dataset: ShardDataset, seconds: float, threads: ReadThreads | None = None) -> tuple[int, float]:
     """Return the samples and the seconds of one pass."""
     pipeline, started, samples = pipeline_of(dataset), time.perf_counter(), 0
     schedule = pipeline.planner.schedule(Position(0), pipeline.options.batching(1), 0)
-    with contextlib.closing(pipeline.batches(schedule, range(schedule.steps), crew)) as batches:
+    with contextlib.closing(pipeline.batches(schedule, range(schedule.steps), threads)) as batches:
         for step in range(schedule.steps):
             next(batches)
             samples += schedule.size(step)

@@ -7,7 +7,7 @@ from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, amended, 
 from ..files import Location, folder_at, shown
 from ..sources.find.search import source_locations
 from ..store.catalog import damage_report
-from ..store.reader import open
+from ..store.store import open
 from .info import describe, render
 from .user_code import load_user_code
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..base.sizes import format_size
 from ..columns.schema import MAX_FIELDS
 from ..errors import printable
-from ..store.reader import Store, view_of
+from ..store.store import Store, view_of
 
 _MAX_ROWS = 60
 

@@ -18,10 +18,10 @@ from ..tree.flatten import Flat
 from ..tree.leaves import Leaf, LeafType, as_array, carrier, decode
 from ..tree.nodes import Nodes
 from ..tree.objects import Classes, lighten
-from ..tree.outline import fields_are_in_values, select_fields
-from ..tree.rebuild import Blueprint, Unbuildable, materialize
+from ..tree.rebuild import SampleBuilder, Unbuildable, materialize
+from ..tree.skeleton import fields_are_in_values, select_fields
 from .column import Column
-from .layout import POOLED, Form, Layout
+from .layout import POOLED, Layout, Structure
 from .packed import unpack_leaves
 from .rows import Slab
 from .table import Samples, Table
@@ -67,7 +67,7 @@ class Recipe:
 
     nodes: Nodes  # with the chosen fields only
     columns: dict[int, int]
-    blueprint: Blueprint
+    builder: SampleBuilder
     pooled: dict[int, LeafType]  # all that the pool holds, in order. A leaf that was left out has a negative number.
     foreign: frozenset[int]  # nodes inside graphs, frames and the like, whose arrays never become tensors
     store: str  # for messages
@@ -102,7 +102,7 @@ class Assembler:
 
     @_explained
     def _compile(self, text: str | bytes) -> Recipe:
-        form = Form.parse(text)
+        form = Structure.parse(text)
         late = self.fields is not None and fields_are_in_values(form.nodes)
         nodes, stored = form.nodes, {number: number for number in form.columns}
         if self.fields is not None and not late:
@@ -119,7 +119,7 @@ class Assembler:
         for number in foreign:
             foreign += set(nodes[number].children()) - inside
             inside.update(nodes[number].children())
-        return Recipe(nodes, columns, Blueprint(nodes, self.classes), pooled, frozenset(inside), self.store, late)
+        return Recipe(nodes, columns, SampleBuilder(nodes, self.classes), pooled, frozenset(inside), self.store, late)
 
     @_explained
     def narrowed(self, value: Any) -> Any:
@@ -135,7 +135,7 @@ class Assembler:
         if table.layout.pool is not None:
             pool = table.columns[table.layout.pool].value(row)[1]
             pooled = dict(zip(recipe.pooled, unpack_leaves(pool, recipe.pooled.values())))
-        for number in recipe.blueprint.inputs:
+        for number in recipe.builder.inputs:
             shape, data = pooled.get(number) or table.columns[recipe.columns[number]].value(row)
             arrays[number] = as_array(
                 recipe.nodes[number].meta, shape, data.copy() if copy or number in pooled else data
@@ -151,7 +151,7 @@ class Assembler:
             decode(recipe.nodes[number].meta, array, tensors and number not in recipe.foreign)
             for number, array in self.arrays(table, row, recipe, copy).items()
         ]
-        values = recipe.blueprint.build(leaves)
+        values = recipe.builder.build(leaves)
         if recipe.late:
             values[0] = self.narrowed(values[0])
         return values

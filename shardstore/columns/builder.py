@@ -13,7 +13,7 @@ from ..tree.flatten import Flat
 from ..tree.leaves import LeafType
 from ..tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
 from .column import Column
-from .layout import POOL, POOLED, STRUCTURE, ColumnSpec, Form, Layout
+from .layout import POOL, POOLED, STRUCTURE, ColumnSpec, Layout, Structure
 from .packed import pack_leaf
 from .rows import Slab
 from .schema import Schema, Tally
@@ -121,7 +121,7 @@ class TableBuilder:
         values = {pile: pile.column() for pile in self._piles.values()}
         own = {pile: number for number, pile in enumerate(self._choose())}
         forms = [
-            Form(nodes, {number: own.get(pile, POOLED) for number, pile in zip(leaf_numbers(nodes), piles)}).text()
+            Structure(nodes, {number: own.get(pile, POOLED) for number, pile in zip(leaf_numbers(nodes), piles)}).text()
             for nodes, (_, piles) in self._forms.items()
         ]
         specs = [pile.spec for pile in own]

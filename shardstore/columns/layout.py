@@ -12,7 +12,7 @@ from ..tree.nodes import Nodes, compact_json, leaf_numbers, nodes_from_json, nod
 POOLED = -1  # in place of a column's number: the leaf is in the sample's pool
 
 
-class Form(NamedTuple):
+class Structure(NamedTuple):
     """A sample's structure, and the column that holds each of its leaves."""
 
     nodes: Nodes
@@ -22,14 +22,14 @@ class Form(NamedTuple):
         return compact_json({"nodes": nodes_to_json(self.nodes), "columns": list(self.columns.values())})
 
     @classmethod
-    def parse(cls, text: str | bytes) -> "Form":
+    def parse(cls, text: str | bytes) -> "Structure":
         fields = json.loads(text)
         nodes = nodes_from_json(fields["nodes"])
         return cls(nodes, dict(zip(leaf_numbers(nodes), fields["columns"], strict=True)))
 
 
 class ColumnSpec(NamedTuple):
-    """What a column holds. The role is "field", "structure" (each sample's Form) or "pool" (its other leaves)."""
+    """What a column holds. The role is "field", "structure" (each sample's Structure) or "pool" (its other leaves)."""
 
     role: str
     path: Path
@@ -49,7 +49,7 @@ class Layout:
     """Samples with equal layouts can share a table."""
 
     columns: tuple[ColumnSpec, ...]
-    form: str | None  # the Form of every sample; None if a "structure" column holds them
+    form: str | None  # the Structure of every sample; None if a "structure" column holds them
     linked: bool = False  # a container is reached by two paths, so a field may need any column
 
     @cached_property

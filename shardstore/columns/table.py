@@ -28,7 +28,7 @@ class Table:
 
 
 @dataclass(eq=False, slots=True)
-class Mixture:
+class MixedTable:
     """Samples of several layouts: sample i is row `rows[i]` of `tables[which[i]]`."""
 
     tables: list[Table]
@@ -51,10 +51,10 @@ class Mixture:
             mine = np.flatnonzero(which == number)
             places[mine] = np.arange(len(mine))
             tables.append(self.tables[table].take(sources[mine], space))
-        return tables[0] if len(tables) == 1 else Mixture(tables, which, places)
+        return tables[0] if len(tables) == 1 else MixedTable(tables, which, places)
 
 
-Samples = Table | Mixture
+Samples = Table | MixedTable
 
 
 def join_samples(parts: Sequence[Samples], space: Allocator | None = None) -> Samples:
@@ -71,8 +71,8 @@ def join_samples(parts: Sequence[Samples], space: Allocator | None = None) -> Sa
     which, rows = [], []
     for part in parts:
         if isinstance(part, Table):
-            part = Mixture([part], np.zeros(part.count, np.int64), np.arange(part.count))
+            part = MixedTable([part], np.zeros(part.count, np.int64), np.arange(part.count))
         which.append(part.which + len(tables))
         rows.append(part.rows)
         tables += part.tables
-    return Mixture(tables, np.concatenate(which), np.concatenate(rows))
+    return MixedTable(tables, np.concatenate(which), np.concatenate(rows))

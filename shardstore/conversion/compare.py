@@ -8,8 +8,8 @@ from ..files import Folder, folder_at
 from ..sources.find.clutter import is_dispensable, is_hidden
 from ..sources.find.search import Given, Source, find_sources
 from ..store.ownership import other_files
-from ..store.reader import Store, view_of
 from ..store.records import Skipped
+from ..store.store import Store, view_of
 from .choose import without_own_stores
 from .extract import Extraction, Notes
 from .history import Held, History

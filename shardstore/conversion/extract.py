@@ -21,13 +21,13 @@ from ..sources.read import read_objects
 from ..sources.split import choose_fields, fitting_splits, items
 from ..store.catalog import Catalog
 from ..store.manifest import read_manifest
-from ..store.reader import Store
 from ..store.records import SPLITS
+from ..store.store import Store
 from ..store.view import View
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
-from .differences import items_in, whole_view
-from .outline import ROWS_SEEN, Outline, glance, outline_of
+from .likeness import ROWS_SEEN, Outline, glance, outline_of
+from .readback import items_in, whole_view
 
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 

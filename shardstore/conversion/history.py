@@ -16,9 +16,9 @@ from ..store.records import Conversion, SourceRecord, read_conversions
 from ..store.view import View
 from ..tree.fields import ATTRIBUTES
 from .checksums import Checksum, changed
-from .differences import Stored, whole_view
 from .extract import Extraction, Notes
 from .matching import Match, match_sources
+from .readback import Readback, whole_view
 from .replay import gives_the_same
 
 MEANING = ("split", "fields", "transform")  # the options that decide what the samples are
@@ -100,7 +100,7 @@ class History:
         return found
 
     def _difference(self, source: Source, held: Held, notes: Notes, generators: Generators | None) -> str | None:
-        stored, total = Stored(self.view(held)), held.record.samples
+        stored, total = Readback(self.view(held)), held.record.samples
         with contextlib.ExitStack() as stack:
             if generators:
                 stack.enter_context(generators.kept())

@@ -10,10 +10,10 @@ from typing import Any
 from ..errors import DestinationError, ShardstoreError, SourceError
 from ..sources.find.search import Source, find_sources
 from ..store.records import path_digest
-from .differences import items_in
 from .history import MEANING, Held, History
+from .likeness import ROWS_SEEN, Outline, glance, outline_of
 from .matching import Match, match_sources
-from .outline import ROWS_SEEN, Outline, glance, outline_of
+from .readback import items_in
 from .transforms import may_be_same
 
 _APART = "convert into a store of its own, and open both as a list"

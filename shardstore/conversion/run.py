@@ -17,21 +17,21 @@ from ..files import Location, PathLike, folder_at, writing
 from ..sources.find.search import Source, source_locations
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
-from ..store.reader import Store, field_names, open
 from ..store.records import Conversion, Skipped, digest
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
+from ..store.store import Store, field_names, open
 from .choose import choose_sources
-from .company import Company, company
 from .extract import Extraction, TransformError
 from .history import History, inheritance
-from .outline import Outline, RowsCheck
-from .pool import count_workers, run_tasks
+from .likeness import Outline, RowsCheck
 from .published import published_files
+from .ranks import ConversionGroup, conversion_group
 from .replay import gives_the_same
 from .rerun import Rerun
 from .summary import Summary, counted, progress_bar, wants_progress
 from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
 from .transforms import identify
+from .workers import count_workers, run_tasks
 
 
 def convert(
@@ -93,7 +93,7 @@ def convert(
     return open(dest, storage_options=storage_options)
 
 
-class _Plan(NamedTuple):
+class _Work(NamedTuple):
     """What rank 0 decides for all."""
 
     options: ShardOptions
@@ -128,7 +128,7 @@ class ConversionJob:
     def run(self, distributed: bool, shown: bool) -> Summary | None:
         """Convert, and return the summary on rank 0."""
         started = time.perf_counter()
-        with company(distributed) as ranks, contextlib.ExitStack() as stack:
+        with conversion_group(distributed) as ranks, contextlib.ExitStack() as stack:
             plan = ranks.led(lambda: self._plan(stack))
             if tasks := plan.tasks:
                 try:
@@ -149,13 +149,13 @@ class ConversionJob:
         self._summary.seconds = time.perf_counter() - started
         return None if ranks.rank else self._summary
 
-    def _plan(self, stack: contextlib.ExitStack) -> _Plan:
+    def _plan(self, stack: contextlib.ExitStack) -> _Work:
         destination = self.destination
         sources, self._summary.clutter = choose_sources(self.sources, destination, self.extraction)
         self._clutter = published_files(self._summary.clutter, sources) if self._summary.clutter else []
         stack.enter_context(destination)
         options = ShardOptions.of(*self.shard_arguments, destination.base)
-        self._recipe = {
+        self._options = {
             "split": self.extraction.split,
             "fields": self.extraction.fields,
             "transform": identify(self.extraction.transform),
@@ -167,11 +167,11 @@ class ConversionJob:
             sources = self._still_to_do(sources, destination.found)
             if not sources:
                 destination.tidy()  # a run that was killed just after its commit has not
-                return _Plan(options, [], (), None)
+                return _Work(options, [], (), None)
         transform, tasks, before = self.extraction.transform, [], 0
         with writing(self._folder):
             # A rerun must find the saved progress even after a later source was mended or removed.
-            destination.begin(digest(self._recipe, sources[0].key))
+            destination.begin(digest(self._options, sources[0].key))
             for number, group in enumerate(group_sources(sources, options.shard_size)):
                 names = (
                     f"{destination.prefix}-{number:05d}",
@@ -179,11 +179,11 @@ class ConversionJob:
                 )
                 versions = [(one.key, one.relative, one.stamp) for one in group]
                 # A source's position decides its seeds, and no two sources may get the same.
-                fingerprint = digest(self._recipe, self.extraction.trust, versions, transform is not None and before)
+                fingerprint = digest(self._options, self.extraction.trust, versions, transform is not None and before)
                 tasks.append(Task(*names, fingerprint, group, (self._first, before)))
                 before += len(group)
             destination.discard_leftovers(self._finished_shards(tasks, options))
-        return _Plan(options, tasks, () if transform is None else Generators(transform).peek(), self.extraction.fields)
+        return _Work(options, tasks, () if transform is None else Generators(transform).peek(), self.extraction.fields)
 
     @property
     def _first(self) -> int:
@@ -215,8 +215,8 @@ class ConversionJob:
 
         history, summary = History(self._folder, found, self.extraction), self._summary
         if fields := history.stored_order(self.extraction.fields):
-            self.extraction, self._recipe["fields"] = replace(self.extraction, fields=fields), fields
-        rerun, summary.total = Rerun(history, sources, self._recipe), found.samples
+            self.extraction, self._options["fields"] = replace(self.extraction, fields=fields), fields
+        rerun, summary.total = Rerun(history, sources, self._options), found.samples
         if self.destination.append:
             new, self._history = rerun.new_sources(), history
             summary.known = len(sources) - len(new)
@@ -228,7 +228,7 @@ class ConversionJob:
         summary.known = sum(held.is_own for held in history.held)
         return []
 
-    def _work(self, plan: _Plan, ranks: Company, shown: bool) -> list[Outcome]:
+    def _work(self, plan: _Work, ranks: ConversionGroup, shown: bool) -> list[Outcome]:
         mine = plan.tasks[ranks.rank :: ranks.world]
         if ranks.rank:  # the plan came as a pickle, which holds no storage options that may be secret
             mine = [task._replace(sources=[replace(s, given=self.sources[0]) for s in task.sources]) for task in mine]
@@ -260,7 +260,7 @@ class ConversionJob:
             elif isinstance(error, SourceError):
                 error.details += ("The finished shards are kept, and the same command goes on from them.",)
 
-    def _commit(self, plan: _Plan, outcomes: list[Outcome]) -> None:
+    def _commit(self, plan: _Work, outcomes: list[Outcome]) -> None:
         summary, first = self._summary, self._first
         shards = [shard for outcome in self._checked(plan.tasks, outcomes) for shard in outcome.written.shards]
         sources = [source for task in plan.tasks for source in task.sources]
@@ -276,8 +276,8 @@ class ConversionJob:
         schema = reduce(add, (outcome.written.schema for outcome in outcomes))
         if self._history is not None:
             self._history.check_names(schema)
-        inherited = list(inheritance(zip(sources, records), self.extraction, self._recipe, first))
-        record = Conversion(self._recipe, first, records, self._clutter + members, inherited).encode()
+        inherited = list(inheritance(zip(sources, records), self.extraction, self._options, first))
+        record = Conversion(self._options, first, records, self._clutter + members, inherited).encode()
         with writing(self._folder):
             self.destination.commit(plan.options.format, shards, schema, record)
         summary.samples = sum(shard.samples for shard in shards)

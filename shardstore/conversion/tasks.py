@@ -28,10 +28,10 @@ from ..store.sink import ShardOptions, ShardSink, Written
 from ..store.view import View
 from ..tree.flatten import Flat
 from .checksums import Checksum, unchanged
-from .differences import Stored, whole_view
 from .extract import Extraction, Notes
-from .outline import MAX_OUTLINES, Outline
+from .likeness import MAX_OUTLINES, Outline
 from .published import published_files, published_text
+from .readback import Readback, whole_view
 
 _MAX_SOURCES = 32_768
 _HELD_BACK = 8 * MIB
@@ -157,7 +157,7 @@ class Runner:
         """Convert the sources. If the shards so far turn out to hold what they must not, return a fresh start."""
         passed = outcome.written.samples  # by an earlier run: they are read again, and passed over
         # A transform may be random, or have been edited, so that what it gives this time does not go on from them.
-        stored = Stored(outcome.view(self.folder, self.options.format)) if generators and passed else None
+        stored = Readback(outcome.view(self.folder, self.options.format)) if generators and passed else None
         sink = ShardSink(self.folder, task.name, self.options, outcome.written, lambda: self._save(task, outcome))
         outcome.skipped, outcome.fits, outcome.outlines = [], None, {}
         records: list[SourceRecord] = []

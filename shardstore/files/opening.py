@@ -17,7 +17,7 @@ _REQUEST_BYTES = 8 * MIB
 OnRead = Callable[[int, bytes], None]  # takes an offset, and the bytes that came from there
 
 
-class _Ranges(io.RawIOBase):
+class _RangedFile(io.RawIOBase):
     """An object whose every read is a request of its own, and so can be retried."""
 
     def __init__(self, connection: Connection, url: str, size: int, on_read: OnRead | None) -> None:
@@ -54,7 +54,7 @@ def open_file(location: Location, size: int, on_read: OnRead | None = None) -> I
         return
     connection = Connection(location)
     if not is_web(url):
-        with io.BufferedReader(_Ranges(connection, shown(url), size, on_read), _REQUEST_BYTES) as remote:
+        with io.BufferedReader(_RangedFile(connection, shown(url), size, on_read), _REQUEST_BYTES) as remote:
             yield remote
         return
     # Many web servers can give neither a range nor a size, so their files are downloaded first.

@@ -16,7 +16,7 @@ from google_crc32c import value as crc32c
 
 from ..base.sizes import MIB
 from ..base.values import Array
-from ..columns.layout import POOLED, Form, Layout
+from ..columns.layout import POOLED, Layout, Structure
 from ..errors import ShardstoreError
 from ..tree.nodes import compact_json
 from .base import MAX_CHUNK_BYTES, Chunk, StoredArray
@@ -165,7 +165,7 @@ def _check_layout(layout: Layout) -> None:
     if not all(type(text) is str for spec in layout.columns for text in (spec.role, *spec.path, *spec.type[:2])):
         raise ValueError("a column has a name or a type that is not text")
     if layout.form is not None:
-        form = Form.parse(layout.form)
+        form = Structure.parse(layout.form)
         for node, column in form.columns.items():
             if (
                 layout.pool is None

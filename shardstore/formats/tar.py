@@ -21,7 +21,7 @@ from google_crc32c import value as crc32c
 from ..base.sizes import KIB
 from ..base.values import Array
 from ..columns.column import Column
-from ..columns.layout import POOLED, ColumnSpec, Form
+from ..columns.layout import POOLED, ColumnSpec, Structure
 from ..columns.packed import unpack_leaves
 from ..columns.table import Table
 from ..tree.leaves import as_array, carrier
@@ -49,7 +49,7 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
         arrays.append(StoredArray(_SIDE, columns[-1].shape))
     # Without the writer's token, so that the same samples give the same bytes on any kind of disk.
     prefix = re.sub(r"-[0-9a-f]{12}-", "-", output.name.rpartition("/")[2])
-    members = _Members(table, arrays, codec.level, prefix, packed)
+    members = _Entries(table, arrays, codec.level, prefix, packed)
     output.write(_TAR, _place(members.pieces(block if packed else 1)))
     aside = [(column, array) for column, array in zip(columns, arrays) if array.file == _SIDE]
     if aside:
@@ -128,7 +128,7 @@ def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return file.getvalue()
 
 
-class _Members:
+class _Entries:
     """The members of one tar, in order."""
 
     def __init__(self, table: Table, arrays: list[StoredArray], level: int, prefix: str, packed: bool) -> None:
@@ -183,7 +183,7 @@ class _Members:
         assert layout.pool is not None
         text = layout.form or "" if layout.structure is None else columns[layout.structure].value(row)[1].tobytes()
         if text != self.form[0]:
-            form = Form.parse(text)
+            form = Structure.parse(text)
             paths = find_paths(form.nodes)
             pooled = [number for number, column in form.columns.items() if column == POOLED]
             labels = [path_text(paths.get(number, ())) for number in pooled]

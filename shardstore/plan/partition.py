@@ -56,7 +56,7 @@ class Partition(Protocol):
         """Return what is left once every rank has taken this many steps."""
 
 
-class _Shares(ABC):
+class _Contiguous(ABC):
     """A partition that gives each rank one contiguous share."""
 
     def __init__(self, samples: int, world: int, steps: int) -> None:
@@ -77,7 +77,7 @@ class _Shares(ABC):
         return [(self.start(rank, steps), end) for rank, end in enumerate(ends)]
 
 
-class CountedShares(_Shares):
+class CountedShares(_Contiguous):
     """Full batches, then the rest spread evenly over the last two steps, or dropped.
 
     >>> shares = CountedShares(samples=101, world=2, batch=16, drop=False)
@@ -103,7 +103,7 @@ class CountedShares(_Shares):
         return start
 
 
-class ListedShares(_Shares):
+class ListedShares(_Contiguous):
     """Batches with given bounds, the same number for each rank."""
 
     def __init__(self, bounds: Array, world: int) -> None:

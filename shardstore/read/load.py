@@ -12,7 +12,7 @@ from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.column import Column, expand_runs, running_total
 from ..columns.layout import Layout
-from ..columns.table import Mixture, Samples, Table
+from ..columns.table import MixedTable, Samples, Table
 from ..formats.damage import damaged
 from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
@@ -107,7 +107,7 @@ def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, spac
     firsts = np.empty(len(pieces), np.int64)
     for number in range(len(tables)):
         firsts[which == number] = running_total(counts[which == number])[:-1]
-    return Mixture(tables, np.repeat(which, counts), expand_runs(firsts, counts))
+    return MixedTable(tables, np.repeat(which, counts), expand_runs(firsts, counts))
 
 
 def _split_at_blocks(catalog: Shards, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:

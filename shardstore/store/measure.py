@@ -39,7 +39,7 @@ def measure(view: View, names: Sequence[str]) -> Array:
                 first, last = wanted.searchsorted((start, stop)).tolist()
             if first < last:
                 part = np.zeros((len(names), stop - start), np.int64)
-                for group in _Outline(view, start, stop).groups():
+                for group in _Shapes(view, start, stop).groups():
                     for row, name in enumerate(names):
                         if (values := group.measure(name)) is not None:
                             part[row, group.rows] = values
@@ -55,7 +55,7 @@ def measure(view: View, names: Sequence[str]) -> Array:
     return sizes
 
 
-class _Outline:
+class _Shapes:
     """The shapes of consecutive samples of one shard. Values are read when they are asked for."""
 
     def __init__(self, view: View, start: int, stop: int) -> None:
@@ -72,36 +72,36 @@ class _Outline:
         assert isinstance(table, Table)
         return table
 
-    def groups(self) -> Iterator["_Group"]:
+    def groups(self) -> Iterator["_AlikeRows"]:
         for recipe, rows in self.view.assembler.by_recipe(self.table):
-            yield _Group(self, recipe, np.arange(self.table.count) if rows is None else rows)
+            yield _AlikeRows(self, recipe, np.arange(self.table.count) if rows is None else rows)
 
 
-class _Group:
-    """The samples of an outline that have one form."""
+class _AlikeRows:
+    """The samples of some shapes that have one form."""
 
-    def __init__(self, outline: _Outline, recipe: Recipe, rows: Array) -> None:
-        self.outline, self.recipe, self.rows = outline, recipe, rows
+    def __init__(self, source: _Shapes, recipe: Recipe, rows: Array) -> None:
+        self.source, self.recipe, self.rows = source, recipe, rows
         self.paths = find_paths(recipe.nodes)
-        self.pooled = pooled_columns(outline.table, rows, recipe)
+        self.pooled = pooled_columns(source.table, rows, recipe)
 
     def shapes(self, leaf: int) -> Array:
         if leaf in self.pooled:
             return self.pooled[leaf].all_shapes()
-        return self.outline.table.columns[self.recipe.columns[leaf]].all_shapes()[self.rows]
+        return self.source.table.columns[self.recipe.columns[leaf]].all_shapes()[self.rows]
 
     def values(self, leaf: int) -> Array:
         column = self.pooled.get(leaf)
         if column is None:
             number = self.recipe.columns[leaf]
-            table = self.outline.load(lambda spec: spec == self.outline.table.layout.columns[number])
+            table = self.source.load(lambda spec: spec == self.source.table.layout.columns[number])
             column = table.columns[number].take(self.rows, PLAIN)
         return column.data.view(carrier(self.recipe.nodes[leaf].meta))
 
     def measure(self, name: str) -> Array | int | None:
         nodes = self.recipe.nodes
         if name == "bytes":
-            leaves = self.recipe.blueprint.inputs
+            leaves = self.recipe.builder.inputs
             return sum(self.shapes(leaf).prod(axis=1) * carrier(nodes[leaf].meta).itemsize for leaf in leaves)
         libraries = {n: library_of(nodes[n].meta[0]) for n in self.paths if nodes[n].kind == "foreign"}
         if counts := [one.count(_Objects(self, n), name) for n, one in libraries.items() if name in one.counts]:
@@ -118,7 +118,7 @@ class _Group:
 class _Objects:
     """A library's objects at one node of a group: the `Stored` that it counts."""
 
-    def __init__(self, group: _Group, top: int) -> None:
+    def __init__(self, group: _AlikeRows, top: int) -> None:
         self._group, self._top, self._leaves = group, top, leaves_under(group.recipe.nodes, top)
         self.meta: dict[str, Any] = json.loads(group.recipe.nodes[top].meta[1])
         self.shapes = {path: group.shapes(leaf) for path, leaf in self._leaves.items()}
@@ -127,5 +127,5 @@ class _Objects:
         return self._group.values(self._leaves[path])
 
     def built(self) -> list[Any]:
-        table, assembler = self._group.outline.load(lambda _: True), self._group.outline.view.assembler
+        table, assembler = self._group.source.load(lambda _: True), self._group.source.view.assembler
         return [assembler.values(table, row)[self._top] for row in self._group.rows.tolist()]

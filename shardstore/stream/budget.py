@@ -85,7 +85,7 @@ class _Sizes:
         return total
 
 
-class _Load(NamedTuple):
+class _LoadSize(NamedTuple):
     """What is read at once."""
 
     nbytes: int
@@ -93,12 +93,12 @@ class _Load(NamedTuple):
     steps: int = 0  # 0 for a window
 
 
-def _window(order: Order, window: int, sizes: _Sizes) -> _Load:
+def _window(order: Order, window: int, sizes: _Sizes) -> _LoadSize:
     nbytes, held = order.largest_window(window)
-    return _Load(min(nbytes + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
+    return _LoadSize(min(nbytes + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
 
 
-def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> _Load:
+def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> _LoadSize:
     """Choose how many steps to read together. `room` is worth using where each read has a high price."""
     mean, block = max(1.0, sizes.mean), max(sizes.blocks)
     typical = max(1.0, min(samples, batch / mean))
@@ -107,7 +107,7 @@ def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> 
     while steps > 1 and min(steps * batch, sizes.of(steps * samples)) > _STRETCH_BYTES:
         steps //= 2
     held = min(len(view), steps * samples)
-    return _Load(min(steps * batch, sizes.of(held)), held, steps)
+    return _LoadSize(min(steps * batch, sizes.of(held)), held, steps)
 
 
 def _batch(view: View, sizes: _Sizes, demand: Demand) -> tuple[int, int]:
@@ -118,7 +118,7 @@ def _batch(view: View, sizes: _Sizes, demand: Demand) -> tuple[int, int]:
     return samples, min(sizes.of(samples), demand.batch_bytes + 2 * sizes.overhead * samples)
 
 
-def _besides(view: View, sizes: _Sizes, demand: Demand, load: _Load) -> int:
+def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     """Return what a pass holds besides one load."""
     samples, batch = _batch(view, sizes, demand)
     pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
@@ -166,12 +166,12 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
 
     windowed = order.windowed
 
-    def smallest_load(demand: Demand, window: int) -> _Load:
+    def smallest_load(demand: Demand, window: int) -> _LoadSize:
         if windowed:
             return _window(order, window, sizes)
         return _stretch(view, sizes, *_batch(view, sizes, demand), 0)
 
-    def least_with(load: _Load, demand: Demand = demand) -> int:
+    def least_with(load: _LoadSize, demand: Demand = demand) -> int:
         return math.ceil((load.nbytes + _besides(view, sizes, demand, load) + requests * request) / MIB) * MIB
 
     load = smallest_load(demand, window)

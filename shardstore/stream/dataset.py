@@ -16,7 +16,7 @@ from ..distributed.rank import Rank, find_rank, group_rank, variable
 from ..files import PathLike
 from ..plan.position import Position
 from ..plan.state import decode_state, encode_state
-from ..store.reader import Store, open, view_of
+from ..store.store import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
 from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding

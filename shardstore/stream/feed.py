@@ -36,37 +36,37 @@ class _Load(NamedTuple):
 
 
 def feed(
-    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, crew: ReadThreads | None = None
+    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, threads: ReadThreads | None = None
 ) -> Iterator[StepSamples]:
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
-    threads = 1 if crew else decode_threads()
-    cutter = budget.batches_ahead > 0 and threads > 1
-    helpers, remote = max(threads - 1 - cutter, budget.requests - 1), budget.requests > 0
-    crew = crew or ReadThreads(helpers, budget.memory, remote, borrowed=not remote and not cutter)
+    count = 1 if threads else decode_threads()
+    cutter = budget.batches_ahead > 0 and count > 1
+    helpers, remote = max(count - 1 - cutter, budget.requests - 1), budget.requests > 0
+    threads = threads or ReadThreads(helpers, budget.memory, remote, borrowed=not remote and not cutter)
     try:
         if schedule.windowed:
-            loads = _windows(view, schedule, steps, crew)
+            loads = _windows(view, schedule, steps, threads)
         else:
-            loads = _stretches(view, schedule, steps, budget.steps_per_load, crew)
+            loads = _stretches(view, schedule, steps, budget.steps_per_load, threads)
         direct = budget.steps_per_load == 1
-        loads = crew.ahead(loads, budget.loads_ahead, lent=not direct)
-        portions = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, crew)
-        yield from crew.ahead(portions, budget.batches_ahead, lent=False) if cutter and not direct else portions
+        loads = threads.ahead(loads, budget.loads_ahead, lent=not direct)
+        cut = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, threads)
+        yield from threads.ahead(cut, budget.batches_ahead, lent=False) if cutter and not direct else cut
     finally:
         try:
-            crew.close()
+            threads.close()
         except BaseException:  # Ctrl-C, which must not leave threads waiting for ever
-            crew.close()
+            threads.close()
             raise
 
 
-def _load(view: View, span: Span, crew: ReadThreads) -> _Load:
-    samples = view.load(*span.runs, crew)
+def _load(view: View, span: Span, threads: ReadThreads) -> _Load:
+    samples = view.load(*span.runs, threads)
     narrow: list[Array] = []
     if span.riffle:
         narrow = _narrow_columns(samples, span.riffle.height)
-        crew.map(span.riffle.shuffle_piles, narrow)
-    return _Load(span.length, samples, span.rows and span.rows(crew.allocate(8 * samples.count), bool(narrow)))
+        threads.map(span.riffle.shuffle_piles, narrow)
+    return _Load(span.length, samples, span.rows and span.rows(threads.allocate(8 * samples.count), bool(narrow)))
 
 
 def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
@@ -80,17 +80,17 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
     return [column.data.reshape(-1, column.width) for column in columns if column.width]
 
 
-def _windows(view: View, schedule: Schedule, steps: range, crew: ReadThreads) -> Iterator[_Load]:
+def _windows(view: View, schedule: Schedule, steps: range, threads: ReadThreads) -> Iterator[_Load]:
     for span in schedule.spans(steps.start, steps[-1] + 1):
-        yield _load(view, span, crew)
+        yield _load(view, span, threads)
 
 
-def _stretches(view: View, schedule: Schedule, steps: range, together: int, crew: ReadThreads) -> Iterator[_Load]:
+def _stretches(view: View, schedule: Schedule, steps: range, together: int, threads: ReadThreads) -> Iterator[_Load]:
     """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
     for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
         spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
         starts, stops = map(np.concatenate, zip(*(span.runs for span in spans)))
-        yield _Load(sum(span.length for span in spans), view.load(starts, stops, crew), None)
+        yield _Load(sum(span.length for span in spans), view.load(starts, stops, threads), None)
 
 
 def _whole(loads: Iterator[_Load], steps: range) -> Iterator[StepSamples]:
@@ -99,7 +99,7 @@ def _whole(loads: Iterator[_Load], steps: range) -> Iterator[StepSamples]:
 
 
 def _cut(
-    loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, crew: ReadThreads
+    loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, threads: ReadThreads
 ) -> Iterator[StepSamples]:
     load, used = None, 0
     for step in range(steps.start, steps[-1] + 1):
@@ -113,14 +113,14 @@ def _cut(
                 yield StepSamples(step, load.samples, used if load.rows is None else int(load.rows[used]))
             elif wanted:
                 part = slice(used, used + count)
-                parts.append(load.samples.take(part if load.rows is None else load.rows[part], crew))
+                parts.append(load.samples.take(part if load.rows is None else load.rows[part], threads))
             missing, used = missing - count, used + count
         if parts:
-            yield StepSamples(step, _drained(parts, crew))
+            yield StepSamples(step, _drained(parts, threads))
 
 
-def _drained(parts: list[Samples], crew: ReadThreads) -> Samples:
+def _drained(parts: list[Samples], threads: ReadThreads) -> Samples:
     """Join parts and forget them, so that a suspended generator does not keep its last batch alive."""
-    joined = join_samples(parts, crew)
+    joined = join_samples(parts, threads)
     parts.clear()
     return joined

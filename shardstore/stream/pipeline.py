@@ -46,7 +46,7 @@ def _end_passes() -> None:
 
 @dataclass(frozen=True)
 class _BatchMaker:
-    """A portion to the batch that the user gets. It is sent to workers, so it holds no store."""
+    """A part to the batch that the user gets. It is sent to workers, so it holds no store."""
 
     assembler: Assembler
     single: bool
@@ -60,8 +60,8 @@ class _BatchMaker:
     def __reduce__(self) -> tuple[Any, ...]:
         return _BatchMaker, (self.assembler, self.single, self.collate, self.transform)
 
-    def __call__(self, portion: StepSamples) -> Any:
-        _, samples, row = portion
+    def __call__(self, part: StepSamples) -> Any:
+        _, samples, row = part
         try:
             if self.single:
                 batch = self.assembler.sample(samples, row or 0, tensors=True, copy=row is not None)
@@ -112,15 +112,15 @@ class Pipeline:
                 warnings.warn(message, stacklevel=3)
 
     def batches(
-        self, schedule: Schedule, steps: range, crew: ReadThreads | None = None, seed: int = 0
+        self, schedule: Schedule, steps: range, threads: ReadThreads | None = None, seed: int = 0
     ) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
-        batches = self._batches(schedule, steps, crew, seed)
+        batches = self._batches(schedule, steps, threads, seed)
         _passes.add(batches)
         return batches
 
     def _batches(
-        self, schedule: Schedule, steps: range, crew: ReadThreads | None, seed: int
+        self, schedule: Schedule, steps: range, threads: ReadThreads | None, seed: int
     ) -> Generator[Any, None, None]:
         if not steps:
             return
@@ -130,15 +130,15 @@ class Pipeline:
             def stage(items: Any) -> Iterator[Any]:
                 return stack.enter_context(contextlib.closing(items))
 
-            portions = stage(feed(self.view, schedule, steps, self.budget, options.single, crew))
+            parts = stage(feed(self.view, schedule, steps, self.budget, options.single, threads))
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
                 key = derive_key(
                     torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
                 )
-                batches = stage(in_workers(self._make, portions, min(options.workers, len(steps)), key))
+                batches = stage(in_workers(self._make, parts, min(options.workers, len(steps)), key))
             else:
-                batches = map(self._make, portions)
+                batches = map(self._make, parts)
             if (device := options.fixed_device()) is not None:
                 batches = stage(to_device(batches, device, self.view.assembler.classes))
             process = os.getpid()

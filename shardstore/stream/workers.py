@@ -148,7 +148,7 @@ def _cannot_start(cause: str, error: Exception | None = None) -> RuntimeError:
 
 
 class _Worker:
-    """It has one portion at a time, so neither side can block on a full pipe while the other does too."""
+    """It has one step's samples at a time, so neither side can block on a full pipe while the other does too."""
 
     def __init__(self, make: Make, key: int) -> None:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
@@ -170,14 +170,14 @@ class _Worker:
         except Exception as error:
             raise _cannot_start("no process could be started", error) from error
 
-    def send(self, portion: StepSamples) -> None:
-        if portion.row is not None:
-            portion = StepSamples(portion.step, portion.samples.take(slice(portion.row, portion.row + 1), PLAIN))
+    def send(self, part: StepSamples) -> None:
+        if part.row is not None:
+            part = StepSamples(part.step, part.samples.take(slice(part.row, part.row + 1), PLAIN))
         try:
             if self._pickled:  # not an argument: start() would wait for ever to hand a large one to a dead process
                 self._pipe.send_bytes(self._pickled)
                 self._pickled = b""
-            self._pipe.send_bytes(_dump(portion))
+            self._pipe.send_bytes(_dump(part))
         except OSError:
             raise self._died() from None
 
@@ -210,16 +210,16 @@ class _Worker:
             self._pipe.close()
 
 
-def in_workers(make: Make, portions: Iterator[StepSamples], count: int, key: int) -> Iterator[Any]:
-    """Yield `make(portion)` in order. Each batch seeds the random generators from `key` and its step."""
+def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int) -> Iterator[Any]:
+    """Yield `make(part)` in order. Each batch seeds the random generators from `key` and its step."""
     workers: list[_Worker] = []
     busy: deque[_Worker] = deque()
     failures: list[Exception] = []
 
     def hand_to(worker: _Worker) -> None:
         try:
-            if not failures and (portion := next(portions, None)) is not None:
-                worker.send(portion)
+            if not failures and (part := next(parts, None)) is not None:
+                worker.send(part)
                 busy.append(worker)
         except Exception as error:  # it waits for its turn
             failures.append(error)
@@ -228,7 +228,7 @@ def in_workers(make: Make, portions: Iterator[StepSamples], count: int, key: int
         key = derive_key(key)
     _keys_in_use.add(key)
     try:
-        for _ in range(count):  # before the first portion starts any thread, which a fork would cut off
+        for _ in range(count):  # before the first step's samples starts any thread, which a fork would cut off
             workers.append(_Worker(make, key))
         for worker in workers:
             hand_to(worker)

@@ -65,10 +65,10 @@ class FullBatch:
             raise ValueError("the model has lazy parameters: run one batch through it first")
         shares = Shares(data, group, tensors[0].device if tensors else data.options.device)
         shapes = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
-        shares.team.check_same(
+        shares.ranks.check_same(
             "models, reductions or penalties", (shapes, reduction, penalty is None), "Build the same on each."
         )
-        shares.team.broadcast(*tensors)
+        shares.ranks.broadcast(*tensors)
         self._problem = Problem(model, loss_fn, shares, reduction == "mean", count, penalty)
         self._objective = Objective(self._problem)
         self._best: _Point | None = None
@@ -119,8 +119,8 @@ class FullBatch:
         """
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
-        team, parameters = self._problem.shares.team, list(self._problem.model.parameters())
-        team.check_same("frozen parameters", [p.requires_grad for p in parameters], "Set requires_grad alike on each.")
+        ranks, parameters = self._problem.shares.ranks, list(self._problem.model.parameters())
+        ranks.check_same("frozen parameters", [p.requires_grad for p in parameters], "Set requires_grad alike on each.")
         objective = Objective(self._problem)
 
         def evaluate() -> Evaluation:
@@ -136,7 +136,7 @@ class FullBatch:
             return evaluation
 
         point = Vector([parameter for parameter in parameters if parameter.requires_grad])
-        return minimize(team, point, evaluate, whole_number(max_iter, "max_iter", 1), until)
+        return minimize(ranks, point, evaluate, whole_number(max_iter, "max_iter", 1), until)
 
     def _loss_at(self, point: Values) -> float:
         point.restore()

@@ -30,7 +30,7 @@ def gather(fn: Callable[[Any], Any], dataset: ShardDataset, *, group: Any = None
         shares.visit(lambda batch, *_: results.append(_keep(fn(batch))))
         return [_join(results)] if results else []
 
-    return _join([result for results in shares.team.together(work) for result in results])
+    return _join([result for results in shares.ranks.together(work) for result in results])
 
 
 def _rebuild(like: Any, items: list[Any]) -> Any:

@@ -18,7 +18,7 @@ _FLAT = 1e-5  # SciPy's own gtol
 
 
 def minimize(
-    team: Group,
+    ranks: Group,
     point: Vector,
     evaluate: Callable[[], Evaluation],
     max_iter: int,
@@ -26,7 +26,7 @@ def minimize(
 ) -> Any:
     """`evaluate()` does so on all ranks, at the values that the parameters of `point` have on rank 0."""
     # One host may lack SciPy, and the others must not wait for it.
-    optimize = team.together(partial(require, "scipy.optimize", "scipy", "FullBatch.minimize"))[0]
+    optimize = ranks.together(partial(require, "scipy.optimize", "scipy", "FullBatch.minimize"))[0]
     point.add(point.parameters)
     metrics: Metrics = {}
     started = False
@@ -40,26 +40,26 @@ def minimize(
         return evaluation
 
     def is_done() -> bool:
-        return any(team.together(lambda: until is not None and bool(until(dict(metrics)))))
+        return any(ranks.together(lambda: until is not None and bool(until(dict(metrics)))))
 
     actions: dict[str, Callable[[], Any]] = {"evaluate": visit, "check": is_done}
-    if team.rank.number:
-        while command := team.exchange("")[0]:
+    if ranks.rank.number:
+        while command := ranks.exchange("")[0]:
             actions[command]()
-        return team.together(lambda: None)[0]
+        return ranks.together(lambda: None)[0]
     waiting = True  # whether the others are: an action that fails does so on all ranks
 
     def order(command: str) -> Any:
         nonlocal waiting
-        team.exchange(command)
+        ranks.exchange(command)
         waiting = False
         outcome = actions[command]()
         waiting = True
         return outcome
 
     def finish(outcome: Callable[[], Any]) -> Any:
-        team.exchange("")
-        return team.together(outcome)[0]
+        ranks.exchange("")
+        return ranks.together(outcome)[0]
 
     try:
         result = _Driver(point, order).run(optimize, max_iter, until is not None)

@@ -43,8 +43,8 @@ class Objective:
     """Evaluates a problem at rank 0's parameters. Every method is collective."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._model, self._team = problem, problem.model, problem.shares.team
-        self.outside = Outside(self._team)
+        self._problem, self._model, self._ranks = problem, problem.model, problem.shares.ranks
+        self.outside = Outside(self._ranks)
         self._rows = RowCounter()
         self._draws: Draws | None = None
 
@@ -71,11 +71,11 @@ class Objective:
 
     def _agree(self, call: Any) -> None:
         """Check that the ranks do the same, and give all of them rank 0's parameters and buffers."""
-        if self._team.rank.world == 1:
+        if self._ranks.rank.world == 1:
             return
         parameters = self.parameters()
         mine = (call, [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in parameters])
-        for rank, theirs in enumerate(everyone := self._team.exchange(mine)):
+        for rank, theirs in enumerate(everyone := self._ranks.exchange(mine)):
             if theirs != everyone[0]:
                 frozen = (
                     ""
@@ -88,22 +88,24 @@ class Objective:
                 )
         if doubtful := [leaf for leaf in self.outside.leaves if not self.outside.is_parameter(leaf)]:
             values = [leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for leaf in doubtful]
-            if len(set(self._team.exchange(tuple(zlib.crc32(value.data) for value in values)))) > 1:
+            if len(set(self._ranks.exchange(tuple(zlib.crc32(value.data) for value in values)))) > 1:
                 self.outside.drop(doubtful)
                 raise ValueError(
                     "the loss uses tensors that require a gradient and are not the model's, and they differ between "
                     f"the ranks, so they may be unknowns or each rank's own data. {WAY_OUT}"
                 )
-        self._team.broadcast(*parameters)
+        self._ranks.broadcast(*parameters)
         self._share_buffers()
 
     def _share_buffers(self) -> None:
-        if self._team.rank.world > 1:
+        if self._ranks.rank.world > 1:
             buffers = dict(self._model.named_buffers())
-            forms = self._team.exchange({name: (each.shape, each.dtype, each.layout) for name, each in buffers.items()})
+            forms = self._ranks.exchange(
+                {name: (each.shape, each.dtype, each.layout) for name, each in buffers.items()}
+            )
             # One that a rank has grown to fit its batches is a cache.
             alike = [name for name, form in forms[0].items() if all(other.get(name) == form for other in forms)]
-            self._team.broadcast(*(buffers[name] for name in alike))
+            self._ranks.broadcast(*(buffers[name] for name in alike))
 
     def _evaluate(self, differentiate: bool, draws: Draws) -> Evaluation:
         self.outside.forget(self.parameters())
@@ -120,7 +122,7 @@ class Objective:
         metrics = global_terms(parts, self._problem.mean)
         if differentiate:
             self._check_reached(parts)
-            self._team.add_up(gradient.flat)
+            self._ranks.add_up(gradient.flat)
         fault = "" if gradient.is_finite() else "the gradient is not finite"
         fault = fault if math.isfinite(metrics["loss"]) else f"the loss is {metrics['loss']}"
         if fault:
@@ -133,7 +135,7 @@ class Objective:
 
     def _add_up(self, differentiate: bool) -> tuple[list[Part], Vector]:
         """Return every rank's terms, and this rank's part of the gradient."""
-        problem, team, trained = self._problem, self._team, self._trained()
+        problem, ranks, trained = self._problem, self._ranks, self._trained()
         backward, totals = Backward(trained, differentiate, self._holds_results()), Totals()
         own = sum(parameter.requires_grad for parameter in self._model.parameters()) or len(trained)
         gradient, reached, penalty = Vector([]), False, 0.0
@@ -160,7 +162,7 @@ class Objective:
             assert problem.penalty is not None
             penalty = float(scalar(value := problem.penalty(), "penalty()"))
             # Rank 0's counts. The others take part, as its forward and its backward may both communicate.
-            slopes, others = backward(value, "penalty", float(team.rank.number == 0))
+            slopes, others = backward(value, "penalty", float(ranks.rank.number == 0))
             gradient.add(slopes)
             self.outside.note(others, PENALTY, None)
             torch.clear_autocast_cache()
@@ -181,11 +183,11 @@ class Objective:
                 buffers,
             )
 
-        parts = team.together(batches)
+        parts = ranks.together(batches)
         if problem.mean:
             gradient.flat /= sum(part.weights.get("loss", 0.0) for part in parts)
         if problem.penalty is not None:  # only now that no rank has failed: that one would not answer
-            parts = team.together(with_penalty)
+            parts = ranks.together(with_penalty)
         return parts, gradient
 
     def _rerun(self, differentiate: bool, rank: int, steps: Collection[int]) -> list[torch.Tensor]:

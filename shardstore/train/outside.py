@@ -31,16 +31,16 @@ Rerun = Callable[[int, Collection[int]], list[torch.Tensor]]
 @dataclass
 class _Sighting:
     step: int
-    company: tuple[torch.Size, ...]  # the shapes of all such leaves of the step
+    shapes: tuple[torch.Size, ...]  # the shapes of all such leaves of the step
     twice: bool = False
 
 
 class Outside:
     """`leaves` lists the same ones in the same order on every rank."""
 
-    def __init__(self, team: Group) -> None:
+    def __init__(self, ranks: Group) -> None:
         self.leaves: list[torch.Tensor] = []
-        self._team = team
+        self._ranks = ranks
         self._seen: Any = WeakIdKeyDictionary()
         self._checked: set[tuple[int, tuple[torch.Size, ...]]] = set()
         self._optimized: Any = WeakIdKeyDictionary()
@@ -63,15 +63,15 @@ class Outside:
     def note(self, leaves: list[torch.Tensor], step: int, batch: Any) -> None:
         """Take the leaves of one step's loss that are not trained."""
         leaves = [leaf for leaf in leaves if self._takes_any or self.is_parameter(leaf)]
-        company = tuple(leaf.shape for leaf in leaves)
+        shapes = tuple(leaf.shape for leaf in leaves)
         for leaf in leaves:
             seen = self._seen.get(leaf)
             if leaf in self._optimized or (seen and (seen.twice or seen.step != step or self.is_parameter(leaf))):
                 twice = True
             else:  # a Parameter may be used only now and then, so one process does not wait for it to come again
-                is_likely = bool(seen) or (self._team.rank.world == 1 and self.is_parameter(leaf))
+                is_likely = bool(seen) or (self._ranks.rank.world == 1 and self.is_parameter(leaf))
                 twice = is_likely and not any(leaf is own for own in Contents(batch).arrays)
-            self._seen[leaf] = _Sighting(step, company, twice)
+            self._seen[leaf] = _Sighting(step, shapes, twice)
 
     def forget(self, parameters: list[torch.Tensor]) -> None:
         """Drop sightings of leaves that have since joined the model or been frozen."""
@@ -85,21 +85,21 @@ class Outside:
 
     def unsettled(self) -> bool:
         """Return whether a leaf has outlived its batch. A loss that the caller keeps does that to its leaves too."""
-        return any(seen.twice or (seen.step, seen.company) not in self._checked for seen in self._seen.values())
+        return any(seen.twice or (seen.step, seen.shapes) not in self._checked for seen in self._seen.values())
 
     def settle(self, rerun: Rerun) -> bool:
         """Add the leaves that come twice, on all ranks together, and return whether there were any.
 
         `rerun(rank, steps)` computes those steps of that rank again, notes their leaves and returns the last one's.
         """
-        team, before = self._team, len(self.leaves)
-        once = {(seen.step, seen.company) for seen in self._seen.values() if not seen.twice} - self._checked
+        ranks, before = self._ranks, len(self.leaves)
+        once = {(seen.step, seen.shapes) for seen in self._seen.values() if not seen.twice} - self._checked
         steps = {step for step, _ in once}
-        team.together(lambda: len(rerun(team.rank.number, steps - {PENALTY})))  # the leaves are not to be sent
-        if any(team.exchange(PENALTY in steps)):  # it may communicate
-            team.together(lambda: len(rerun(team.rank.number, {PENALTY})))
+        ranks.together(lambda: len(rerun(ranks.rank.number, steps - {PENALTY})))  # the leaves are not to be sent
+        if any(ranks.exchange(PENALTY in steps)):  # it may communicate
+            ranks.together(lambda: len(rerun(ranks.rank.number, {PENALTY})))
         self._checked |= once
-        if team.rank.world == 1:
+        if ranks.rank.world == 1:
             self._adopt(list(self._seen))
         else:
             self._match(rerun)
@@ -107,15 +107,15 @@ class Outside:
 
     def _match(self, rerun: Rerun) -> None:
         """All ranks compute a batch that uses a leaf. Their graphs are alike, which shows each rank its own copy."""
-        team, failures = self._team, 0
+        ranks, failures = self._ranks, 0
         for seed in itertools.count():
-            steps = team.exchange(next((seen.step for seen in self._seen.values() if seen.twice), None))
+            steps = ranks.exchange(next((seen.step for seen in self._seen.values() if seen.twice), None))
             claim = next(((rank, step) for rank, step in enumerate(steps) if step is not None), None)
             if claim is None:
                 return
             leaves: list[torch.Tensor] = []
             for _ in range(2):
-                forms = team.together(partial(self._probe, partial(rerun, claim[0], {claim[1]}), seed, leaves))
+                forms = ranks.together(partial(self._probe, partial(rerun, claim[0], {claim[1]}), seed, leaves))
             failures = 0 if forms[0] else failures + 1
             if failures == _ATTEMPTS or any(form != forms[0] for form in forms):
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""A dataset divided among a team, so that each sample is visited once."""
+"""A dataset divided among ranks, so that each sample is visited once."""
 
 import contextlib
 import itertools
@@ -15,15 +15,15 @@ class Shares:
     """Making one is a collective call: ranks that cut the data in different ways would skip or repeat samples."""
 
     def __init__(self, data: FullPass, group: Any, device: torch.device | None) -> None:
-        self.team, self._data = Group(group, device), data
-        cut = (data.identity, data.options.batching(self.team.rank.world, "exact"))
-        self.team.check_same("datasets", cut, "Give each the same store, batch_size and batch_limit: they divide it.")
+        self.ranks, self._data = Group(group, device), data
+        cut = (data.identity, data.options.batching(self.ranks.rank.world, "exact"))
+        self.ranks.check_same("datasets", cut, "Give each the same store, batch_size and batch_limit: they divide it.")
         if not data.samples:
             raise ValueError("the dataset has no samples")
 
     def visit(self, work: Callable[[Any, int, int], None], rank: int | None = None, steps: int | None = None) -> None:
         """Call `work` with each batch of a rank, by default this one, its number of samples and its step."""
-        place, step = self.team.rank if rank is None else self.team.rank._replace(number=rank), 0
+        place, step = self.ranks.rank if rank is None else self.ranks.rank._replace(number=rank), 0
         with contextlib.closing(self._data.share(place)) as batches:
             for batch, samples in itertools.islice(batches, steps):
                 work(batch, samples, step)

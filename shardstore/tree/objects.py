@@ -70,7 +70,7 @@ def lighten(value: Any) -> Any:
         return value
     if cls is Undivided:
         return lighten(value.content)
-    if cls is Member:
+    if cls is EnumMember:
         return new_record(value.__origin__)
     for library in libraries_of_class(cls):
         if (light := library.take_apart(value)) is not None:
@@ -90,7 +90,7 @@ def _is_hashable(value: Any) -> bool:
     return all(type(part) in plain for part in value) if type(value) is tuple else type(value) in plain
 
 
-class Member(Record):
+class EnumMember(Record):
     """A Record for an enum's member that is a key. It equals its value, or nothing could look it up."""
 
     __slots__ = ()
@@ -102,13 +102,15 @@ class Member(Record):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Member, (self.__origin__,)  # a key needs its hash before any state is set
+        return EnumMember, (self.__origin__,)  # a key needs its hash before any state is set
 
     def __hash__(self) -> int:
         return hash(self.__origin__.args[0])
 
     def __eq__(self, other: object) -> bool:
-        return bool(self.__origin__ == other.__origin__ if type(other) is Member else self.__origin__.args[0] == other)
+        return bool(
+            self.__origin__ == other.__origin__ if type(other) is EnumMember else self.__origin__.args[0] == other
+        )
 
 
 def _to_record(value: Any) -> Record:

@@ -17,7 +17,7 @@ from .dtypes import with_metadata
 from .flatten import flatten
 from .leaves import as_array, decode
 from .nodes import Node, Nodes, constant, leaf_numbers
-from .objects import MAPPINGS, Classes, Member, create, imported_enum, is_member, restore
+from .objects import MAPPINGS, Classes, EnumMember, create, imported_enum, is_member, restore
 
 _MAPPINGS = {kind: cls for cls, kind in MAPPINGS.items()}
 # These are made whole from their children. The others start empty, which lets a child refer back to them.
@@ -31,7 +31,7 @@ class Unbuildable(ShardstoreError):
         return amended(self, place=store, kind=ShardstoreError)
 
 
-class Blueprint:
+class SampleBuilder:
     """The steps that build samples of one structure.
 
     `inputs` are the nodes whose values the caller gives: the leaves in use.
@@ -149,7 +149,7 @@ class Blueprint:
         if id(node) in self._enums:
             with suppress(ValueError):  # the enum has lost this member
                 return self._enums[id(node)](*origin.args)
-        return Member(origin) if id(node) in self._keys else record
+        return EnumMember(origin) if id(node) in self._keys else record
 
     def _fill(self, node: Node, target: Any, values: list[Any]) -> None:
         items = [values[child] for child in node.values]
@@ -203,7 +203,7 @@ def _members(node: Node, values: list[Any]) -> list[Any]:
     keys = _keys(node, values)
     if len(set(keys)) == len(keys):
         return keys
-    return [new_record(key.__origin__) if type(key) is Member else key for key in keys]
+    return [new_record(key.__origin__) if type(key) is EnumMember else key for key in keys]
 
 
 def _inner_enums(nodes: Nodes, classes: Classes) -> dict[int, Any]:
@@ -241,9 +241,9 @@ def materialize(tree: Any, classes: Classes | None = None) -> Any:
     flat = flatten(tree)
     check_memory(flat.nbytes)
     leaves = dict(zip(leaf_numbers(flat.nodes), flat.leaves))
-    blueprint = Blueprint(flat.nodes, classes or Classes())
+    builder = SampleBuilder(flat.nodes, classes or Classes())
     inputs = []
-    for leaf in map(leaves.__getitem__, blueprint.inputs):
+    for leaf in map(leaves.__getitem__, builder.inputs):
         data = np.frombuffer(bytearray(leaf.raw()), np.uint8)
         inputs.append(decode(leaf.type, as_array(leaf.type, leaf.shape, data)))
-    return blueprint.build(inputs)[0]
+    return builder.build(inputs)[0]

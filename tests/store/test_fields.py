@@ -15,7 +15,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 import shardstore
 from shardstore import ShardDataset
 from shardstore.libraries.dgl.parts import import_dgl
-from shardstore.store.reader import view_of
+from shardstore.store.store import view_of
 from tests.stores import assert_same, write
 
 Row = namedtuple("Row", "y weight x")

@@ -14,8 +14,8 @@ from ...columns.table import Samples, Table
 from ...tree.leaves import carrier
 from ...tree.nodes import Node, Nodes, branches
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
-from ...tree.rebuild import Blueprint
-from .members import Group, Members, find_groups
+from ...tree.rebuild import SampleBuilder
+from .members import Members, RowGroup, find_groups
 from .stacking import Maker, leaf_maker, ragged, stack_number_lists
 
 _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
@@ -27,17 +27,17 @@ class Collator:
     def __init__(self, assembler: Assembler) -> None:
         self._assembler = assembler
         self._plans = Lru(4 * MIB)
-        self._last: tuple[Layout, Recipe, _Plan] | None = None  # small batches should not pay for the look-ups
+        self._last: tuple[Layout, Recipe, _BatchLayout] | None = None  # small batches should not pay for the look-ups
 
     def __call__(self, samples: Samples) -> Any:
         last = self._last
         if last is not None and type(samples) is Table and samples.layout is last[0]:
-            groups, plan = [Group(samples, last[1])], last[2]
+            groups, plan = [RowGroup(samples, last[1])], last[2]
         else:
             groups = find_groups(self._assembler, samples)
             recipes = tuple(group.recipe for group in groups)
             weight = 1000 * sum(len(recipe.nodes) for recipe in recipes)
-            plan = self._plans.get(recipes, lambda: (_Plan(recipes, self._assembler.classes), weight))
+            plan = self._plans.get(recipes, lambda: (_BatchLayout(recipes, self._assembler.classes), weight))
             if type(samples) is Table and samples.layout.structure is None:
                 self._last = (samples.layout, recipes[0], plan)
         batch = plan.make(Members(self._assembler, samples, groups))
@@ -88,7 +88,7 @@ def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
     return node.kind, node.meta, tuple(_key(nodes, part, depth + 1) for part in (*node.args, *node.keys, *node.values))
 
 
-class _Plan:
+class _BatchLayout:
     """The structure of a batch, and a maker for each of its values."""
 
     def __init__(self, recipes: tuple[Recipe, ...], classes: Classes) -> None:
@@ -103,18 +103,18 @@ class _Plan:
             if not isinstance(merged, Node):
                 makers[len(nodes)], merged = merged, Node("leaf")
             nodes.append(merged)
-        self._blueprint = Blueprint(tuple(nodes), classes)
-        self._makers = [makers[number] for number in self._blueprint.inputs]
+        self._builder = SampleBuilder(tuple(nodes), classes)
+        self._makers = [makers[number] for number in self._builder.inputs]
         # Leaves that were stacked from their columns still have all their fields. Samples that were built do not.
         self.late = recipes[0].late and _are_alike_leaves([recipe.nodes[0] for recipe in recipes])
         root = nodes[0]
-        flat = root.kind == "dict" and list(root.values) == self._blueprint.inputs
+        flat = root.kind == "dict" and list(root.values) == self._builder.inputs
         self._names = root.keys if flat and all(isinstance(key, str) for key in root.keys) else None
 
     def make(self, members: Members) -> Any:
         if self._names is not None:  # a dict of arrays: the commonest sample, and in the smallest batches
             return {name: maker(members) for name, maker in zip(self._names, self._makers)}
-        return self._blueprint.build([maker(members) for maker in self._makers])[0]
+        return self._builder.build([maker(members) for maker in self._makers])[0]
 
     def _refer(self, numbers: tuple[int, ...], path: Path | None) -> int:
         """Return the batch's node for these nodes. Without a path, the first group's is copied, as keys are."""

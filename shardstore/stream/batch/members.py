@@ -8,12 +8,12 @@ import numpy as np
 from ...base.values import Array
 from ...columns.assemble import Assembler, Recipe, pooled_columns
 from ...columns.column import Column, join_columns
-from ...columns.table import Mixture, Samples, Table
+from ...columns.table import MixedTable, Samples, Table
 
 Numbers = Sequence[int]  # a node's number in each group
 
 
-class Group:
+class RowGroup:
     """The rows of one table that have one recipe. None stands for all rows."""
 
     __slots__ = ("_pooled", "recipe", "rows", "table")
@@ -33,10 +33,10 @@ class Group:
         return column if self.rows is None else column.take(self.rows)
 
 
-def find_groups(assembler: Assembler, samples: Samples) -> list[Group]:
+def find_groups(assembler: Assembler, samples: Samples) -> list[RowGroup]:
     """Return one group, unless structures or layouts differ."""
-    tables = samples.tables if isinstance(samples, Mixture) else [samples]
-    return [Group(table, *group) for table in tables for group in assembler.by_recipe(table)]
+    tables = samples.tables if isinstance(samples, MixedTable) else [samples]
+    return [RowGroup(table, *group) for table in tables for group in assembler.by_recipe(table)]
 
 
 class Members:
@@ -44,7 +44,7 @@ class Members:
 
     __slots__ = ("_built", "_groups", "_places", "assembler", "count", "samples")
 
-    def __init__(self, assembler: Assembler, samples: Samples, groups: list[Group]) -> None:
+    def __init__(self, assembler: Assembler, samples: Samples, groups: list[RowGroup]) -> None:
         self.assembler, self.samples, self.count, self._groups = assembler, samples, samples.count, groups
         self._places = None if len(groups) == 1 and type(samples) is Table else _places(samples, groups)
         self._built: list[list[Any]] | None = None
@@ -75,10 +75,10 @@ class Members:
         return [values[number] for values, number in zip(self._built, ordered.tolist())]
 
 
-def _places(samples: Samples, groups: list[Group]) -> Array:
+def _places(samples: Samples, groups: list[RowGroup]) -> Array:
     """For each sample, its place among the groups' rows end to end."""
-    tables = samples.tables if isinstance(samples, Mixture) else [samples]
+    tables = samples.tables if isinstance(samples, MixedTable) else [samples]
     firsts = np.cumsum([0, *(table.count for table in tables)])
     first_of = dict(zip(tables, firsts.tolist()))
     places = np.argsort(np.concatenate([first_of[group.table] + group.all_rows() for group in groups]))
-    return places[firsts[samples.which] + samples.rows] if isinstance(samples, Mixture) else places
+    return places[firsts[samples.which] + samples.rows] if isinstance(samples, MixedTable) else places

@@ -26,7 +26,7 @@ def items_in(view: View) -> Iterator[Flat | Slab]:
         yield from unpack_samples(samples, view.catalog.name)
 
 
-class Stored:
+class Readback:
     """A view's samples, which are compared in turn. `left` have not been, and `surplus` found none to compare with."""
 
     def __init__(self, view: View) -> None:

@@ -14,7 +14,7 @@ _CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
-class Company:
+class ConversionGroup:
     """`together(work)` returns every rank's result, or raises on all."""
 
     rank: int = 0
@@ -28,10 +28,10 @@ class Company:
 
 
 @contextlib.contextmanager
-def company(distributed: bool) -> Iterator[Company]:
+def conversion_group(distributed: bool) -> Iterator[ConversionGroup]:
     """Yield the ranks of torch.distributed, which is started from torchrun's variables if need be."""
     if not distributed:
-        yield Company()
+        yield ConversionGroup()
         return
     import torch.distributed as dist
     from torch.distributed.rendezvous import rendezvous
@@ -40,7 +40,7 @@ def company(distributed: bool) -> Iterator[Company]:
     from ..distributed.rank import find_rank, group_rank, local_ranks
 
     if find_rank().world == 1:
-        yield Company()
+        yield ConversionGroup()
         return
     if group_rank() is None:
         # Under a prefix of its own: torchrun's store outlives the group, and a group that the script starts later
@@ -53,7 +53,7 @@ def company(distributed: bool) -> Iterator[Company]:
     else:
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     try:
-        team = Group(group, None)
-        yield Company(*team.rank, local_ranks(), team.together)
+        ranks = Group(group, None)
+        yield ConversionGroup(*ranks.rank, local_ranks(), ranks.together)
     finally:
         dist.destroy_process_group(group)

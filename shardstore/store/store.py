@@ -20,7 +20,7 @@ from ..files.cache import Cache, with_cache
 from ..tree.fields import is_position, lacking, names_of
 from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
-from ..tree.outline import fields_are_in_values, outline
+from ..tree.skeleton import fields_are_in_values, skeleton
 from .catalog import Catalog, damage_report
 from .manifest import read_manifest
 from .records import Skipped
@@ -141,7 +141,7 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
     whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
     table, row = whole.load_range(0, 1).locate(0)
     nodes = whole.assembler.recipe(table, row).nodes
-    first = lighten(whole.assembler.sample(table, row)) if fields_are_in_values(nodes) else outline(nodes)
+    first = lighten(whole.assembler.sample(table, row)) if fields_are_in_values(nodes) else skeleton(nodes)
     inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if has_inner_fields(nodes[0]) else ()
     if unknown := [name for name in lacking(first, unknown) if name not in inner]:
         known = list(dict.fromkeys([*keys, *names_of(first)]))[:50]

@@ -11,10 +11,10 @@ from .flatten import flatten
 from .leaves import Leaf
 from .nodes import Node, Nodes, leaf_numbers
 from .objects import MAPPINGS, Classes
-from .rebuild import Blueprint
+from .rebuild import SampleBuilder
 
 
-class _LightBlueprint(Blueprint):
+class _LightSampleBuilder(SampleBuilder):
     """Builds light values, so it needs no library."""
 
     def _create(self, node: Node, values: list[Any]) -> Any:
@@ -27,10 +27,10 @@ class _LightBlueprint(Blueprint):
         return Foreign(node.meta[0], parts, json.loads(node.meta[1]))
 
 
-def outline(nodes: Nodes) -> Any:
+def skeleton(nodes: Nodes) -> Any:
     """Return the light value of a structure. Each leaf in it is an empty Leaf whose shape is its node's number."""
-    blueprint = _LightBlueprint(nodes, Classes())
-    return blueprint.build([Leaf(nodes[number].meta, (number,), b"") for number in blueprint.inputs])[0]
+    builder = _LightSampleBuilder(nodes, Classes())
+    return builder.build([Leaf(nodes[number].meta, (number,), b"") for number in builder.inputs])[0]
 
 
 def fields_are_in_values(nodes: Nodes) -> bool:
@@ -43,7 +43,7 @@ def fields_are_in_values(nodes: Nodes) -> bool:
 
 def select_fields(nodes: Nodes, fields: Fields) -> tuple[Nodes, dict[int, int]]:
     """Return a structure with only these fields, and for each of its leaves the number that it had."""
-    root = outline(nodes)
+    root = skeleton(nodes)
     flat = flatten(_in_place_of(root, keep(root, fields)))
     return flat.nodes, {number: leaf.shape[0] for number, leaf in zip(leaf_numbers(flat.nodes), flat.leaves)}
 

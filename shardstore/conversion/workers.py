@@ -25,7 +25,7 @@ from .tasks import Outcome, Report, Runner, Task
 
 _START = (
     "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = json.loads(sys.argv[1]); "
-    "from shardstore.conversion.pool import serve; serve(int(sys.argv[2]))"
+    "from shardstore.conversion.workers import serve; serve(int(sys.argv[2]))"
 )
 _WORTH_A_PROCESS = 16 * MIB
 _INTERPRETER, _WITH_TORCH = 80 * MIB, 400 * MIB
