@@ -95,7 +95,7 @@ class Shard:
         for number in range(max(0, bisect_right(page_starts, start) - 1), bisect_right(page_starts, stop - 1)):
             starts, chunks = self._page(array, number)
             found.append(chunks[max(0, bisect_right(starts, start) - 1) : bisect_right(starts, stop - 1)])
-        if not found or stop > 2**60:
+        if not (found and len(found[0])) or stop > 2**60:
             raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
         return found[0] if len(found) == 1 else np.concatenate(found)
 
@@ -107,7 +107,8 @@ class Shard:
         pages, padded = self.header.arrays[array].pages, self.header.arrays[array].padded
         if not (0 < padded <= MINOR_BYTES and self.entry.block < self.entry.samples and len(pages) == 1):
             return False
-        return self._page(array, 0)[1][:, START:].tolist() == [[0, padded]]
+        starts, chunks = self._page(array, 0)
+        return len(starts) == 1 and (starts[0], chunks.item(0, SIZE)) == (0, padded)
 
     def keep(self, array: int, content: bytes) -> None:
         self._cache.get((self._file, array), lambda: (content, len(content) + 256))

@@ -15,7 +15,7 @@ from .orders.order import EpochOrder, Order
 from .partition import CountedShares, Interval, ListedShares, Partition, Remainder
 
 _STEP = 1 << 16
-# These decide the order, so docs/format.md has them too.
+# These decide the order, so docs/order.md has them too.
 _TRIALS, _SMALL_TRIALS, _SMALL = 2, 12, 10_000  # few samples vary more, and cost little to try
 _MARGIN = 1.01
 _MOST_MARGIN = 1.1  # what may be added so that each rank can keep to its own share

@@ -6,6 +6,7 @@ chunks are read together, and decoded together where they can be.
 
 import mmap
 import threading
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -50,7 +51,7 @@ def _jobs(plan: ReadPlan) -> list[list[Request]]:
 
 def _run_job(plan: ReadPlan, requests: list[Request]) -> None:
     folder, file, decode, _ = plan.files[requests[0][0][FILE]]
-    with checking(folder, file.name), folder.holding(file):
+    with checking(folder, file.name), folder.holding(file) if len(requests) > 1 else nullcontext():
         for rows in requests:
             start = rows[0][OFFSET]
             data = _buffer("stored", SPARE_BYTES + rows[-1][OFFSET] + rows[-1][LENGTH] - start)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -48,23 +49,28 @@ class ReadPlanner:
         if shard.is_minor(array):
             self._keepers[file, int(found[0, OFFSET])] = partial(shard.keep, array)
         self._found.append(found)
-        self._ranges.append((len(found), file, start, start + length, target, at - start))
+        self._ranges.append((0, 0, 0, 0, 0, file, start, start + length, target, at - start))
         self.chunks += len(found)
 
     def finish(self) -> ReadPlan:
         """Return the plan, unless an index leaves a gap in a range."""
-        files = list(self._files)
-        chunks, ranges = np.concatenate(self._found), np.array(self._ranges)
-        _, file, first, stop, target, shift = ranges.repeat(ranges[:, 0], axis=0).T
-        starts = chunks[:, START]
-        begin = np.maximum(starts, first)
-        count = np.minimum(starts + chunks[:, SIZE], stop) - begin
-        # Chunks do not overlap, so their parts add up to the ranges only if nothing is missing.
-        if count.sum() != sum(stop - start for _, _, start, stop, _, _ in self._ranges) or count.min() <= 0:
-            lacking = np.add.reduceat(count, ranges[:, 0].cumsum() - ranges[:, 0]) - (ranges[:, 3] - ranges[:, 2])
-            folder, _, _, index_name = files[ranges[lacking.argmin(), 1]]
-            raise damaged(folder, index_name, "it lists no chunk for some values")
-        rows = np.empty((len(chunks), AT + 1), np.int64)
+        files, chunks = list(self._files), np.concatenate(self._found)
+        rows = np.array(self._ranges).repeat([len(found) for found in self._found], axis=0)
+        starts, begin, count, at = chunks[:, START], rows[:, BEGIN], rows[:, COUNT], rows[:, AT]
+        # So far those three are a range's start, its stop, and where byte 0 of its array would go.
+        np.maximum(begin, starts, out=begin)
+        np.minimum(count, starts + chunks[:, SIZE], out=count)
+        count -= begin
+        at += begin
+        begin -= starts
         rows[:, :FILE] = chunks[:, :FILE]
-        rows.T[FILE:] = file, begin - starts, count, target, begin + shift
-        return ReadPlan(rows[np.lexsort((chunks[:, OFFSET], file))], files, self._targets, self._keepers)
+        # Chunks do not overlap, so their parts add up to a range only if nothing is missing.
+        counts = iter(count.tolist())
+        for found, wanted in zip(self._found, self._ranges):
+            parts = list(islice(counts, len(found)))
+            if sum(parts) != wanted[COUNT] - wanted[BEGIN] or min(parts) <= 0:
+                folder, _, _, index_name = files[wanted[FILE]]
+                raise damaged(folder, index_name, "it lists no chunk for some values")
+        if len(files) < len(self._ranges):  # the chunks of one range are in order
+            rows = rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
+        return ReadPlan(rows, files, self._targets, self._keepers)

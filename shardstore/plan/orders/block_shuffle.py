@@ -1,4 +1,4 @@
-"""The blocks in a random order, and then the samples within each window of blocks. docs/format.md specifies it.
+"""The blocks in a random order, and then the samples within each window of blocks. docs/order.md specifies it.
 
 No window crosses a cut between two ranks' shares, so a rank reads only its own blocks.
 """

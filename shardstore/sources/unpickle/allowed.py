@@ -18,16 +18,16 @@ class Allowed(NamedTuple):
     finishers: dict[str, Finisher]
     recognisers: dict[str, Callable[[dict[Any, Any]], Finisher | None]]  # know by its state what users subclass
 
-    def maker(self, name: str) -> Maker | None:
-        """Cython writes one rebuilding function for each class, and they all do the same."""
-        by_cython = name.rpartition(".")[2].startswith("__pyx_unpickle_")
-        return self.makers.get(name, stdlib.cython_object if by_cython else None)
-
     def finisher(self, name: str, state: Any) -> Finisher | None:
         """Return what turns an object into a light value."""
         if name in self.finishers or type(state) is not dict:
             return self.finishers.get(name)
         return next(filter(None, (recognise(state) for recognise in self.recognisers.values())), None)
+
+
+def by_pattern(name: str) -> Maker | None:
+    """Cython writes one rebuilding function for each class, and they all do the same."""
+    return stdlib.cython_object if name.rpartition(".")[2].startswith("__pyx_unpickle_") else None
 
 
 @cache

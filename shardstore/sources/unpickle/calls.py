@@ -27,7 +27,7 @@ from ..bytestream import Stream
 from ..failures import NeedsCode, damaged, exactly, needs_code, summary
 from ..job import Job
 from ..walk import walk
-from .allowed import allowed
+from .allowed import allowed, by_pattern
 from .by_value import is_code
 from .standins import Internal, Load
 from .stdlib import PASSIVE
@@ -50,6 +50,7 @@ class Calls(ABC):
         self._names: set[str] = set()
         self._given: dict[int, Any] = {}  # the large values that constructors have had, by id
         self._repeated = 0
+        self.may_share = False  # whether a value that can be large has been mentioned twice
         self._hashes: dict[int, list[Any]] = {}
 
     @abstractmethod
@@ -70,7 +71,7 @@ class Calls(ABC):
 
     def _count_shared(self, values: Iterable[Any], depth: int = 2) -> None:
         """Note what a constructor is about to go through. A file can hand it one large value any number of times."""
-        for value in values:
+        for value in values if self.may_share else ():
             if (cls := type(value)) in _ITEM_BYTES:
                 if len(value) > 64:
                     self._count_again(value, len(value) * _ITEM_BYTES[cls])
@@ -89,7 +90,8 @@ class Calls(ABC):
 
     def _construct(self, name: str, constructor: Callable[..., Any], *args: Any) -> Any:
         """Run one of our constructors. Each checks its values' types, and leaves their number and range to Python."""
-        self._count_shared(args)
+        if self.may_share:
+            self._count_shared(args)
         try:
             return constructor(self, *args)
         except (ValueError, LookupError, ArithmeticError) as error:
@@ -136,7 +138,7 @@ class Calls(ABC):
             maker = self._allowed.instance_makers.get(name)
             return self._construct(name, maker, *args) if maker else self.refuse(name, args)
         name = function.stored_name
-        maker = self._allowed.maker(name)
+        maker = self._allowed.makers.get(name) or by_pattern(name)
         if maker:
             try:
                 return self._construct(name, maker, *args)

@@ -23,6 +23,8 @@ from .standins import Load
 _LOOKAHEAD = 272  # an instruction with a one-byte length fits
 _ROUND = 2048  # instructions between two looks at the memory
 
+_CAN_BE_LARGE = {bytes, bytearray, list, tuple, dict, set, frozenset, np.ndarray}
+
 _INT32 = struct.Struct("<i").unpack_from
 _UINT32 = struct.Struct("<I").unpack_from
 _DOUBLE = struct.Struct(">d").unpack_from
@@ -72,7 +74,9 @@ class Unpickler(Calls):
                     elif op == 0x68:  # BINGET
                         value = memo[data[at]]
                         at += 1
-                        stack.append(moved[id(value)][1] if id(value) in moved else value)
+                        stack.append(value := moved[id(value)][1] if id(value) in moved else value)
+                        if type(value) in _CAN_BE_LARGE:
+                            self.may_share = True
                     elif op == 0x72:  # LONG_BINPUT
                         memo[_UINT32(data, at)[0]] = stack[-1]
                         at += 4
@@ -118,6 +122,9 @@ class Unpickler(Calls):
                         self.set_items(stack[-1], value)
                     elif op == 0x42 or op == 0x58:  # BINBYTES, BINUNICODE
                         start, at = at + 4, at + 4 + _UINT32(data, at)[0]
+                        self.may_share |= (
+                            op == 0x58 and at - start > 256
+                        )  # names are mentioned often, so text is judged here
                         if at <= len(data):
                             value = data[start:at]
                         else:
@@ -139,7 +146,9 @@ class Unpickler(Calls):
                     elif op == 0x6A:  # LONG_BINGET
                         value = memo[_UINT32(data, at)[0]]
                         at += 4
-                        stack.append(moved[id(value)][1] if id(value) in moved else value)
+                        stack.append(value := moved[id(value)][1] if id(value) in moved else value)
+                        if type(value) in _CAN_BE_LARGE:
+                            self.may_share = True
                     elif op == 0x43:  # SHORT_BINBYTES
                         start, at = at + 1, at + 1 + data[at]
                         stack.append(data[start:at])
@@ -192,6 +201,7 @@ class Unpickler(Calls):
 
     def _run_rare(self, op: str, stack: list[Any], marks: list[list[Any]], memo: dict[int, Any]) -> list[Any]:
         """Run one of the other instructions, and return the stack."""
+        self.may_share |= op in "g2VSTU\x8d"
         match op:
             case "a":  # APPEND
                 item = stack.pop()
