@@ -86,7 +86,8 @@ def line_of(blocks, k, window, find_cuts):
     for share in filter(None, (cut[low:high] for low, high in pairwise(cuts))):
         mine, these = {sample for _, sample in share}, blocks[share[0][0] : share[-1][0] + 1]
         *before, total = accumulate((weight for _, weight in these), initial=0)
-        for _, group in groupby(zip(before, these), lambda pair: pair[0] * -(-total // window) // total):
+        windows = [weight * -(-total // window) // total for weight in before]
+        for _, group in groupby(zip(windows, these), lambda pair: pair[0]):
             listed = [sample for _, (own, _) in group for sample in own]
             order = (riffle if len(listed) >= 65_536 else permutation)(len(listed), key(k, "window", len(line)))
             line += [listed[j] for j in order if listed[j] in mine]
