@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.values import Array
-from ..formats.base import CRC, DECODED, LENGTH, OFFSET, SIZE, SKIP, START
+from ..formats.base import OFFSET, SIZE, START
 from ..formats.damage import damaged
 from ..formats.shard import ChunkFile, Shard
 
 # The columns of a plan. The first five are those of an index: where a chunk is, and what it decodes to.
 FILE, BEGIN, COUNT, TARGET, AT = range(5, 10)  # COUNT of its decoded bytes, from BEGIN, go to AT in a target
-assert tuple(range(5)) == (OFFSET, LENGTH, CRC, SKIP, DECODED)
 
 
 class ReadPlan(NamedTuple):

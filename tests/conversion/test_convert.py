@@ -10,7 +10,7 @@ import pytest
 
 import shardstore
 from shardstore import SourceError, convert
-from shardstore.conversion import pool
+from shardstore.conversion import workers as pool
 from tests.launch import python
 from tests.stores import assert_same
 
