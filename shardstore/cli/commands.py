@@ -1,35 +1,48 @@
 """What each command does. Each imports only what it needs."""
 
+import glob
 import json
+import os
+import re
 from argparse import Namespace
 
 from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, amended, printable
 from ..files import Location, folder_at, shown
-from ..sources.find.search import source_locations
 from ..store.catalog import damage_report
 from ..store.store import open
 from .info import describe, render
 from .user_code import load_user_code
 
 
+def _sources(arguments: list[str]) -> list[str] | dict[str, list[str]]:
+    """Take `x=X.npy y=y.npy` for a mapping, unless files have such names, as those in `year=2024/` do."""
+    if not all(re.match(r"[\w-]+=.", one) and not (os.path.lexists(one) or glob.glob(one)) for one in arguments):
+        return arguments
+    sides: dict[str, list[str]] = {}
+    for key, _, path in (one.partition("=") for one in arguments):
+        sides.setdefault(key, []).append(path)
+    return sides
+
+
 def convert(options: Namespace) -> None:
     from ..conversion.extract import Extraction
+    from ..conversion.given import Given
     from ..conversion.run import ConversionJob
     from ..conversion.summary import wants_progress
     from ..store.commit import Destination
     from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE
 
-    transform = load_user_code(options.transform, options.trust)
+    reader, transform = load_user_code(options)
     fields = options.fields and [name for names in options.fields for name in names.split(",")]
     split = None if options.split == "none" else options.split
     job = ConversionJob(
-        source_locations(options.sources, options.storage_options),
+        Given(_sources(options.sources), options.storage_options),
         Destination(
             folder_at(Location(options.dest, options.storage_options)),
             append=options.append,
             overwrite=options.overwrite,
         ),
-        Extraction(split, fields, transform, options.trust),
+        Extraction(split, fields, transform, options.trust, reader),
         (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
         options.on_error,
         options.workers,
@@ -47,14 +60,19 @@ def info(options: Namespace) -> None:
 def peek(options: Namespace) -> None:
     from ..sources.peek import peek
 
-    print(peek(Location(options.source, options.storage_options)))
+    print(
+        peek(
+            Location(options.source, options.storage_options),
+            lambda source: open(source.url, storage_options=options.storage_options),
+        )
+    )
 
 
 def verify(options: Namespace) -> None:
     from ..conversion.compare import Comparison
     from ..conversion.summary import counted, listing
 
-    transform = load_user_code(options.transform, options.trust) if options.against else None
+    reader, transform = load_user_code(options) if options.against else (None, None)
     try:
         store = open(options.store, storage_options=options.storage_options)
     except CorruptStoreError as error:
@@ -66,8 +84,8 @@ def verify(options: Namespace) -> None:
     store.verify()
     print(printable(f"{shown(options.store)}: every checksum is right ({counted(len(store), 'sample')})."))
     if options.against:
-        comparison = Comparison(store, transform, options.trust)
-        if problems := list(comparison.problems(source_locations(options.against, options.storage_options))):
+        comparison = Comparison(store, transform, options.trust, reader)
+        if problems := list(comparison.problems(_sources(options.against), options.storage_options)):
             raise ShardstoreError(f"keep the sources: the store differs from {len(problems)} of them.", *problems)
         others = len(store) - comparison.samples
         print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")

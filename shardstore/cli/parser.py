@@ -125,7 +125,13 @@ def make_parser() -> argparse.ArgumentParser:
     convert.usage = "%(prog)s SOURCE [SOURCE ...] DEST [options]"
     convert.epilog = "To see which --split and --fields fit: shardstore peek SOURCE"
     flag = convert.add_argument
-    flag("sources", nargs="+", type=_path, metavar="SOURCE", help="a file, folder, glob, URL or store")
+    flag(
+        "sources",
+        nargs="+",
+        type=_path,
+        metavar="SOURCE",
+        help="a file, folder, glob, URL or store; or KEY=SOURCE for each of several that are read side by side",
+    )
     flag("dest", type=_path, metavar="DEST", help="the new store's folder or URL")
     flag(
         "--split",
@@ -184,6 +190,9 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--seconds", type=_seconds, default=10, metavar="S", help="stop each pass after this long (default: 10)")
 
     for reading in (convert, verify):
+        reading.add_argument(
+            "--reader", metavar="MODULE:FUNCTION", help="gets each file's path and yields its objects, as for HDF5"
+        )
         reading.add_argument(
             "--transform",
             metavar="MODULE:FUNCTION",

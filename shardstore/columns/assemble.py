@@ -11,12 +11,12 @@ import numpy as np
 
 from ..base.lru import Lru
 from ..base.sizes import MIB
-from ..base.values import Array, Fields, Foreign
+from ..base.values import Array, Fields, Foreign, Path
 from ..errors import ShardstoreError, SourceError, amended
 from ..tree.fields import keep, may_need
 from ..tree.flatten import Flat
 from ..tree.leaves import Leaf, LeafType, as_array, carrier, decode
-from ..tree.nodes import Nodes
+from ..tree.nodes import Nodes, find_paths
 from ..tree.objects import Classes, lighten
 from ..tree.rebuild import SampleBuilder, Unbuildable, materialize
 from ..tree.skeleton import fields_are_in_values, select_fields
@@ -70,6 +70,7 @@ class Recipe:
     builder: SampleBuilder
     pooled: dict[int, LeafType]  # all that the pool holds, in order. A leaf that was left out has a negative number.
     foreign: frozenset[int]  # nodes inside graphs, frames and the like, whose arrays never become tensors
+    paths: dict[int, Path]  # of each leaf in the store, where choosing fields may have moved it
     store: str  # for messages
     late: bool  # the fields are chosen once the sample or the batch is built
 
@@ -119,7 +120,10 @@ class Assembler:
         for number in foreign:
             foreign += set(nodes[number].children()) - inside
             inside.update(nodes[number].children())
-        return Recipe(nodes, columns, SampleBuilder(nodes, self.classes), pooled, frozenset(inside), self.store, late)
+        every = find_paths(form.nodes)
+        paths = {new: every[old] for new, old in stored.items() if old in every}
+        builder = SampleBuilder(nodes, self.classes)
+        return Recipe(nodes, columns, builder, pooled, frozenset(inside), paths, self.store, late)
 
     @_explained
     def narrowed(self, value: Any) -> Any:

@@ -50,7 +50,7 @@ def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
             yield slab
         else:
             for row in range(start, stop):
-                yield flatten(template.fill([_cut(column, row) for column in template.columns]))
+                yield flatten(template.fill([cut(column, row) for column in template.columns]))
 
 
 def _row_bytes(column: Any) -> int:
@@ -63,7 +63,8 @@ def _lone_bytes(template: RowTemplate) -> int:
     return flatten(template.fill([None] * len(template.columns))).nbytes if template.count else 0
 
 
-def _cut(column: Any, index: int | slice) -> Any:
+def cut(column: Any, index: int | slice) -> Any:
+    """Return one row of a template's column, or some."""
     return column.with_array(column.array[index, ...]) if isinstance(column, TensorData) else column[index]
 
 
@@ -94,7 +95,7 @@ def _slab(template: RowTemplate, start: int, stop: int) -> Slab | None:
     """Return some rows at once, or None if they need a look each."""
     markers, columns = [], {}
     for source in template.columns:
-        typed = _as_column(_cut(source, slice(start, stop)))
+        typed = _as_column(cut(source, slice(start, stop)))
         if typed is None:
             return None
         markers.append(Leaf(typed[0], (), b""))

@@ -9,11 +9,12 @@ from google_crc32c import extend
 
 from ..base.sizes import MIB
 from ..errors import SourceError
-from ..files import Location, folder_at, is_web, open_file, stamp_of
+from ..files import Location, is_web, open_file, stamp_of
 from ..formats.index import SUFFIX
 from ..sources.failures import located
 from ..sources.find.search import Source, current_version, files_in
-from ..store.manifest import read_manifest
+from .extract import stored_view
+from .given import is_whole
 
 
 class Checksum:
@@ -35,10 +36,15 @@ class Checksum:
         if self._result is not None:
             return self._result
         with located(source.name):
+            if source.sides:  # each one's own, so that a later call can tell which it has in common with them
+                self._result = " ".join("+".join(Checksum(one).finish() for one in side) for _, side in source.sides)
+                return self._result
             if source.is_store:  # an index has the SHA-256 of each file of its shard
-                folder = folder_at(source.location)
-                for shard in read_manifest(folder).shards:
-                    self._hash.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
+                view = stored_view(source)
+                for folder, manifest in view.catalog.stores:
+                    for shard in manifest.shards:
+                        self._hash.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
+                self._hash.update(b"" if is_whole(view) else source.stamp.encode())
             elif source.kind != "file":
                 for name, location, size in files_in(source):
                     self._hash.update(f"{name}\0{size}\0".encode("utf-8", "surrogatepass"))
@@ -78,8 +84,12 @@ def crc_checksum(source: Source) -> str:
 def unchanged(source: Source) -> Iterator[None]:
     """Raise if a source changes meanwhile, as its samples may then mix two versions."""
     is_file, remote = source.kind == "file", source.given.is_remote
-    if is_file and remote and is_web(source.url):  # it comes in one reply
-        yield
+    # An open store is a snapshot, and a web server's file comes in one reply.
+    if source.sides or source.view is not None or (is_file and remote and is_web(source.url)):
+        with contextlib.ExitStack() as stack:
+            for one in (one for _, side in source.sides for one in side):
+                stack.enter_context(unchanged(one))
+            yield
         return
 
     def version() -> tuple[int, str]:

@@ -4,27 +4,28 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from ..errors import DestinationError, ShardstoreError, SourceError, amended, printable
-from ..files import Location, is_remote
+from ..files import is_remote
 from ..sources.find.listing import key_of
-from ..sources.find.search import Source, find_sources
+from ..sources.find.search import Source
 from ..store.commit import Destination
 from ..store.records import Skipped, SourceRecord, path_digest
 from .extract import Extraction
+from .given import Given
 from .history import History
 
 
 def choose_sources(
-    given: Sequence[Location], destination: Destination, extraction: Extraction
+    given: Given, destination: Destination, extraction: Extraction, in_step: bool
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
-    named = {key_of(one.url) for one in given}
+    named = given.named
     dest, met = destination.folder.url, []
     if key_of(dest) in named:
         raise ValueError(
             printable(f"{dest} is both a source and the destination. Choose another folder for the store.")
         )
     try:
-        sources, clutter = find_sources(given, dest, lambda: met.append(dest))
+        sources, clutter = given.find(dest, lambda: met.append(dest), extraction.reader is not None, in_step)
     except SourceError as error:
         if not is_remote(dest):
             try:
@@ -61,11 +62,16 @@ def _missing(history: History, sources: Sequence[Source]) -> list[SourceRecord]:
     return [held.record for held in missing if held.is_own and not (held.record.kind == "store" and has_files)]
 
 
+def _was_found(source: Source, named: Container[str]) -> bool:
+    """Whether a source is a store that the user did not name."""
+    return source.is_store and source.view is None and source.key not in named
+
+
 def without_own_stores(
     sources: list[Source], named: Container[str], extraction: Extraction
 ) -> tuple[list[Source], list[Skipped]]:
     """Leave out a store that lies among the files that it was made from: every sample would be there twice."""
-    if not any(source.is_store and source.key not in named for source in sources):
+    if not any(_was_found(source, named) for source in sources):
         return sources, []
     at_path = {path_digest(source.key): source for source in sources}
     alike: dict[tuple[str, int], list[Source]] = defaultdict(list)
@@ -74,7 +80,7 @@ def without_own_stores(
     kept, skipped = [], []
     for source in sources:
         try:
-            history = History.of(source, extraction) if source.is_store and source.key not in named else None
+            history = History.of(source, extraction) if _was_found(source, named) else None
         except ShardstoreError:  # reading it will say what is wrong
             history = None
         if history is not None:

@@ -1,18 +1,19 @@
 """Whether a store holds every value that reading its sources gives, bit for bit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..errors import SourceError
 from ..files import Folder, folder_at
 from ..sources.find.clutter import is_dispensable, is_hidden
-from ..sources.find.search import Given, Source, find_sources
+from ..sources.find.search import Source
 from ..store.ownership import other_files
 from ..store.records import Skipped
 from ..store.store import Store, view_of
 from .choose import without_own_stores
 from .extract import Extraction, Notes
-from .history import Held, History
+from .given import Given, Sources
+from .history import CODE, Held, History
 from .matching import match_sources
 
 
@@ -24,19 +25,22 @@ class Comparison:
         store: Store,
         transform: Callable[[Any], Any] | None,
         trust: bool,
+        reader: Callable[[str], Any] | None = None,
     ) -> None:
-        self._extraction = Extraction(None, None, transform, trust)
+        self._extraction = Extraction(None, None, transform, trust, reader)
         ((folder, manifest),) = view_of(store).catalog.stores
         self._folder, self._history = folder, History(folder, manifest, self._extraction)
         self.sources = self.samples = 0  # that were found equal
         self.caveats: dict[str, None] = {}
         self.left_out: list[Skipped] = []  # files among the sources that hold no data
 
-    def problems(self, sources: Given) -> Iterator[str]:
+    def problems(self, sources: Sources, storage_options: Mapping[str, Any] | None = None) -> Iterator[str]:
         """Yield a line for each source that the store does not hold exactly, and for each other file that it lacks."""
         history = self._history
         stores_met: list[Folder] = []
-        found, skipped = find_sources(sources, history.url, lambda: stores_met.append(self._folder))
+        found, skipped = Given(sources, storage_options).find(
+            history.url, lambda: stores_met.append(self._folder), self._extraction.reader is not None, history.in_step
+        )
         for folder in stores_met[:1] + [folder_at(source.location) for source in found if source.is_store]:
             for name in other_files(folder):
                 reason = "hidden" if is_hidden(name.rpartition("/")[2]) else "not a part of the store around it"
@@ -71,17 +75,18 @@ class Comparison:
         options = held.options
         if held.first is None:
             return (
-                f"{source.name}: it went into another store, which was then transformed or split. Verify that store "
-                "against it, and this one against that store."
+                f"{source.name}: it went into another store, which was then transformed, split or taken in part. "
+                "Verify that store against it."
             )
-        if (options["transform"] is None) != (self._extraction.transform is None):
-            advice = "Pass the same one with --transform" if options["transform"] else "Leave --transform out"
-            made = "with" if options["transform"] else "without"
-            return f"{source.name}: it was converted {made} a transform. {advice}."
+        if name := self._history.other_code(held):
+            advice = f"Pass the same one with --{name}" if options[name] else f"Leave --{name} out"
+            return f"{source.name}: it was converted {'with' if options[name] else 'without'} a {name}. {advice}."
+        if options["reader"] and not held.record.samples:
+            return f"{source.name}: it is not in the store, since the reader yielded nothing for it."
         if options["fields"]:
             self.caveats[f"That is of the fields {options['fields']}: the conversion left any others out."] = None
-        if options["transform"]:
-            self.caveats["That is after the transform: what it leaves out is not in the store."] = None
+        for name in filter(options.get, CODE):
+            self.caveats[f"That is after the {name}: what it leaves out is not in the store."] = None
         try:
             difference = self._history.difference(source, held, Notes(skipped, fits={}))
         except SourceError as error:

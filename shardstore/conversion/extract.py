@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
@@ -14,11 +13,12 @@ from ..base.limits import check_disk, check_memory, disk_room
 from ..columns.rows import Slab, count_of, split_rows
 from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
 from ..files import folder_at
-from ..sources.failures import located
+from ..sources.failures import located, raised_by
 from ..sources.find.search import Source
 from ..sources.job import Job, Skipped
 from ..sources.read import read_objects
 from ..sources.split import choose_fields, fitting_splits, items
+from ..sources.zipping import zipped
 from ..store.catalog import Catalog
 from ..store.manifest import read_manifest
 from ..store.records import SPLITS
@@ -66,13 +66,20 @@ class Extraction:
     fields: list[str] | None
     transform: Callable[[Any], Any] | None
     trust: bool
+    reader: Callable[[str], Any] | None = None
     free: int | None = None  # on the destination's disk
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise ValueError(f"split must be one of {list(SPLITS)}, not {self.split!r}")
-        if self.transform is not None and not callable(self.transform):
-            raise TypeError(f"transform must be a function, not {self.transform!r}")
+        for name, function in (("transform", self.transform), ("reader", self.reader)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+
+    @property
+    def code(self) -> list[Callable[[Any], Any]]:
+        """The user's functions that make the samples. They may be random, or have been edited since an earlier run."""
+        return [function for function in (self.reader, self.transform) if function is not None]
 
     def samples(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         """Yield a source's samples. Any failure is a SourceError that names the source."""
@@ -81,7 +88,8 @@ class Extraction:
 
     def by_object(self, source: Source, notes: Notes) -> Generator[Iterator[Flat | Slab], None, None]:
         """Yield the samples of one object after another. An object is transformed when they are asked for."""
-        if source.is_store and (self.split, self.fields, self.transform) == (None, None, None):
+        is_all = source.is_store and (source.view is None or source.view.assembler.fields is None)
+        if is_all and (self.split, self.fields, self.transform) == (None, None, None):
             yield self._copied(source)
             return
         with _as_source():
@@ -90,7 +98,7 @@ class Extraction:
 
     def _copied(self, source: Source) -> Iterator[Flat | Slab]:
         with _as_source():
-            yield from items_in(_view_of(source))
+            yield from items_in(stored_view(source))
 
     def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         room = self._room(source)
@@ -111,10 +119,13 @@ class Extraction:
                 raise
 
     def _objects(self, source: Source, notes: Notes) -> Iterator[Any]:
+        if source.sides:
+            return self._side_by_side(source, notes)
         if source.is_store:
-            return iter(Store(_view_of(source)))
+            return iter(Store(stored_view(source)))
         job = Job(
             room=self._room(source),
+            reader=self.reader,
             trust=self.trust,
             real=self.transform is not None,
             piecewise=self.split == "rows" and self.transform is None,
@@ -123,6 +134,17 @@ class Extraction:
             on_member=functools.partial(setattr, notes, "member"),
         )
         return read_objects(source, job)
+
+    def _side_by_side(self, source: Source, notes: Notes) -> Iterator[Any]:
+        def objects(side: tuple[Source, ...]) -> Iterator[Any]:
+            for one in side:
+                yield from self._objects(one, Notes(notes.skipped))
+
+        try:
+            sides = {key: objects(side) for key, side in source.sides}
+            yield from zipped(sides, self.split == "rows", self.transform is not None)
+        except SourceError as error:
+            raise amended(error, place=() if error.place else source.name) from error.__cause__
 
     def _room(self, source: Source) -> int | None:
         return None if self.free is None else disk_room(self.free, source.size)
@@ -133,7 +155,7 @@ class Extraction:
             try:
                 held.append(self.transform(held.pop()))
             except Exception as error:
-                raise SourceError(f"the transform raised {_describe(error)}") from error
+                raise raised_by("the transform", error) from error
             if held[0] is None:
                 raise SourceError("the transform returned None", advice="It must return the object to store.")
         if self.split and (dataset := as_dataset(held[0])):  # fields= is about its samples, whichever the split
@@ -154,7 +176,10 @@ class Extraction:
             yield flatten(value)
 
 
-def _view_of(source: Source) -> View:
+def stored_view(source: Source) -> View:
+    """Return the samples of a source that is a store."""
+    if source.view is not None:
+        return source.view
     folder = folder_at(source.location)
     return whole_view(Catalog([(folder, read_manifest(folder))]))
 
@@ -166,13 +191,6 @@ def _as_source() -> Iterator[None]:
         yield
     except (CorruptStoreError, NoStoreError) as error:
         raise amended(error, kind=SourceError) from None
-
-
-def _describe(error: Exception) -> str:
-    """The command line shows no traceback, so the transform's own line is named."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    place = f" (line {frames[0].lineno} of {frames[0].filename})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
 
 
 def _suggestion(value: Any) -> dict[str, int]:

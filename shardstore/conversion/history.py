@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 from ..base.generators import Generators
 from ..columns.schema import Schema
 from ..errors import SourceError
-from ..files import Folder, folder_at
+from ..files import Folder
 from ..sources.find.search import Source
 from ..store.catalog import Catalog
-from ..store.manifest import Manifest, read_manifest
+from ..store.manifest import Manifest
 from ..store.records import Conversion, SourceRecord, read_conversions
 from ..store.view import View
 from ..tree.fields import ATTRIBUTES
 from .checksums import Checksum, changed
-from .extract import Extraction, Notes
+from .extract import Extraction, Notes, stored_view
+from .given import is_whole
 from .matching import Match, match_sources
 from .readback import Readback, whole_view
 from .replay import gives_the_same
 
-MEANING = ("split", "fields", "transform")  # the options that decide what the samples are
+CODE = ("reader", "transform")
+MEANING = ("sides", "split", "fields", *CODE)  # the options that decide what the samples are
 
 
 class Held(NamedTuple):
@@ -31,6 +33,10 @@ class Held(NamedTuple):
     options: dict[str, Any]
     first: int | None
     is_own: bool  # or else it is behind a store that was a source
+
+    @property
+    def had_code(self) -> bool:
+        return any(self.options[name] for name in CODE)
 
 
 class History:
@@ -46,9 +52,17 @@ class History:
 
     @classmethod
     def of(cls, source: Source, extraction: Extraction) -> "History":
-        """Return the history of a store that is a source."""
-        folder = folder_at(source.location)
-        return cls(folder, read_manifest(folder), extraction)
+        """Return the history of a store that is a source. Of several that were opened as one, that of the first."""
+        return cls(*stored_view(source).catalog.stores[0], extraction)
+
+    @property
+    def in_step(self) -> bool:
+        """Whether the files of a mapping have gone in one of each side at a time."""
+        return not any(held.record.kind == "long sides" for held in self.held)
+
+    def other_code(self, held: Held) -> str | None:
+        """Name the function that a source went in with and this call lacks, or the other way round."""
+        return next((name for name in CODE if bool(held.options[name]) != bool(getattr(self.extraction, name))), None)
 
     def match(self, sources: Sequence[Source]) -> list[Match | None]:
         """Return each source's place in `held`, if it has one."""
@@ -56,9 +70,9 @@ class History:
 
     def _has(self, source: Source, number: int) -> bool:
         held = self.held[number]
-        if held.first is None or (held.options["transform"] is None) != (self.extraction.transform is None):
+        if held.first is None or self.other_code(held):
             return False
-        if held.options["transform"]:
+        if held.had_code:
             return self.replays(source, held)
         with contextlib.suppress(SourceError):
             return self.difference(source, held, Notes(fits={})) is None
@@ -93,7 +107,7 @@ class History:
 
     def difference(self, source: Source, held: Held, notes: Notes) -> str | None:
         """Compare every value of a source with the store, and say what differs first."""
-        generators = None if self.extraction.transform is None else Generators(self.extraction.transform)
+        generators = Generators(self.extraction.code) if self.extraction.code else None
         found = self._difference(source, held, notes, generators)
         if found and generators and generators.adopt_late():
             return self._difference(source, held, notes, generators)
@@ -133,18 +147,19 @@ class History:
 
 
 def inheritance(
-    sources: Iterable[tuple[Source, SourceRecord]], extraction: Extraction, options: dict[str, Any], first: int
+    sources: Iterable[tuple[Source, SourceRecord]], options: dict[str, Any], first: int
 ) -> Iterator[Conversion]:
     """Yield the conversions behind the stores among these sources, which went in with `options` from sample `first`."""
-    in_place = not (options["split"] or options["transform"])
     for source, record in sources:
         if source.is_store and not record.error:
-            conversions = History.of(source, extraction).conversions
+            view = stored_view(source)
+            in_place = is_whole(view) and not (options["split"] or options["transform"])
+            conversions = [one for store in view.catalog.stores for one in read_conversions(*store)]
             if Checksum(source).finish() != record.checksum:
                 raise changed(source)
             for one in (one for own in conversions for one in (own, *own.inherited)):
                 yield Conversion(
-                    {name: options[name] or one.options[name] for name in MEANING},
+                    {name: options[name] or one.options[name] for name in MEANING} | {"reader": one.options["reader"]},
                     first + one.first if in_place and one.first is not None else None,
                     [theirs for theirs in one.sources if not theirs.error],
                     [],

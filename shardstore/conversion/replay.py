@@ -32,7 +32,7 @@ Values = dict[Any, Any]
 
 def gives_the_same(extraction: Extraction, source: Source, seeds: Seeds, stored: View) -> bool:
     """Compare with a source's `stored` samples, but for the fields that differ from one run to the next."""
-    generators, deadline = Generators(extraction.transform), time.monotonic() + _SECONDS
+    generators, deadline = Generators(extraction.code), time.monotonic() + _SECONDS
     differing: Values | None = None
     with generators.kept():
         for attempt in range(_TRIES):

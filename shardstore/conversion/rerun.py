@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from ..errors import DestinationError, ShardstoreError, SourceError
 from ..sources.find.search import Source, find_sources
 from ..store.records import path_digest
-from .history import MEANING, Held, History
+from .checksums import Checksum
+from .given import is_whole
+from .history import CODE, MEANING, Held, History
 from .likeness import ROWS_SEEN, Outline, glance, outline_of
 from .matching import Match, match_sources
 from .readback import items_in
@@ -76,9 +79,23 @@ class Rerun:
                 f"overwrite=True (--overwrite); or {_APART}.",
             )
         new = [source for source, match in zip(self._sources, self._matches) if not match]
+        self._refuse_shared_sides(new)
         stores = [source for source in new if source.is_store]
         copies = set(self._copies(stores)) if stores else set()
         return [source for source in new if source.key not in copies]
+
+    def _refuse_shared_sides(self, new: list[Source]) -> None:
+        """Sides whose files are cut differently are one source, so a call that names some of them again looks new."""
+        stored = [held.record for held in self._history.held if held.record.kind.endswith("sides")]
+        if stored and "long sides" in [one.kind for one in stored] + [one.kind for one in new]:
+            parts = {part for record in stored for part in re.split("[ +]", record.checksum or "")}
+            for source in new:
+                if all(parts.intersection(side.split("+")) for side in Checksum(source).finish().split()):
+                    raise SourceError(
+                        f"some of these files are in {self._history.url} already, and their sides are not cut alike",
+                        place=source.name,
+                        advice="Name only the new files.",
+                    )
 
     def _refusal(self, source: Source, match: Match) -> SourceError:
         url, old = self._history.url, self._history.held[match.record].record.name
@@ -100,13 +117,19 @@ class Rerun:
     def _other_option(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
         for name, value in given.items():
             before = stored.get(name)
-            if name != "transform" and before != value:
+            if name not in CODE and before != value:
+                if name == "sides":
+                    return (
+                        f"it was made from a mapping of sources with the keys {before}"
+                        if before
+                        else "it was made from no mapping of sources"
+                    )
                 return f"it was made with {name}={before!r}"
-            if name == "transform" and not may_be_same(before, value):
+            if name in CODE and not may_be_same(before, value):
                 if before is None:
-                    return "it was made without a transform"
+                    return f"it was made without a {name}"
                 edited = value is not None and before["name"] == value["name"]
-                called = f"the transform {before['name']}" if before["name"] else "a transform"
+                called = f"the {name} {before['name']}" if before["name"] else f"a {name}"
                 return f"it was made with {called}" + ", whose source text was another" * edited
         return None
 
@@ -127,26 +150,30 @@ class Rerun:
         return None
 
     def _other_results(self) -> str | None:
-        """Run the transform again, on the first stored source that is at hand and on one of the latest conversion."""
-        history, transform = self._history, self._options["transform"]
+        """Run the user's code again, on the first stored source that is at hand and on one of the latest conversion."""
+        history, code = self._history, [name for name in CODE if self._options[name]]
+
+        def is_alike(held: Held, *also: str) -> bool:
+            return all(may_be_same(held.options[name], self._options[name], *also) for name in CODE)
 
         def is_fit(held: Held) -> bool:
-            return (
-                held.first is not None and held.record.samples > 0 and may_be_same(held.options["transform"], transform)
-            )
+            return held.first is not None and held.record.samples > 0 and is_alike(held)
 
-        if transform is None:
+        if not code:
             return None
         given = sorted((match.record, position) for position, match in enumerate(self._matches) if match)
         known = [(self._sources[position], history.held[n]) for n, position in given if is_fit(history.held[n])]
         known = known or self._nearby(list(filter(is_fit, history.held)))
-        fit = [held.options["transform"] for held in history.held if may_be_same(held.options["transform"], transform)]
-        if fit and not known and not any(may_be_same(one, transform, "settings") for one in fit):
-            return f"its transform {transform['name']} had other settings"
+        if (
+            not known
+            and any(map(is_alike, history.held))
+            and not any(is_alike(one, "settings") for one in history.held)
+        ):
+            return f"its {' or '.join(code)} had other settings"
         latest = [pair for pair in known if pair[1].options is known[-1][1].options is not known[0][1].options]
         for source, held in known[:1] + latest[:1]:
             if not history.replays(source, held):
-                return f"its transform gave other values for {source.name} than this one does"
+                return f"its {' or '.join(code)} gave other values for {source.name} than this one does"
         return None
 
     def _nearby(self, wanted: list[Held]) -> list[tuple[Source, Held]]:
@@ -162,7 +189,7 @@ class Rerun:
         for held in near[:_LOOKED_FOR] + near[_LOOKED_FOR:][-_LOOKED_FOR:]:
             if os.path.exists(path := by_digest[held.record.folder] / held.record.name):
                 with contextlib.suppress(SourceError):
-                    found = find_sources(path).sources[:1]
+                    found = find_sources(path, any_file=True).sources[:1]
                     if match_sources(found, [held.record]) == [Match("same", 0)]:
                         return [(found[0], held)]
         return []
@@ -189,11 +216,14 @@ class Rerun:
                 continue
             known = [held for held in theirs.held if content(held) in contents]
             totals = [sum(held.record.samples for held in known if (held.record.kind == "store") == s) for s in (0, 1)]
-            is_whole = bool(known) and theirs.samples in totals
+            is_copy = bool(known) and theirs.samples in totals
             shared = [held for held in theirs.held if not places.isdisjoint(versions(held))]
-            if is_whole and not any(held.options["transform"] for held in known):
+            if source.view is not None and not is_whole(source.view):  # two subsets may well be of the same files
+                in_full = {one for held in self._history.held if held.first is not None for one in versions(held)}
+                is_copy, shared = False, [held for held in shared if not in_full.isdisjoint(versions(held))]
+            if is_copy and not any(held.options["transform"] for held in known):
                 yield source.key
-            elif is_whole or shared:
+            elif is_copy or shared:
                 raise SourceError(
                     f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds too, so "
                     "appending it could repeat samples",

@@ -14,7 +14,8 @@ from ..base.generators import Generators, Seeds
 from ..base.sizes import whole_number
 from ..errors import CorruptStoreError, DestinationError, SourceError
 from ..files import Location, PathLike, folder_at, writing
-from ..sources.find.search import Source, source_locations
+from ..sources.find.search import Source
+from ..sources.zipping import Unaligned
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
 from ..store.records import Conversion, Skipped, digest
@@ -22,6 +23,7 @@ from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
 from ..store.store import Store, field_names, open
 from .choose import choose_sources
 from .extract import Extraction, TransformError
+from .given import Given, Sources
 from .history import History, inheritance
 from .likeness import Outline, RowsCheck
 from .published import published_files
@@ -35,7 +37,7 @@ from .workers import count_workers, run_tasks
 
 
 def convert(
-    sources: PathLike | Iterable[PathLike],
+    sources: Sources,
     dest: PathLike,
     *,
     split: str | None = None,
@@ -52,11 +54,13 @@ def convert(
     distributed: bool = False,
     progress: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    reader: Callable[[str], Iterable[Any]] | None = None,
 ) -> Store:
     """Convert legacy files to a store, and open it. If this is cut off, the same call goes on where it stopped.
 
     Args:
-        sources: A file, folder, glob or URL, or a list of them. They are never changed.
+        sources: A file, folder, glob, URL or `Store`, or a list of them. They are never changed. Those of a mapping
+            are read side by side, and each object is then a dict with its keys.
         dest: The store's folder or URL.
         split: What one sample is: each object (None), each of its "items", or each of its "rows".
         fields: The top-level fields to keep.
@@ -72,13 +76,12 @@ def convert(
         distributed: Share the work among the ranks of torch.distributed. All of them must make this call.
         progress: Show a bar and a summary. By default, on a terminal.
         storage_options: For fsspec.
+        reader: Gets each file's local path and yields its objects, in place of shardstore's decoders.
     """
-    if isinstance(sources, Store):
-        raise TypeError("to convert a store, pass its path. To copy a subset, add its samples to a shardstore.Writer.")
     job = ConversionJob(
-        source_locations(sources, storage_options),
+        Given(sources, storage_options),
         Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite),
-        Extraction(split, field_names(fields), transform, bool(trust)),
+        Extraction(split, field_names(fields), transform, bool(trust), reader),
         (format, codec, shard_size),
         on_error,
         workers,
@@ -106,7 +109,7 @@ class _Work(NamedTuple):
 class ConversionJob:
     """One call of `convert`. Rank 0 plans and commits; every rank runs its share of the tasks."""
 
-    sources: list[Location]
+    sources: Given
     destination: Destination
     extraction: Extraction
     shard_arguments: tuple[str, str | None, int | str]
@@ -122,11 +125,21 @@ class ConversionJob:
         ShardOptions.of(format, None if self.destination.append else codec, shard_size)
         self._folder = self.destination.folder
         self._summary = Summary(self._folder.url)
+        self._in_step = True
         self._history: History | None = None  # of the store that is appended to
         self._stored_rows: tuple[Outline, str] | None = None
 
     def run(self, distributed: bool, shown: bool) -> Summary | None:
         """Convert, and return the summary on rank 0."""
+        try:
+            return self._run(distributed, shown)
+        except Unaligned:
+            if not self._in_step:
+                raise
+            self._in_step = False  # the sides may be cut at other places, and still be equally long
+            return self._run(distributed, shown)
+
+    def _run(self, distributed: bool, shown: bool) -> Summary | None:
         started = time.perf_counter()
         with conversion_group(distributed) as ranks, contextlib.ExitStack() as stack:
             plan = ranks.led(lambda: self._plan(stack))
@@ -135,9 +148,9 @@ class ConversionJob:
                     shares = ranks.together(lambda: self._work(plan, ranks, shown))
                     outcomes = [shares[number % ranks.world][number // ranks.world] for number in range(len(tasks))]
                     ranks.led(lambda: self._commit(plan, outcomes))
-                    if self.extraction.transform is not None:
+                    if self.extraction.code:
                         drawn = (record.seeds for outcome in outcomes for record in outcome.records or ())
-                        Generators(self.extraction.transform).advance(drawn)
+                        Generators(self.extraction.code).advance(drawn)
                 except DestinationError:
                     if not ranks.rank:  # the writer that won may have gone on from this one's shards
                         self.destination.tidy()
@@ -151,7 +164,9 @@ class ConversionJob:
 
     def _plan(self, stack: contextlib.ExitStack) -> _Work:
         destination = self.destination
-        sources, self._summary.clutter = choose_sources(self.sources, destination, self.extraction)
+        if self.sources.keys and not destination.overwrite and (found := destination.inspect()):
+            self._in_step &= History(self._folder, found, self.extraction).in_step
+        sources, self._summary.clutter = choose_sources(self.sources, destination, self.extraction, self._in_step)
         self._clutter = published_files(self._summary.clutter, sources) if self._summary.clutter else []
         stack.enter_context(destination)
         options = ShardOptions.of(*self.shard_arguments, destination.base)
@@ -159,6 +174,8 @@ class ConversionJob:
             "split": self.extraction.split,
             "fields": self.extraction.fields,
             "transform": identify(self.extraction.transform),
+            "reader": identify(self.extraction.reader),
+            "sides": self.sources.keys,
             "format": options.format,
             "codec": str(options.codec),
             "shard_size": options.shard_size,
@@ -168,7 +185,7 @@ class ConversionJob:
             if not sources:
                 destination.tidy()  # a run that was killed just after its commit has not
                 return _Work(options, [], (), None)
-        transform, tasks, before = self.extraction.transform, [], 0
+        code, tasks, before = self.extraction.code, [], 0
         with writing(self._folder):
             # A rerun must find the saved progress even after a later source was mended or removed.
             destination.begin(digest(self._options, sources[0].key))
@@ -179,11 +196,11 @@ class ConversionJob:
                 )
                 versions = [(one.key, one.relative, one.stamp) for one in group]
                 # A source's position decides its seeds, and no two sources may get the same.
-                fingerprint = digest(self._options, self.extraction.trust, versions, transform is not None and before)
+                fingerprint = digest(self._options, self.extraction.trust, versions, bool(code) and before)
                 tasks.append(Task(*names, fingerprint, group, (self._first, before)))
                 before += len(group)
             destination.discard_leftovers(self._finished_shards(tasks, options))
-        return _Work(options, tasks, () if transform is None else Generators(transform).peek(), self.extraction.fields)
+        return _Work(options, tasks, Generators(code).peek() if code else (), self.extraction.fields)
 
     @property
     def _first(self) -> int:
@@ -193,7 +210,7 @@ class ConversionJob:
         """Return what an earlier run left for this one: nothing, if the transform has come to give other values."""
         saved = [saved_outcome(self._folder, task) for task in tasks]
         done = [(one, outcome) for one, outcome in zip(tasks, saved) if outcome.records and outcome.written.shards]
-        if done and self.extraction.transform is not None:
+        if done and self.extraction.code:
             task, outcome = done[0]
             source, record = next(pair for pair in zip(task.sources, outcome.records or ()) if pair[1].samples)
             stored = outcome.view(self._folder, options.format).subset(range(record.samples))
@@ -230,8 +247,10 @@ class ConversionJob:
 
     def _work(self, plan: _Work, ranks: ConversionGroup, shown: bool) -> list[Outcome]:
         mine = plan.tasks[ranks.rank :: ranks.world]
-        if ranks.rank:  # the plan came as a pickle, which holds no storage options that may be secret
-            mine = [task._replace(sources=[replace(s, given=self.sources[0]) for s in task.sources]) for task in mine]
+        if (
+            ranks.rank and self.sources.locations
+        ):  # the plan came as a pickle, which holds no storage options that may be secret
+            mine = [task._replace(sources=[s.under(self.sources.locations[0]) for s in task.sources]) for task in mine]
         extraction = replace(self.extraction, fields=plan.fields, free=self._folder.free_space())
         runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds)
         workers = count_workers(runner, mine, self.workers, ranks.on_this_host)
@@ -255,7 +274,7 @@ class ConversionJob:
         with contextlib.suppress(OSError):  # the error that led here says more
             finished = len(tasks) > 1 and any(saved_outcome(self._folder, task).written.shards for task in tasks)
             # Mending a transform may change what it makes of any object, and a rerun tries only one.
-            if not finished or isinstance(error, TransformError):
+            if not finished or isinstance(error, TransformError | Unaligned):
                 self.destination.abandon()
             elif isinstance(error, SourceError):
                 error.details += ("The finished shards are kept, and the same command goes on from them.",)
@@ -276,7 +295,7 @@ class ConversionJob:
         schema = reduce(add, (outcome.written.schema for outcome in outcomes))
         if self._history is not None:
             self._history.check_names(schema)
-        inherited = list(inheritance(zip(sources, records), self.extraction, self._options, first))
+        inherited = list(inheritance(zip(sources, records), self._options, first))
         record = Conversion(self._options, first, records, self._clutter + members, inherited).encode()
         with writing(self._folder):
             self.destination.commit(plan.options.format, shards, schema, record)

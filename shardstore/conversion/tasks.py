@@ -21,6 +21,7 @@ from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
 from ..sources.find.search import Source
+from ..sources.zipping import Unaligned
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
 from ..store.records import Skipped, SourceRecord, path_digest
@@ -122,7 +123,7 @@ class Runner:
 
     @cached_property
     def _generators(self) -> Generators | None:
-        return None if self.extraction.transform is None else Generators(self.extraction.transform)
+        return Generators(self.extraction.code) if self.extraction.code else None
 
     def _is_sound(self, entry: ShardEntry) -> bool:
         try:
@@ -191,7 +192,7 @@ class Runner:
                         checksum = summer.finish()
                     self._note(outcome, notes, source, position)
             except SourceError as error:
-                if not self.skip_errors:
+                if not self.skip_errors or isinstance(error, Unaligned):  # the rest may be out of step too
                     self._start_over(task, outcome, {})  # what a source gave before it failed is not to be trusted
                     raise
                 error.place = tuple(part for part in error.place if part != source.name)  # the record names it
@@ -231,8 +232,8 @@ class Runner:
             if (item := next(samples, None)) is None:
                 break
             size += item.nbytes + 200 * len(item.nodes)
-            # A transform may reuse its arrays for the next object.
-            held.append(_copied(item) if self.extraction.transform is not None and size < _HELD_BACK else item)
+            # A reader or transform may reuse its arrays for the next object.
+            held.append(_copied(item) if self.extraction.code and size < _HELD_BACK else item)
             del item
         held.reverse()
         while held:

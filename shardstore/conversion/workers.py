@@ -41,7 +41,7 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
         return 0  # no other process can see it
     if asked is None and sum(source.size for source in sources) < _WORTH_A_PROCESS and len(sources) < 1000:
         return 0
-    heavy = runner.extraction.transform is not None or runner.extraction.trust
+    heavy = bool(runner.extraction.code) or runner.extraction.trust
     largest = max(map(_expanded_size, sorted(sources, key=lambda source: source.size)[-16:]))
     each = (_WITH_TORCH if heavy else _INTERPRETER) + (2 + heavy) * largest + runner.options.shard_size * 5 // 4
     count = min(asked or usable_cores() // sharers, len(tasks), free_memory() // sharers // each)
@@ -66,7 +66,7 @@ def run_tasks(
     except Exception as error:
         if insist:
             raise ValueError(
-                f"the transform cannot be sent to workers ({error}). Pass workers=1 (--workers 1)."
+                f"the transform or reader cannot be sent to workers ({error}). Pass workers=1 (--workers 1)."
             ) from error
         job = None
     if job is None:

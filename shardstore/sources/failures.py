@@ -1,7 +1,10 @@
 """The ways in which reading a source fails, and their wording."""
 
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from ..base.limits import out_of_memory, past_limit
@@ -12,6 +15,7 @@ T = TypeVar("T")
 
 _MAX_MESSAGE = 300  # of a library's message that is passed on
 RESTORE = "Copy or make it again."
+OWN_READER = "Pass a function that yields its objects as reader= (--reader), or leave it out by naming the other files."
 NO_DATA = "Check that it is the right one."
 
 
@@ -19,22 +23,37 @@ class NeedsCode(SourceError):
     """Only code that the file names can rebuild its data."""
 
 
+class Damaged(SourceError):
+    """A file's bytes make no sense as the kind that it starts as."""
+
+
 def needs_code(name: str) -> NeedsCode:
     """Return the error for a global that would have to be run."""
+    advice = "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
+    package, dot, _ = name.partition(".")
+    if dot and package.isidentifier() and package not in sys.modules and find_spec(package) is None:
+        advice = f"{package} is not installed here. Install it, or convert where it is. Then: {advice}"
     return NeedsCode(
         f"rebuilding it means running {name[:_MAX_MESSAGE]}, and shardstore runs no code that a file names",
-        advice="If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code.",
+        advice=advice,
     )
+
+
+def raised_by(what: str, error: Exception) -> SourceError:
+    """Return the error for the user's own function. The command line shows no traceback, so its line is named."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    place = f" (line {frames[0].lineno} of {frames[0].filename})" if frames else ""
+    return SourceError(f"{what} raised {type(error).__name__}: {error}{place}")
 
 
 def cut_short() -> SourceError:
     """Return the error for data that ends too soon."""
-    return SourceError("it ends in the middle of its data: it is truncated or damaged", advice=RESTORE)
+    return Damaged("it ends in the middle of its data: it is truncated or damaged", advice=RESTORE)
 
 
 def damaged(cause: str) -> SourceError:
     """Return the error for data that makes no sense."""
-    return SourceError(f"it is damaged: {cause}", advice=RESTORE)
+    return Damaged(f"it is damaged: {cause}", advice=RESTORE)
 
 
 def exactly(value: Any, cls: type[T]) -> T:

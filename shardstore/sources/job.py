@@ -36,6 +36,7 @@ class Job:
     trust: bool = False  # an object that needs its file's code is loaded with it
     piecewise: bool = False  # large arrays come as consecutive pieces of rows
     real: bool = False  # as for a transform: no object is light, and with `trust` its own classes load it if they can
+    reader: Callable[[str], Any] | None = None  # the user's, in place of all our kinds
     room: int | None = None  # on the disk, for its samples
     survey: Survey | None = None  # what needs the file's code becomes a stand-in, and large arrays take no memory
     on_skip: Callable[[Skipped], None] = lambda skipped: None  # hears of the clutter in archives

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,8 +13,8 @@ from ..base.values import Foreign, TensorData
 from ..errors import printable
 from ..record import Placeholder, Record
 from ..tree.nodes import key_label
-from ..tree.objects import MAPPINGS
-from .find.search import Given, find_sources
+from ..tree.objects import MAPPINGS, lighten
+from .find.search import Given, Source, find_sources
 from .job import Job, Survey
 from .read import read_objects
 from .split import fitting_splits
@@ -68,7 +68,7 @@ def _describe(value: Any) -> tuple[str, list[tuple[str, Any]], int]:
 
 def _lines(label: str, value: Any, above: tuple[int, ...]) -> Iterator[str]:
     indent = "  " * (len(above) + 1)
-    line, children, count = _describe(value)
+    line, children, count = _describe(lighten(value))
     again = id(value) in above
     yield f"{indent}{label[:60]}{line}" + " (the one above)" * again
     if not again and len(above) < _MAX_DEPTH:
@@ -88,10 +88,10 @@ def _names(title: str, names: Mapping[str, None]) -> list[str]:
     return [title, *(f"  {name}" for name in sorted(names)[:_MAX_NAMES]), *more]
 
 
-def peek(given: Given) -> str:
+def peek(given: Given, stored: Callable[[Source], Iterable[Any]] | None = None) -> str:
     """Describe a source: its kind, its first object's tree, the globals that it names, and the splits that fit.
 
-    For a folder or a glob, this describes the first source in it.
+    For a folder or a glob, this describes the first source in it. `stored` gives the samples of one that is a store.
     """
     sources, skipped = find_sources(given)
     source, survey = sources[0], Survey()
@@ -99,6 +99,10 @@ def peek(given: Given) -> str:
     if len(sources) > 1 or skipped:
         total = format_size(sum(each.size for each in sources))
         lines = [f"{len(sources):,} sources ({total}), and {len(skipped):,} other files skipped. The first:"]
+    if source.is_store and stored:
+        samples: Any = stored(source)
+        lines += [source.name, f"Kind: a store; {format_size(source.size)}; {len(samples):,} samples"]
+        return printable(*lines, *(["First sample:", *_tree(samples[0])] if len(samples) else []))
     count, tree, splits = 0, [], {}
     for value in islice(read_objects(source, Job(survey=survey)), _MAX_OBJECTS + 1):
         if not count:

@@ -1,7 +1,10 @@
 """The sizes that `batch_limit` counts, from shapes alone: no values are read but a few small ones."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,14 @@ import numpy as np
 from ..base.library import library_of
 from ..base.values import Array, Path
 from ..base.workspace import PLAIN
-from ..columns.assemble import Recipe, pooled_columns
+from ..columns.assemble import Assembler, Recipe, pooled_columns
 from ..columns.layout import ColumnSpec, Layout
 from ..columns.table import Table
 from ..errors import printable
 from ..read.load import load_runs
 from ..tree.leaves import carrier
-from ..tree.nodes import find_paths, leaves_under, path_text
+from ..tree.nodes import Nodes, find_paths, leaves_under, path_text
+from ..tree.objects import Classes
 from .view import View
 
 _STEP_BYTES = 1 << 22
@@ -23,11 +27,34 @@ _STEP_BYTES = 1 << 22
 
 def measure(view: View, names: Sequence[str]) -> Array:
     """Return a row for each name, with each sample's size."""
+    sizes, found = _scan(view, [partial(_AlikeRows.measure, name=name) for name in names])
+    if len(view) and (unknown := [name for row, name in enumerate(names) if row not in found]):
+        fields = [name for name, field in view.catalog.schema.fields(view.assembler.fields).items() if field.shape]
+        raise ValueError(
+            f'batch_limit cannot count {unknown[0]!r} in {printable(view.catalog.name)}. It counts "nodes" and "edges" '
+            f'of graphs, "bytes", or the length of a field: {fields[:30]}.'
+        )
+    return sizes
+
+
+def outlines(view: View, paths: Sequence[Path]) -> Array:
+    """Return a row for each stored path, with a hash of each sample's type and shape there, or 0 if it has none."""
+    return _scan(view, [partial(_AlikeRows.outline, path=path) for path in paths])[0]
+
+
+def first_structure(view: View) -> Nodes:
+    """Return the structure of a view's first sample, with all its fields."""
+    first, whole = int(view.selection[0]), replace(view, assembler=Assembler(None, Classes(), view.catalog.name))
+    return next(_Shapes(whole, first, first + 1).groups()).recipe.nodes
+
+
+def _scan(view: View, measures: Sequence[Callable[["_AlikeRows"], Array | int | None]]) -> tuple[Array, set[int]]:
+    """Return a row for each measure, and the rows that any sample has a value in."""
     catalog, selection = view.catalog, view.selection
-    sizes = np.zeros((len(names), len(view)), np.int64)
+    sizes = np.zeros((len(measures), len(view)), np.int64)
     order = None if view.ascending else np.argsort(selection, kind="stable")
     wanted = selection if order is None else np.asarray(selection)[order]
-    found: set[str] = set()
+    found: set[int] = set()
     for number, entry in enumerate(catalog.entries):
         blocks = max(1, _STEP_BYTES // (entry.block * 16 * entry.nodes if entry.layout else max(1, entry.block_bytes)))
         end = int(catalog.bounds[number + 1])
@@ -38,21 +65,15 @@ def measure(view: View, names: Sequence[str]) -> Array:
             else:
                 first, last = wanted.searchsorted((start, stop)).tolist()
             if first < last:
-                part = np.zeros((len(names), stop - start), np.int64)
+                part = np.zeros((len(measures), stop - start), np.int64)
                 for group in _Shapes(view, start, stop).groups():
-                    for row, name in enumerate(names):
-                        if (values := group.measure(name)) is not None:
+                    for row, one in enumerate(measures):
+                        if (values := one(group)) is not None:
                             part[row, group.rows] = values
-                            found.add(name)
+                            found.add(row)
                 places = slice(first, last) if order is None else order[first:last]
                 sizes[:, places] = part[:, np.asarray(wanted[first:last]) - start]
-    if len(view) and (unknown := [name for name in names if name not in found]):
-        fields = [name for name, field in catalog.schema.fields(view.assembler.fields).items() if field.shape]
-        raise ValueError(
-            f'batch_limit cannot count {unknown[0]!r} in {printable(catalog.name)}. It counts "nodes" and "edges" of '
-            f'graphs, "bytes", or the length of a field: {fields[:30]}.'
-        )
-    return sizes
+    return sizes, found
 
 
 class _Shapes:
@@ -97,6 +118,14 @@ class _AlikeRows:
             table = self.source.load(lambda spec: spec == self.source.table.layout.columns[number])
             column = table.columns[number].take(self.rows, PLAIN)
         return column.data.view(carrier(self.recipe.nodes[leaf].meta))
+
+    def outline(self, path: Path) -> Array | int | None:
+        for leaf, stored in self.recipe.paths.items():
+            if stored == path:
+                leaf_type = self.recipe.nodes[leaf].meta
+                weights = 1_000_003 ** np.arange(0 if leaf_type.family == "text" else leaf_type.ndim)
+                return (zlib.crc32(repr(leaf_type).encode()) << 24) + self.shapes(leaf)[:, : len(weights)] @ weights
+        return None
 
     def measure(self, name: str) -> Array | int | None:
         nodes = self.recipe.nodes

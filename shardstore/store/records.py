@@ -32,7 +32,7 @@ class SourceRecord(NamedTuple):
     """A source as it was when it was read. One that failed has no samples and an `error`."""
 
     name: str  # below the folder that was given
-    kind: str  # "file", "zarr" or "store"
+    kind: str  # that of its Source
     folder: str  # the `path_digest` of that folder
     path: str  # and that of the source
     size: int
@@ -78,6 +78,9 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
     if transform is not None:  # version 1 has a hash of bytecode, which says only that there was one
         parts = {} if version == 1 else transform
         options["transform"] = {part: parts.get(part) and str(parts[part]) for part in ("name", "text", "settings")}
+    reader, sides = options.get("reader"), options.get("sides")
+    options["reader"] = reader and {part: reader[part] and str(reader[part]) for part in ("name", "text", "settings")}
+    options["sides"] = sides and list(map(str, sides))
     return Conversion(
         options,
         None if fields["first"] is None else natural(fields["first"]),

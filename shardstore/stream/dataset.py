@@ -91,7 +91,8 @@ class ShardDataset(IterableDataset[Any]):
         self._inherited: Rank | None = None
         self._warned = False
         self._settled_epoch: int | None = None
-        self._refuse_empty_epochs((self._options.rank or group_rank() or Rank(0, 1)).world)
+        self._refuse_empty_epochs(world := (self._options.rank or group_rank() or Rank(0, 1)).world)
+        self._pipeline.refuse_unstackable(world)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has neither the process group nor its parent's stack.

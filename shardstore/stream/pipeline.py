@@ -21,10 +21,12 @@ from ..formats.registry import find_format
 from ..plan.orders.registry import make_order
 from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner, Schedule
+from ..plan.position import Position
 from ..read.threads import ReadThreads
 from ..store.measure import measure
 from ..store.view import View
 from .batch.collate import Collator
+from .batch.variants import Variants
 from .budget import Demand, plan_budget
 from .feed import StepSamples, feed
 from .options import SAMPLES, Options
@@ -49,16 +51,17 @@ class _BatchMaker:
     """A part to the batch that the user gets. It is sent to workers, so it holds no store."""
 
     assembler: Assembler
+    variants: Variants
     single: bool
     collate: Callable[[list[Any]], Any] | None
     transform: Callable[[Any], Any] | None
 
     @cached_property
     def _stack(self) -> Collator:
-        return Collator(self.assembler)
+        return Collator(self.assembler, self.variants)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _BatchMaker, (self.assembler, self.single, self.collate, self.transform)
+        return _BatchMaker, (self.assembler, self.variants, self.single, self.collate, self.transform)
 
     def __call__(self, part: StepSamples) -> Any:
         _, samples, row = part
@@ -84,7 +87,7 @@ class Pipeline:
         order = make_order(view.catalog.entries, self.view.selection, options.order)
         self.planner = Planner(order, _Measures(self.view))
         self.budget = plan_budget(self.view, order, options.window, self._demand(self.view is not view), options.memory)
-        self._make = _BatchMaker(view.assembler, options.single, options.collate, options.transform)
+        self._make = _BatchMaker(view.assembler, Variants(view), options.single, options.collate, options.transform)
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
 
@@ -101,6 +104,25 @@ class Pipeline:
         copies = 3 * bool(options.workers) + (options.device is not None)
         collated = options.collate is not None
         return Demand(samples, size, options.single, collated, copies, fixed + PINNED_BYTES * staged)
+
+    def refuse_unstackable(self, world: int) -> None:
+        """Raise now, and not in mid-epoch, if samples that cannot be stacked would share a batch."""
+        options, variants = self.options, self._make.variants
+        if options.collate is not None or options.single or options.batch_size == 1:
+            return
+
+        def share_a_batch(positions: Array) -> Array:
+            if options.shuffle:
+                return np.ones(len(positions), bool)
+            partition = self.planner.schedule(Position(0), options.batching(world), 0).partition
+            steps = range(partition.steps if len(positions) else 0)
+            batches = [
+                part for rank in range(world) for step in steps for part in partition.taken(rank, step, step + 1)
+            ]
+            starts, stops = np.array([(0, 0), *batches]).T
+            return stops[starts.searchsorted(positions - 1, "right") - 1] > positions
+
+        variants.check(self.view, Collator(self.view.assembler, variants), share_a_batch)
 
     def warn_of_oversized(self) -> None:
         if self.options.limits:

@@ -111,6 +111,11 @@ def holds_data(path: str, head: bytes) -> bool:
     return suffix not in _ZIPPED_DOCUMENTS if kind else is_lfs_pointer(head) and suffix not in _NOT_DATA
 
 
+def find_notes(paths: Iterable[str]) -> dict[str, str]:
+    """Return the READMEs and licences among these paths, each with the reason."""
+    return {path: "a README or a licence" for path in paths if _README_OR_LICENCE.fullmatch(path.rpartition("/")[2])}
+
+
 def find_clutter(paths: Iterable[str], probe: Callable[[str], bool]) -> dict[str, str]:
     """Return the paths that are not data, each with the reason. `probe` is `holds_data` for a path."""
     clutter, data, others = {}, [], []

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...errors import ShardstoreError, SourceError, amended
@@ -13,12 +13,12 @@ from ...files import Location, PathLike, is_web, not_a_path, shown
 from ..failures import unreadable
 from ..job import Skipped
 from ..registry import kind_of_folder
-from .clutter import PROBE, TAKEN_ONCE, find_clutter, holds_data, is_hidden, natural_key
+from .clutter import PROBE, TAKEN_ONCE, find_clutter, find_notes, holds_data, is_hidden, natural_key
 from .listing import Disk, Entry, Remote, common_folder, key_of, lister
 
 _UNFINISHED = "an unfinished store"
 
-Given = PathLike | Location | Iterable[PathLike | Location]
+Given = PathLike | Location | Iterable["PathLike | Location | Source"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +35,17 @@ class Source:
     root: str  # the folder that was given, spelled as `key` is
     relative: str  # its name below that folder
     inode: str  # stays when a local source is moved or renamed
+    sides: tuple[tuple[Any, tuple["Source", ...]], ...] = ()  # of a mapping: each key, with its sources
+    view: Any = field(default=None, compare=False)  # of a store that was given open: its samples
 
     @property
     def location(self) -> Location:
         return self.given.at(self.url)
+
+    def under(self, given: Location) -> "Source":
+        """Return this source with another location's storage options."""
+        sides = tuple((key, tuple(one.under(given) for one in side)) for key, side in self.sides)
+        return replace(self, given=given, sides=sides)
 
     @property
     def is_store(self) -> bool:
@@ -60,8 +67,8 @@ class Found(NamedTuple):
 class _Search:
     """The search under one path, glob or URL."""
 
-    def __init__(self, place: Disk | Remote, exclude: str | None) -> None:
-        self.place, self.exclude = place, exclude
+    def __init__(self, place: Disk | Remote, exclude: str | None, any_file: bool = False) -> None:
+        self.place, self.exclude, self.any_file = place, exclude, any_file
         self.entries: dict[str, Entry] = {}
         self.skipped: dict[str, str] = {}
         self.visited: set[str] = set()
@@ -88,7 +95,8 @@ class _Search:
             if top.kind == "file":  # a file that is asked for by name is never clutter
                 return
         files = [path for path, entry in self.entries.items() if entry.kind == "file"]
-        for path, reason in find_clutter(files, self.probe).items():
+        clutter = find_notes(files) if self.any_file else find_clutter(files, self.probe)
+        for path, reason in clutter.items():
             self.skipped[path] = reason
             del self.entries[path]
 
@@ -203,18 +211,23 @@ def find_sources(
     sources: Given,
     exclude: str | None = None,
     on_excluded: Callable[[], None] = lambda: None,
+    any_file: bool = False,
 ) -> Found:
     """Return the sources in the order given, and those of a folder or glob in natural order.
 
     Nothing under `exclude` is taken: `on_excluded` hears that it was met. A source that is reached twice is taken once.
+    With `any_file`, only hidden files, READMEs and licences are clutter.
     """
     if exclude is not None:
         exclude = key_of(exclude).rstrip("/") + "/"
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
     root_key = functools.cache(key_of)
-    for given in source_locations(sources):
-        search = _search(given, exclude)
+    for given in sources if isinstance(sources, list) else source_locations(sources):
+        if isinstance(given, Source):
+            found[given.key] = given
+            continue
+        search = _search(given := source_locations([given])[0], exclude, any_file)
         if search.met_excluded:
             on_excluded()
         clutter = [Skipped(search.place.locate(path)[0], reason) for path, reason in search.skipped.items()]
@@ -231,10 +244,10 @@ def find_sources(
     return Found(list(found.values()), skipped)
 
 
-def _search(location: Location, exclude: str | None) -> _Search:
+def _search(location: Location, exclude: str | None, any_file: bool) -> _Search:
     text = location.url
     try:
-        search = _Search(lister(location), exclude)
+        search = _Search(lister(location), exclude, any_file)
         search.run()
     except SourceError as error:
         raise amended(error, place=shown(text)) from None
@@ -247,6 +260,8 @@ def _search(location: Location, exclude: str | None) -> _Search:
         names = ", ".join(path.rpartition("/")[2] for path in list(search.skipped)[:5])
         seen = f" (skipped {len(search.skipped)}, such as {names})" if names else ""
         raise SourceError(
-            f"found no data files{seen}", place=shown(text), advice="Check the path, or name the files themselves."
+            f"found no data files{seen}",
+            place=shown(text),
+            advice="Check the path, or name the files themselves. For other kinds of file, pass reader= (--reader).",
         )
     return search

@@ -7,23 +7,25 @@ from typing import Any
 
 from ...errors import SourceError
 from ..bytestream import Stream
-from ..failures import RESTORE
+from ..failures import OWN_READER, RESTORE
 from ..job import Job
 from ..registry import Kind
 
 _OTHER_FORMATS = {
-    b"MATLAB": "a MATLAB file",
-    b"SQLite format": "an SQLite database",
-    b"7z\xbc\xaf": "a 7z archive",
-    b"Rar!": "a RAR archive",
+    rb"MATLAB": "a MATLAB file",
+    rb"SQLite format": "an SQLite database",
+    rb"7z\xbc\xaf": "a 7z archive",
+    rb"Rar!": "a RAR archive",
+    rb"CDF[\1\2\5]": "a NetCDF file",
+    rb"(?s:.{344})n[+i]1\0": "a NIfTI image",
+    rb"(?s:.{128})DICM": "a DICOM file",
+    rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*": "an image",
+    rb"RIFF|fLaC|OggS|ID3|(?s:....)ftyp": "an audio or video file",
 }
 
 
 def _unread(what: str) -> SourceError:
-    return SourceError(
-        f"it is {what}, which shardstore does not read",
-        advice="Load it and use shardstore.Writer, or leave it out by naming the other files, as with a glob.",
-    )
+    return SourceError(f"it is {what}, which shardstore does not read", advice=OWN_READER)
 
 
 def _refuse(what: str, stream: Stream, job: Job) -> Iterator[Any]:
@@ -57,6 +59,22 @@ def not_data(head: bytes) -> SourceError | None:
         return SourceError(
             "it is an HTML or XML page, not the data: probably a failed download", advice="Download it again."
         )
-    if not head[:16].strip(b"\0"):
-        return SourceError("it starts with zero bytes where its data should be", advice=RESTORE)
-    return next((_unread(what) for magic, what in _OTHER_FORMATS.items() if head.startswith(magic)), None)
+    return next((_unread(what) for magic, what in _OTHER_FORMATS.items() if re.match(magic, head)), None)
+
+
+def unknown(head: bytes, name: str) -> SourceError:
+    """Return the error for a file that no kind can read, with what it seems to be."""
+    if not re.search(rb"[\0-\x08\x0e-\x1f]", head):
+        return _unread("text, such as CSV or JSON, and not a pickle")
+    if re.search(r"\.(pkl|pickle|pth?|np[yz]|joblib|zip|tar|t?gz)$", name.lower()):
+        start = (
+            "starts with zero bytes"
+            if not head[:16].strip(b"\0")
+            else "is not a pickle or any other kind of file that shardstore reads"
+        )
+        return SourceError(
+            f"it {start}, despite its name", advice=f"If it was one, copy or make it again. Otherwise: {OWN_READER}"
+        )
+    return SourceError(
+        "it is not a pickle or any other kind of file that shardstore reads, and may be raw numbers", advice=OWN_READER
+    )

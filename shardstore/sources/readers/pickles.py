@@ -12,11 +12,11 @@ from typing import Any
 from ...base.library import OnlyCodeKnows, as_dataset, library_named
 from ...errors import SourceError
 from ..bytestream import Stream
-from ..failures import RESTORE, NeedsCode, summary
+from ..failures import NeedsCode, summary
 from ..job import Job
 from ..registry import HEAD, Kind
-from ..unpickle.unpickler import Unpickler
-from .others import not_data
+from ..unpickle.unpickler import Unpickler, windows_line_endings
+from .others import not_data, unknown
 
 _PROTOCOL = re.compile(rb"\x80[\x02-\x05]").match
 
@@ -39,16 +39,14 @@ def _read(stream: Stream, job: Job) -> Iterator[Any]:
 
 
 def _read_unlikely(stream: Stream, job: Job) -> Iterator[Any]:
-    if error := not_data(stream.ahead(HEAD)):
+    if error := not_data(head := stream.ahead(HEAD)):
         raise error
+    if b"\r\n" in head and _is_old_pickle(head.replace(b"\r\n", b"\n")):
+        raise windows_line_endings()
     try:
         yield load_pickle(stream, job)
-    except NeedsCode:
-        raise
     except SourceError:
-        raise SourceError(
-            "it is not a pickle or any other kind of file that shardstore reads, or it is damaged", advice=RESTORE
-        ) from None
+        raise unknown(head, job.names[-1]) from None
 
 
 KINDS = [

@@ -32,7 +32,8 @@ def is_tar_header(block: bytes) -> bool:
     digits = block[148:156].strip(b" \0")
     if len(block) < 512 or not digits or digits.strip(b"01234567"):
         return False
-    return int(digits, 8) == sum(block[:148]) + 8 * ord(" ") + sum(block[156:512])
+    rest = block[:148] + b" " * 8 + block[156:512]
+    return int(digits, 8) == sum(rest) or int(digits, 8) == sum(memoryview(rest).cast("b"))  # as Sun's tar adds
 
 
 @rejecting("a size in a tar header", ValueError)
@@ -68,11 +69,11 @@ def list_members(stream: Stream, room: int | None) -> tuple[list[Member], list[s
     """Go through a whole tar. Return its files in stored order, and the names of other members, such as links."""
     members: list[Member] = []
     named: dict[str, Member] = {}
-    others, archive = [], 0
+    others, archive, begun = [], 0, 0
     extended: dict[bytes, bytes] = {}
-    while (header := stream.take(_BLOCK)).strip(b"\0") or _more_follows(stream):
+    while (header := stream.take(_BLOCK)).strip(b"\0") or _more_follows(stream, begun):
         if not header.strip(b"\0"):
-            archive += 1
+            archive, begun = archive + 1, stream.tell()
             continue
         if not is_tar_header(header):
             raise damaged(f"the tar header at byte {stream.tell() - _BLOCK:,} fails its checksum")
@@ -118,7 +119,7 @@ def latest(members: list[Member]) -> list[Member]:
     return list({(member.archive, member.name): member for member in members}.values())
 
 
-def _more_follows(stream: Stream) -> bool:
+def _more_follows(stream: Stream, begun: int) -> bool:
     """Pass the zeros that end a tar. Another may follow them, if tars were joined."""
     zeros = _BLOCK
     while (data := stream.ahead(MIB)) and not data.strip(b"\0"):
@@ -129,7 +130,8 @@ def _more_follows(stream: Stream) -> bool:
         return False
     blocks = (len(data) - len(data.lstrip(b"\0"))) // _BLOCK
     zeros += len(stream.take(blocks * _BLOCK))
-    if zeros < 2 * _BLOCK or stream.tell() % (20 * _BLOCK):  # tars are padded to records of 20 blocks
+    # A tar ends with two blocks, which most writers pad to a record of 20.
+    if zeros < 2 * _BLOCK or (zeros > 2 * _BLOCK and (stream.tell() - begun) % (20 * _BLOCK)):
         raise damaged(f"a tar header before byte {stream.tell():,} has been zeroed")
     return True
 

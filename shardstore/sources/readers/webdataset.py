@@ -20,6 +20,7 @@ _TEXT = {"txt", "text", "transcript"}
 _INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
 _JSON = {"json", "jsn"}
 _MEDIA = {"jpg", "jpeg", "png", "webp", "ppm", "tif", "tiff", "wav", "flac", "mp3", "mp4"}
+_PACKED = {"ten", "tb", "mp", "msg", "msgpack", "cbor"}
 _COMPRESSED = {"gz", "zst", "bz2", "xz", "lz4"}
 _META = re.compile(r"__[^/]*__($|/)")  # webdataset passes over these
 _DIGITS = re.compile(r"[0-9]+")
@@ -82,8 +83,11 @@ def group_samples(members: list[Member]) -> list[Sample] | None:
     cuts = _keys_and_fields(names, by_webdataset)
     fields = Counter({member.name: key for member, (key, _) in zip(members, cuts)}.values())
     paired = 2 * sum(count > 1 for count in fields.values()) >= len(fields)
-    only_media = not any(member.is_data for member in members) and all(
-        name.ending in _MEDIA | _JSON | _TEXT | _INTEGERS for name in names
+    only_media = all(
+        (ending := name.ending.partition(".")[0]) not in _SERIALIZED
+        and (not member.is_data or (ending in _JSON | _TEXT | _INTEGERS and (by_webdataset or ending != name.ending)))
+        and (by_webdataset or ending in _MEDIA | _JSON | _TEXT | _INTEGERS | _PACKED)
+        for member, name in zip(members, names)
     )
     return _group(members, cuts, by_webdataset) if paired or only_media or "pyd" in endings else None
 

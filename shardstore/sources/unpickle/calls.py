@@ -117,6 +117,8 @@ class Calls(ABC):
             renamed = _compat_pickle.NAME_MAPPING.get((module, name))
             module, name = renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
         name = f"{module}.{name}"
+        if not name.isprintable():
+            raise damaged("it names a global that no Python has")
         found = self.named(name)
         if self.job.survey:
             self.job.survey.names[name] = None

@@ -187,10 +187,12 @@ class Unpickler(Calls):
                 raise cut_short() from None
             raise damaged(f"its pickle makes no sense at byte {stream.tell() - stream.position + at:,}") from None
 
-    def _line(self) -> bytes:
+    def _line(self, is_text: bool = False) -> bytes:
         line = self.stream.readline()
         if not line.endswith(b"\n"):
             raise cut_short()
+        if line.endswith(b"\r\n") and not is_text:  # Python 2 left a text's own carriage returns as they were
+            raise windows_line_endings()
         return line[:-1]
 
     def _sized(self, width: int) -> bytes:
@@ -278,7 +280,7 @@ class Unpickler(Calls):
             case "F":  # FLOAT
                 return float(self._line())
             case "V":  # UNICODE
-                return self._line().decode("raw-unicode-escape")
+                return self._line(is_text=True).decode("raw-unicode-escape")
             case "S":  # STRING
                 line = self._line()
                 if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
@@ -301,3 +303,11 @@ class _Scanner(DryCalls, Unpickler):
 
 def _unknown_reference() -> SourceError:
     return reused_pickler("a pickle in it refers to a value outside itself")
+
+
+def windows_line_endings() -> SourceError:
+    """Return the error for a pickle that went through text mode."""
+    return SourceError(
+        "it is a pickle whose line endings were changed to Windows' (CRLF), by text mode or by git's autocrlf",
+        advice="Get the original bytes. For a text pickle (protocol 0), dos2unix restores them.",
+    )

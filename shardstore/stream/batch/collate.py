@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from torch import is_tensor
+
 from ...base.library import library_of, plugins
 from ...base.lru import Lru
 from ...base.sizes import MIB
@@ -17,6 +19,7 @@ from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
 from .members import Members, RowGroup, find_groups
 from .stacking import Maker, leaf_maker, ragged, stack_number_lists
+from .variants import Variants
 
 _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
 
@@ -24,8 +27,8 @@ _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
 class Collator:
     """Makes batches. What to do is worked out once for each combination of structures."""
 
-    def __init__(self, assembler: Assembler) -> None:
-        self._assembler = assembler
+    def __init__(self, assembler: Assembler, variants: Variants) -> None:
+        self._assembler, self._variants = assembler, variants
         self._plans = Lru(4 * MIB)
         self._last: tuple[Layout, Recipe, _BatchLayout] | None = None  # small batches should not pay for the look-ups
 
@@ -37,7 +40,9 @@ class Collator:
             groups = find_groups(self._assembler, samples)
             recipes = tuple(group.recipe for group in groups)
             weight = 1000 * sum(len(recipe.nodes) for recipe in recipes)
-            plan = self._plans.get(recipes, lambda: (_BatchLayout(recipes, self._assembler.classes), weight))
+            plan = self._plans.get(
+                recipes, lambda: (_BatchLayout(recipes, self._assembler.classes, self._variants), weight)
+            )
             if type(samples) is Table and samples.layout.structure is None:
                 self._last = (samples.layout, recipes[0], plan)
         batch = plan.make(Members(self._assembler, samples, groups))
@@ -66,6 +71,20 @@ def _is_opaque(node: Node, classes: Classes) -> bool:
     return ("state" in extras and not fields) or (bool(node.args) and not container)
 
 
+def _is_plain(node: Node) -> bool:
+    return node.kind == "none" or (node.kind == "leaf" and (node.meta.family == "text" or not node.meta.ndim))
+
+
+def _without(recipe: Recipe, dropped: set[Path]) -> Nodes:
+    """Return a structure whose dicts lack some leaves."""
+    gone, nodes = {leaf for leaf, path in recipe.paths.items() if path in dropped}, list(recipe.nodes)
+    for number, node in enumerate(nodes if gone else ()):
+        if node.kind == "dict":
+            kept = [pair for pair in zip(node.keys, node.values) if pair[1] not in gone]
+            nodes[number] = node._replace(keys=tuple(key for key, _ in kept), values=tuple(value for _, value in kept))
+    return tuple(nodes)
+
+
 def _are_alike_leaves(nodes: list[Node]) -> bool:
     return all(node.kind == "leaf" and node.meta.dtype == nodes[0].meta.dtype for node in nodes)
 
@@ -91,8 +110,9 @@ def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
 class _BatchLayout:
     """The structure of a batch, and a maker for each of its values."""
 
-    def __init__(self, recipes: tuple[Recipe, ...], classes: Classes) -> None:
-        self._structures, self._classes = [recipe.nodes for recipe in recipes], classes
+    def __init__(self, recipes: tuple[Recipe, ...], classes: Classes, variants: Variants) -> None:
+        self._structures, self._classes = [_without(recipe, variants.dropped) for recipe in recipes], classes
+        self._paths, self._variants = recipes[0].paths, variants
         makers: dict[int, Maker] = {}
         self._queue: list[tuple[tuple[int, ...], Path | None]] = []
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -136,10 +156,13 @@ class _BatchLayout:
     def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
         nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
         first = nodes[0]
+        elsewhere = self._variants.types.get(self._paths.get(numbers[0], path), [])
         if all(node.kind == "none" for node in nodes):
-            return first
+            return partial(Members.values, numbers=numbers) if path in self._variants.texts else first
+        if any(one.family == "text" for one in elsewhere) and all(map(_is_plain, nodes)):  # pandas' missing text is NaN
+            return lambda members: [one.item() if is_tensor(one) else one for one in members.values(numbers)]
         if all(node.kind == "leaf" for node in nodes):
-            maker = leaf_maker([node.meta for node in nodes], numbers, path)
+            maker = leaf_maker([node.meta for node in nodes], elsewhere, numbers, path)
             if maker is not None:
                 return maker
         if all(_is_opaque(node, self._classes) for node in nodes):

@@ -1,14 +1,14 @@
 """One leaf's values to one value of a batch. Stacking a column is a change of view, not a copy."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...base.values import Array, Path
+from ...base.values import TORCH_CARRIERS, Array, Path
 from ...columns.column import Column
 from ...errors import printable
 from ...tree.leaves import LeafType, carrier, decode, is_numeric, to_tensor
@@ -46,21 +46,53 @@ def split_shapes(column: Column, last: bool = False) -> tuple[Array, list[int]] 
     return (lengths, others[0].tolist()) if others.tobytes() == others[0].tobytes() * len(others) else None
 
 
-def leaf_maker(types: list[LeafType], numbers: Numbers, path: Path) -> Maker | None:
-    """Return what stacks leaves of these types, if they can be stacked."""
+def leaf_maker(types: list[LeafType], elsewhere: list[LeafType], numbers: Numbers, path: Path) -> Maker | None:
+    """Return what stacks leaves of these types, if they can be stacked. Other batches have the types `elsewhere`."""
     first = types[0]
-    if len({(_dtype_name(t), t.ndim, t.family == "list") for t in types}) == 1:
+    if {_sort_of(one) for one in types} != {_sort_of(first)}:
+        return None
+    every = {one for one in (*types, *elsewhere) if _sort_of(one) == _sort_of(first)}
+    grad = all("+grad" in one.family for one in types)
+    if len(set(map(_dtype_name, every))) == 1:
         if first.family == "text":
             return partial(_texts, READERS[first.dtype], numbers)
-        return partial(_stack, carrier(first), _finisher(first, all("+grad" in t.family for t in types)), numbers, path)
-    kinds = {(t.family, carrier(t).kind, t.ndim) for t in types}
-    if kinds in ({("numpy", "U", first.ndim)}, {("numpy", "S", first.ndim)}):  # strings of several widths
-        return partial(_stack_promoted, types, np.asarray, numbers, path)
-    if all(t.family == "python" for t in types):  # 0 in one sample and 0.5 in another
-        return partial(_stack_promoted, types, torch.from_numpy, numbers, path)
-    if all(t.family == "python" or t == ("text", "int", 1) for t in types):  # some need more than 64 bits
-        return partial(Members.values, numbers=numbers)
+        return partial(_stack, carrier(first), _finisher(first, grad), numbers, path)
+    if is_numeric(first):
+        common = _common_dtype(set(map(_dtype_name, every)))
+        finish = _finisher(LeafType("list" if first.family == "list" else "torch", common, first.ndim), grad)
+        return partial(_stack_promoted, types, partial(_cast_numbers, common), finish, numbers, path)
+    if first.family != "text" and carrier(first).kind in "USmM":  # strings of several widths, or dates of several units
+        widest = np.result_type(*map(carrier, every))
+        return partial(_stack_promoted, types, partial(_cast_others, widest), np.asarray, numbers, path)
     return None
+
+
+def _sort_of(leaf_type: LeafType) -> tuple[str, int]:
+    """Leaves of one sort differ only in how wide their values are."""
+    if leaf_type.family in ("text", "list"):
+        return leaf_type.family, leaf_type.ndim
+    return "number" if is_numeric(leaf_type) else carrier(leaf_type).kind, leaf_type.ndim
+
+
+def _common_dtype(names: set[str]) -> str:
+    try:
+        return str(reduce(torch.promote_types, (getattr(torch, name) for name in sorted(names)))).removeprefix("torch.")
+    except RuntimeError:  # torch has no rule for its wide unsigned and its 8-bit float types
+        return np.result_type(*(name if TORCH_CARRIERS[name].name == name else "float32" for name in names)).name
+
+
+def _cast_numbers(common: str, leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
+    """Return values in the carrier of another dtype, and which of them that has changed."""
+    own = to_tensor(array, _dtype_name(leaf_type))
+    cast = own.to(getattr(torch, common))
+    whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others
+    changed = (cast.real.to(own.dtype) != own).numpy() if whole else np.zeros(0, bool)
+    return cast.view(torch.uint8).numpy().view(TORCH_CARRIERS[common]), changed
+
+
+def _cast_others(common: np.dtype[Any], leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
+    cast = array.astype(common)
+    return cast, (cast.astype(array.dtype) != array) & (array == array)  # NaT equals nothing
 
 
 def stack_number_lists(numbers: Numbers, path: Path, members: Members) -> list[Any]:
@@ -107,13 +139,17 @@ def _stack(dtype: np.dtype[Any], finish: Callable[[Array], Any], numbers: Number
 
 
 def _stack_promoted(
-    types: list[LeafType], finish: Callable[[Array], Any], numbers: Numbers, path: Path, members: Members
+    types: list[LeafType],
+    cast: Callable[[LeafType, Array], tuple[Array, Array]],
+    finish: Callable[[Array], Any],
+    numbers: Numbers,
+    path: Path,
+    members: Members,
 ) -> Any:
-    dtype = np.result_type(*map(carrier, types))
     parts = []
     for part, leaf_type in zip(members.parts(numbers), types):
-        array = part.data.view(carrier(leaf_type))
-        if _loses_digits(dtype, array.tolist()):
-            return members.values(numbers)
-        parts.append(Column(array.astype(dtype).view(np.uint8), dtype.itemsize, part.count, part.shape, part.shapes))
-    return finish(_as_one_array(members.join(parts), dtype, path))
+        array, changed = cast(leaf_type, own := part.data.view(carrier(leaf_type)))
+        if changed.any():
+            raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {own[changed][0]}")
+        parts.append(Column(array.view(np.uint8), array.itemsize, part.count, part.shape, part.shapes))
+    return finish(_as_one_array(members.join(parts), array.dtype, path))

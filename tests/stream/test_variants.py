@@ -1,0 +1,80 @@
+"""Files that differ as real ones do still batch together. What cannot is refused before any batch."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import shardstore
+from shardstore import ShardDataset
+from tests.stores import write
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "common"),
+    [
+        (np.float32([1]), np.int64([2]), torch.float32),
+        (torch.ones(1).bfloat16(), torch.ones(1).half(), torch.float32),
+        (np.uint8([1]), torch.tensor([-2], dtype=torch.int8), torch.int16),
+        (np.uint16([1]), np.int32([2]), torch.int32),
+        (1, 0.5, torch.float64),
+        (True, np.int32(2), torch.int32),
+    ],
+)
+def test_one_odd_dtype_gives_all_batches_the_common_one(tmp_path, usual, odd, common):
+    store = write(tmp_path, [("a", usual)] * 5 + [("a", odd)], shard_size=40)
+    batches = [x for x, _ in ShardDataset(shardstore.open(tmp_path, fields=[1, 0]), batch_size=2)]
+    assert {batch.dtype for batch in batches} == {common}
+    assert torch.cat(batches).flatten().tolist() == [torch.as_tensor(one).item() for one in [usual] * 5 + [odd]]
+    assert type(store[5][1]) is type(odd)
+
+
+@pytest.mark.parametrize(
+    "values", [(np.float32(1), np.int64(2**24 + 1)), (np.datetime64(1, "ns"), np.datetime64("9999-01-01"))]
+)
+def test_a_value_that_would_not_survive_is_an_error(tmp_path, values):
+    with pytest.raises(ValueError, match="cannot hold"):
+        list(ShardDataset(write(tmp_path, values), batch_size=2))
+
+
+def test_text_and_dates_of_other_widths_and_units(tmp_path):
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows({"name": np.array(["a", "b", "c"]), "day": np.arange(3).astype("M8[D]")})
+        writer.add_rows({"name": np.array(["longer"]), "day": np.array([1], "M8[s]")})
+    first, second = ShardDataset(tmp_path, batch_size=2)
+    assert second["name"].tolist() == ["c", "longer"]
+    assert (first["day"].view("i8").tolist(), second["day"].view("i8").tolist()) == ([0, 86400], [172800, 1])
+
+
+@pytest.mark.parametrize("missing", [float("nan"), np.float64("nan"), None])
+def test_missing_text_is_in_a_list_like_any_other(tmp_path, missing):
+    store = write(tmp_path, [{"text": text} for text in ("a", missing, missing, missing)])
+    assert [list(map(pd.isna, batch["text"])) for batch in ShardDataset(store, batch_size=2)] == [[0, 1], [1, 1]]
+
+
+def test_frames_of_which_only_some_have_the_default_index(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(9.0)})
+    with shardstore.Writer(tmp_path) as writer:
+        for part in (frame[:3], frame[3:6], frame.iloc[[6, 8]]):
+            writer.add_rows(part)
+    batches = list(ShardDataset(tmp_path, batch_size=2, shuffle=True))
+    assert {key for batch in batches for key in batch} == {"x"}
+    assert sorted(x for batch in batches for x in batch["x"].tolist()) == [0, 1, 2, 3, 4, 5, 6, 8]
+    assert shardstore.open(tmp_path)[7] == {"x": 8, "index": 8}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("odd", [{"x": np.ones(4)}, {"x": np.ones((3, 1))}, {"x": None}, {}, {"x": "text"}])
+def test_what_can_never_batch_is_refused_when_the_dataset_is_built(tmp_path, odd, shuffle):
+    store = write(tmp_path, [{"id": 0} | (odd if n == 1500 else {"x": np.ones(3)}) for n in range(2000)])
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        ShardDataset(store, batch_size=8, shuffle=shuffle)
+    for fine in (store[:1500], shardstore.open(tmp_path, fields=["id"])):
+        assert len(list(ShardDataset(fine, batch_size=500, shuffle=shuffle))) > 2
+
+
+def test_shapes_that_change_between_unshuffled_batches_are_fine(tmp_path):
+    store = write(tmp_path, [np.ones(1 + n // 4) for n in range(12)])
+    assert [batch.shape for batch in ShardDataset(store, batch_size=4)] == [(4, 1), (4, 2), (4, 3)]
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        ShardDataset(store, batch_size=3)
