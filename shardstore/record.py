@@ -14,6 +14,8 @@ from typing import Any
 from .base.library import libraries_of_class
 from .errors import printable
 
+METHOD = "types.MethodType"  # the name of a Record for a bound method, whose arguments are the object and a name
+
 
 @dataclass
 class Origin:
@@ -32,7 +34,7 @@ class Origin:
 class Record:
     """An object whose class was not given: it has the same attributes, and `to(device)`.
 
-    One that was a dict, list or namedtuple can also be indexed and iterated.
+    One that was a dict, UserDict, list or namedtuple can also be indexed and iterated.
 
     >>> Record(label=3).label
     3
@@ -55,10 +57,11 @@ class Record:
         origin = self.__origin__
         if name in origin.arg_names:
             return origin.args[origin.arg_names.index(name)]
-        if isinstance(origin.items, dict) and name in ("keys", "values", "items", "get"):
-            return getattr(origin.items, name)
-        if isinstance(origin.items, dict) and name in origin.items:  # most dict subclasses exist to allow this
-            return origin.items[name]
+        mapping = origin.items if isinstance(origin.items, dict) else wrapped_dict(self)
+        if mapping is not None and name in ("keys", "values", "items", "get"):
+            return getattr(mapping, name)
+        if mapping is not None and name in mapping:  # most dict subclasses exist to allow this
+            return mapping[name]
         raise AttributeError(
             f"this Record stands in for {printable(origin.name)} and has no attribute {name!r} "
             f"(it has {list(vars(self))}). For methods and properties, pass the class: "
@@ -91,12 +94,20 @@ class Record:
         return printable(f"Record[{origin.name}]({', '.join(parts)})")
 
 
+def wrapped_dict(record: Record) -> dict[Any, Any] | None:
+    """Return the items of what was a UserDict. A pickle names no base classes, so this goes by its `data`."""
+    data = vars(record).get("data")
+    return data if isinstance(data, dict) else None
+
+
 def _contents(record: Record) -> Any:
     origin = record.__origin__
     if origin.items is not None:
         return origin.items
     if origin.args:
         return origin.args[0] if origin.how == "tuple" else origin.args
+    if (mapping := wrapped_dict(record)) is not None:
+        return mapping
     raise TypeError(
         f"this Record stands in for {printable(origin.name)} and holds attributes, not items. "
         "For the class's own methods, pass it: shardstore.open(url, classes=[...])."

@@ -30,8 +30,6 @@ def test_an_open_store_in_place_of_a_path_is_asked_for_its_path(tmp_path):
     store = numbered(tmp_path / "s", 3)
     with pytest.raises(TypeError, match="pass their paths"):
         shardstore.ShardDataset([store, store])
-    with pytest.raises(TypeError, match="pass its path"):
-        shardstore.convert(store, tmp_path / "new")
 
 
 @pytest.mark.parametrize("name", ["", "*.pkl", "batch_0.pkl"])

@@ -20,6 +20,8 @@ FOLDERS = {
     "pandas": "pandas",
     "scipy": "scipy",
     "joblib": "joblib",
+    "dateutil": "dateutil",
+    "tensordict": "tensordict",
 }
 
 
@@ -61,6 +63,9 @@ class Library:
     build: Callable[[Foreign, FindClass], Any] = _nothing  # and back; the parts are real values by then
     find_value: Callable[[str], Any] = _nothing  # the class or constant for a stored name, from a fixed list
     trusted: Callable[[str], Any] = _nothing  # with trust=True: hears of a file's global, and may replace it
+    # The starts of names in its pickles whose values no store can hold, each with what to do about that value.
+    unstorable: Mapping[str, str] = field(default_factory=dict)
+    zone: Callable[[str, dict[str, Any]], Any] = _nothing  # a tzinfo's class and attributes to a standard one
 
     # Choosing fields.
     named_parts: Container[str] = ()  # the kinds whose parts the user named, so that each is a field
@@ -72,8 +77,10 @@ class Library:
     also_listed: Callable[[Set[str]], Iterable[str]] = _empty  # of a store with these top-level parts, for its schema
 
     # Splitting.
-    columns: Callable[[Foreign], Any] = _nothing  # split="rows": a dict of columns, or one column
-    check_rows: Callable[[list[tuple[Path, Foreign]]], None] = _nothing  # raises if a tree's rows would lose something
+    # split="rows": a dict of columns, one column, or a light form whose parts are to be divided.
+    columns: Callable[[Foreign], Any] = _nothing
+    # Takes all that a tree's rows came from, and raises if they lose something, or returns what to divide instead.
+    check_rows: Callable[[list[tuple[Path, Foreign]]], Mapping[Path, Any] | None] = _nothing
     # split="items": takes a light form, the value that it was made from, and the fields to keep of each item.
     items: Callable[[Any, Any, Fields | None], Items | None] = _nothing
     dataset: Callable[[Any], Dataset | None] = _nothing  # either split: the samples that a dataset object would give

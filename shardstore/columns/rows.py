@@ -1,6 +1,7 @@
 """A tree of columns to its rows, without Python work per row where the columns are arrays."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from ..base.limits import check_disk, check_memory
 from ..base.sizes import MIB
 from ..base.values import TensorData, unwrapped
+from ..errors import SourceError
 from ..tree.flatten import Flat, flatten
 from ..tree.leaves import Leaf, LeafType, carrier, encode
 from ..tree.nodes import Nodes
@@ -55,7 +57,11 @@ def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
 
 def _row_bytes(column: Any) -> int:
     array = unwrapped(column)
-    return array[:1].nbytes if isinstance(array, np.ndarray) else 64
+    if isinstance(array, np.ndarray):
+        return array[:1].nbytes
+    with suppress(SourceError):  # the row's own turn will tell
+        return max(64, min((flatten(row).nbytes for row in array[:: len(array) // 8 + 1]), default=0))
+    return 64
 
 
 def _lone_bytes(template: RowTemplate) -> int:

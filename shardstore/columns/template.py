@@ -4,6 +4,7 @@ import copy
 from array import array as PackedArray
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ..base.library import as_dataset, library_of
 from ..base.sizes import MIB
 from ..base.values import Foreign, Path, Undivided, unwrapped
 from ..errors import SourceError
-from ..record import Record, new_record
+from ..record import METHOD, Record, new_record
 from ..tree.flatten import flatten
 from ..tree.nodes import key_label, path_text
 from ..tree.objects import MAPPINGS, is_member, lighten
@@ -23,7 +24,7 @@ _MAX_DEPTH = 64
 _MAX_RANGE = 10**8
 _MAX_COPIES = 256 * MIB
 # The sequences in these objects are no columns.
-_WITHOUT_ROWS = ("functools.partial", "numpy.random.", "random.Random", "time.struct_time")
+_WITHOUT_ROWS = ("functools.partial", "numpy.random.", "random.Random", "time.struct_time", METHOD)
 
 
 class _Slot(NamedTuple):
@@ -36,6 +37,14 @@ class RowTemplate:
     """The columns of a tree, and the tree with a slot in place of each."""
 
     def __init__(self, tree: Any) -> None:
+        self._instead: dict[Path, Any] = {}
+        self._divide(tree)
+        for library in dict.fromkeys(library_of(foreign.kind) for _, foreign in self._foreign):
+            self._instead.update(library.check_rows(self._foreign) or {})
+        if self._instead:
+            self._divide(tree)
+
+    def _divide(self, tree: Any) -> None:
         self.columns: list[Any] = []
         self._paths: list[Path] = []
         self._parts = 0
@@ -59,8 +68,6 @@ class RowTemplate:
                 advice="Use fields= (--fields) to leave some out.",
             )
         self.count = lengths[0]
-        for library in dict.fromkeys(library_of(foreign.kind) for _, foreign in self._foreign):
-            library.check_rows(self._foreign)
         for path, content in (self._undivided or {}).items():
             _refuse_hidden_column(path, content, self.count)
         if self._paths == [()]:
@@ -84,13 +91,15 @@ class RowTemplate:
             return self._find(dataset.take(np.arange(dataset.size)) if dataset.size else [], path)
         value = value.tolist() if type(value) is PackedArray else lighten(value)
         if isinstance(value, Foreign):
-            columns = library_of(value.kind).columns(value)
+            columns = self._instead.get(path) or library_of(value.kind).columns(value)
             if columns is None:
                 raise SourceError(
-                    f'split="rows" cannot divide {path_text(path)}, a {value.kind}',
+                    f'split="rows" cannot divide {path_text(path) if path else "it"}: a {value.kind} has no rows',
                     advice='Use split="items" (--split items) or fields= (--fields).',
                 )
             self._foreign.append((path, value))
+            if type(columns) is Foreign:
+                return _map_children(columns, lambda label, child: self._find(child, (*path, label)))
             return self._find(columns, path)
         if type(value) in (range, deque) or (type(value) is tuple and value and all(map(_is_plain, value))):
             value = _listed(value)  # as torch's collate gives names, and zip(*pairs) labels
@@ -120,7 +129,7 @@ class RowTemplate:
 
 
 def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
-    """Copy a dict, tuple or Record with its children changed. Anything else goes with every row as it is."""
+    """Copy a container or an object with its children changed. Anything else goes with every row as it is."""
     if type(value) in MAPPINGS:
         changed = copy.copy(value)
         for key, child in value.items():
@@ -128,6 +137,8 @@ def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:
         return changed
     if type(value) is tuple:
         return tuple(change(str(position), child) for position, child in enumerate(value))
+    if type(value) is Foreign:
+        return replace(value, parts=_map_children(value.parts, change))
     if isinstance(value, Record):
         origin = copy.copy(value.__origin__)
         if origin.how == "tuple":  # a namedtuple's fields, as protocols 0 and 1 give them

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -126,6 +126,7 @@ class Extraction:
         job = Job(
             room=self._room(source),
             reader=self.reader,
+            fields=self.fields or () if self.transform is None and self.split != "items" else (),
             trust=self.trust,
             real=self.transform is not None,
             piecewise=self.split == "rows" and self.transform is None,
@@ -138,7 +139,7 @@ class Extraction:
     def _side_by_side(self, source: Source, notes: Notes) -> Iterator[Any]:
         def objects(side: tuple[Source, ...]) -> Iterator[Any]:
             for one in side:
-                yield from self._objects(one, Notes(notes.skipped))
+                yield from replace(self, fields=None)._objects(one, Notes(notes.skipped))
 
         try:
             sides = {key: objects(side) for key, side in source.sides}
@@ -159,6 +160,7 @@ class Extraction:
             if held[0] is None:
                 raise SourceError("the transform returned None", advice="It must return the object to store.")
         if self.split and (dataset := as_dataset(held[0])):  # fields= is about its samples, whichever the split
+            check_disk(0 if self.fields or dataset.computed else int(dataset.size * dataset.sample_bytes), room)
             for piece in dataset.pieces():
                 if type(piece) is list:
                     yield from (flatten(choose_fields(sample, self.fields, None)) for sample in items(piece))

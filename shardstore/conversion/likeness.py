@@ -114,6 +114,6 @@ class RowsCheck:
                 found,
                 place=name,
                 advice='split="rows" would put them one after the other in one list. If they are columns of one '
-                'table, load them and call Writer.add_rows({"x": x, "y": y}). Otherwise leave one out by naming the '
-                "other files, as with a glob, or convert each into a store of its own.",
+                'table, name them: {"x": "X.npy", "y": "y.npy"} (x=X.npy y=y.npy). Otherwise leave one out by naming '
+                "the other files, as with a glob, or convert each into a store of its own.",
             )

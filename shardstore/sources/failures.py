@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from ..base.library import all_libraries
 from ..base.limits import out_of_memory, past_limit
 from ..errors import ShardstoreError, SourceError, amended, printable
 from ..files import without_credentials
@@ -30,6 +31,12 @@ class Damaged(SourceError):
 def needs_code(name: str) -> NeedsCode:
     """Return the error for a global that would have to be run."""
     advice = "If you trust the file as you would a program, pass trust=True (--trust) to load it with its own code."
+    hints = (hint for one in all_libraries() for start, hint in one.unstorable.items() if name.startswith(start))
+    if hint := next(hints, None):
+        advice = (
+            "Such a value cannot be stored as it is. If you trust the file as you would a program, pass trust=True "
+            f"(--trust) with a transform= (--transform) that {hint}."
+        )
     package, dot, _ = name.partition(".")
     if dot and package.isidentifier() and package not in sys.modules and find_spec(package) is None:
         advice = f"{package} is not installed here. Install it, or convert where it is. Then: {advice}"
@@ -56,10 +63,14 @@ def damaged(cause: str) -> SourceError:
     return Damaged(f"it is damaged: {cause}", advice=RESTORE)
 
 
+def _type_name(cls: type) -> str:
+    return "another kind of object" if cls.__module__.startswith("shardstore") else cls.__name__
+
+
 def exactly(value: Any, cls: type[T]) -> T:
     """Check the type of a value from a file, before anything hashes, prints or computes with it."""
     if type(value) is not cls:
-        raise damaged(f"found {type(value).__name__} where {cls.__name__} belongs")
+        raise damaged(f"found {_type_name(type(value))} where {_type_name(cls)} belongs")
     return value
 
 

@@ -1,6 +1,6 @@
 """The options of reading one source, and where that has come to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Job:
     piecewise: bool = False  # large arrays come as consecutive pieces of rows
     real: bool = False  # as for a transform: no object is light, and with `trust` its own classes load it if they can
     reader: Callable[[str], Any] | None = None  # the user's, in place of all our kinds
+    fields: Collection[str] = ()  # if any, nothing else of an object is going to be used
     room: int | None = None  # on the disk, for its samples
     survey: Survey | None = None  # what needs the file's code becomes a stand-in, and large arrays take no memory
     on_skip: Callable[[Skipped], None] = lambda skipped: None  # hears of the clutter in archives
@@ -52,6 +53,10 @@ class Job:
         is_real, self.is_real = self.is_real, False
         # Rebuilding what the file's own code loaded would turn its objects into Records.
         return materialize(value) if self.real and not is_real else value
+
+    def wanted(self, names: set[str]) -> set[str]:
+        """Return which of a file's named arrays to read."""
+        return set(self.fields) if self.fields and names.issuperset(self.fields) else names
 
     def note(self, kind: str) -> None:
         if self.survey:

@@ -94,7 +94,8 @@ def _check_sharing(light: Any, joined: Items, room: int | None) -> None:
             check_disk(nbytes * joined.size // done, room)
             if steps * joined.size // done > max(MAX_REPEATS // 16, 1000 * whole.steps):
                 raise past_limit(
-                    "the walk of shared parts: its items share so much that each holds most of the others",
+                    f"the walk of shared parts: each of its {joined.size:,} items would be stored with its own copy "
+                    f"of about {steps // done:,} values that they share",
                     "Leave out what they share with fields= (--fields), or leave out split= (--split).",
                 )
             return

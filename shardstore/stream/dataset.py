@@ -86,7 +86,7 @@ class ShardDataset(IterableDataset[Any]):
         self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
         self._pipeline = Pipeline(self._view, self._options)
         self._pipeline.warn_of_oversized()
-        self._progress = Progress()
+        self._progress = Progress(shuffle)
         self._worker_progress: WorkerProgress | None = None
         self._inherited: Rank | None = None
         self._warned = False

@@ -1,10 +1,11 @@
 """Leaves that a loss uses and its model does not hold, such as the unknown of an inverse problem.
 
 A batch's own tensors, and those that `loss_fn` makes, are leaves too. But each of those serves one call of `loss_fn`,
-so the ones to train are those that come twice. Where an optimizer calls, it says which plain tensors are unknowns:
+so the ones to train are those that come twice. Where an optimizer calls, the unknowns are those that optimizers hold:
 the others are data, such as a rank's own collocation points.
 """
 
+import gc
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -28,6 +29,12 @@ _ATTEMPTS = 32  # with other random draws each, as a layer may be skipped at ran
 Rerun = Callable[[int, Collection[int]], list[torch.Tensor]]
 
 
+def _held_by_optimizers() -> list[torch.Tensor]:
+    """Another optimizer may step on the gradients that the calling one asks for. torch keeps no list of them."""
+    optimizers = [one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer)]
+    return [leaf for one in optimizers for group in vars(one).get("param_groups", ()) for leaf in group["params"]]
+
+
 @dataclass
 class _Sighting:
     step: int
@@ -48,7 +55,8 @@ class Outside:
 
     def expect(self, optimized: list[torch.Tensor] | None, differentiate: bool) -> None:
         """Learn who asks for the next evaluation."""
-        self._optimized.update(dict.fromkeys(optimized or ()))
+        if not all(leaf in self._optimized for leaf in optimized or ()):
+            self._optimized.update(dict.fromkeys([*(optimized or ()), *_held_by_optimizers()]))
         self._takes_any = differentiate and optimized is None
 
     def is_parameter(self, leaf: torch.Tensor) -> bool:

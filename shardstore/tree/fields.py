@@ -10,7 +10,7 @@ import numpy as np
 from ..base.library import all_libraries, library_of
 from ..base.values import Fields, Foreign, Path, TensorData
 from ..errors import SourceError
-from ..record import Origin, Record, new_record
+from ..record import Origin, Record, new_record, wrapped_dict
 from .nodes import key_label
 from .objects import MAPPINGS, lighten
 
@@ -69,7 +69,8 @@ def names_of(light: Any) -> list[str]:
         return list(light.dtype.names or ())
     if type(light) is Record:
         contents = contents_of(light)
-        return [*light.__origin__.arg_names, *(() if contents is light else names_of(contents)), *vars(light)]
+        inner = names_of(wrapped_dict(light) if contents is light else contents)
+        return [*light.__origin__.arg_names, *inner, *vars(light)]
     return _labels(library_of(light.kind).fields(light)) if type(light) is Foreign else []
 
 
@@ -168,6 +169,8 @@ def _keep_record(record: Record, fields: Fields) -> Any:
     vars(kept).update({name: attributes[name] for name in chosen_keys(attributes, fields)})
     if contents is attributes.get("data") and "data" not in fields:
         vars(kept)["data"] = keep(contents, fields)
+    elif "data" not in fields and (items := keep(wrapped_dict(record), [f for f in fields if f not in attributes])):
+        vars(kept)["data"] = items
     return kept
 
 

@@ -6,7 +6,7 @@ import enum
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ..base.library import libraries_of_class, library_named
 from ..base.values import Foreign, TensorData, Undivided
 from ..errors import SourceError
-from ..record import Origin, Placeholder, Record, absorb_state, new_record
+from ..record import METHOD, Origin, Placeholder, Record, absorb_state, new_record
 from .plain import SPELLINGS
 
 MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", defaultdict: "defaultdict", Counter: "counter"}
@@ -125,6 +125,8 @@ def _to_record(value: Any) -> Record:
     maker, args, state, listed, mapped = recipe
     if isinstance(value, enum.Enum):
         origin = Origin(name_of(cls), "call", (value.value,))
+    elif cls is MethodType:
+        origin = Origin(METHOD, "call", args)
     elif maker is copyreg.__newobj__:  # type: ignore[attr-defined]
         origin = Origin(name_of(args[0]), "new", args[1:])
     elif maker is copyreg.__newobj_ex__:  # type: ignore[attr-defined]

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.library import library_named
 from ..errors import SourceError
+from ..record import Record
 
 
 class Spelling(NamedTuple):
@@ -39,8 +41,15 @@ def _numbers(name: str, cls: type, *attributes: str) -> Spelling:
     )
 
 
-def _write_zone(zone: datetime.tzinfo | None) -> str:
-    if zone is None:
+def standard_zone(zone: Any) -> Any:
+    """Return another library's time zone, light or live, as one of the standard library's, and all else as it is."""
+    name = zone.__origin__.name if type(zone) is Record else f"{type(zone).__module__}.{type(zone).__name__}"
+    library = library_named(name)
+    return (library and library.zone(name, getattr(zone, "__dict__", {}))) or zone
+
+
+def _write_zone(zone: Any) -> str:
+    if (zone := standard_zone(zone)) is None:
         return ""
     if type(zone) is zoneinfo.ZoneInfo and zone.key:
         return f"zone {zone.key}"

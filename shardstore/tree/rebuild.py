@@ -1,21 +1,25 @@
 """A structure and its leaves to a sample."""
 
+import inspect
 import json
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from ..base.library import library_of, unknown_kind
-from ..base.limits import check_memory
-from ..base.values import Foreign
+from ..base.limits import check_memory, watch_memory
+from ..base.values import Array, Foreign
 from ..errors import ShardstoreError, amended
-from ..record import Origin, new_record, placeholder
+from ..record import METHOD, Origin, new_record, placeholder
 from .dtypes import with_metadata
 from .flatten import flatten
-from .leaves import as_array, decode
+from .leaves import Leaf, as_array, decode
 from .nodes import Node, Nodes, constant, leaf_numbers
 from .objects import MAPPINGS, Classes, EnumMember, create, imported_enum, is_member, restore
 
@@ -119,6 +123,9 @@ class SampleBuilder:
                 origin = _origin(node, args)
                 if (cls := self.classes(origin.name)) is not None:
                     return create(cls, origin)
+                is_bound = origin.name == METHOD and type(args[0]) in self.classes
+                if is_bound and type(function := inspect.getattr_static(type(args[0]), args[1], None)) is FunctionType:
+                    return MethodType(function, args[0])
                 return self._stand_in(node, origin)
             case "foreign":
                 parts = dict(zip(_keys(node, values), [values[child] for child in node.values]))
@@ -156,7 +163,7 @@ class SampleBuilder:
         if node.kind in _MAPPINGS:
             for key, item in zip(_members(node, values) if self._keys else _keys(node, values), items):
                 target[key] = item
-        elif node.kind == "object" and id(node) in self._enums and not items:
+        elif node.kind == "object" and ((id(node) in self._enums and not items) or type(target) is MethodType):
             pass
         elif node.kind == "object":
             attributes = dict(zip(_keys(node, values), items))
@@ -236,14 +243,33 @@ def _origin(node: Node, args: list[Any]) -> Origin:
     return Origin(name, how, tuple(args[:split]), dict(zip(keywords, args[split:])), arg_names, slots)
 
 
+def _writable(leaf: Leaf) -> Array:
+    """Return a leaf as a contiguous array, but for windows that overlap: those may be far larger in full."""
+    data = leaf.data
+    if not isinstance(data, bytes) and data.size and min(data.strides, default=0) >= 0:
+        low, high = byte_bounds(data)
+        if data.flags.behaved and (data.flags.c_contiguous or high - low < data.nbytes):
+            return data
+        if high - low < data.nbytes and not (high - low) % data.itemsize:
+            span = as_strided(data, ((high - low) // data.itemsize,), (data.itemsize,))
+            return as_strided(span.copy(), data.shape, data.strides)
+    check_memory(leaf.nbytes)
+    watch_memory()
+    return as_array(leaf.type, leaf.shape, np.frombuffer(bytearray(leaf.raw()), np.uint8))
+
+
 def materialize(tree: Any, classes: Classes | None = None) -> Any:
-    """Return a tree as a store would give it back: real tensors, graphs and frames, in writable memory."""
+    """Return a tree with real tensors, graphs and frames, in writable memory. What it shares stays shared."""
     flat = flatten(tree)
-    check_memory(flat.nbytes)
     leaves = dict(zip(leaf_numbers(flat.nodes), flat.leaves))
     builder = SampleBuilder(flat.nodes, classes or Classes())
-    inputs = []
+    inputs, made = [], dict[Any, Any]()
     for leaf in map(leaves.__getitem__, builder.inputs):
-        data = np.frombuffer(bytearray(leaf.raw()), np.uint8)
-        inputs.append(decode(leaf.type, as_array(leaf.type, leaf.shape, data)))
+        if isinstance(leaf.data, bytes):
+            key: Any = leaf.type, id(leaf.data)
+        else:
+            key = leaf.type, leaf.shape, leaf.data.strides, leaf.data.__array_interface__["data"][0]
+        if key not in made:
+            made[key] = decode(leaf.type, _writable(leaf))
+        inputs.append(made[key])
     return builder.build(inputs)[0]

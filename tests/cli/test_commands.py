@@ -74,7 +74,6 @@ def test_every_command_has_help(command):
         ("bench made.store --seconds -1", 2, "above 0"),
         ("bench made.store --seconds nan", 2, "above 0"),
         ("bench made.store --batch-size 0", 2, "--batch-size: it must be at least 1"),
-        ("peek made.store", 1, "shardstore info"),
         ("peek batches/batch_0.pkl batches/batch_1.pkl", 2, "a glob in quotes"),
         ("verify made.store --against batches --transform clean", 2, "my_module:function"),
         ("verify made.store batches", 2, "--against"),

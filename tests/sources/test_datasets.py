@@ -99,8 +99,8 @@ def test_such_a_dataset_can_be_rebuilt_without_trust(tmp_path):
 def test_datasets_that_make_no_sense_are_refused(tmp_path):
     doubling, cycle = table(0, width=1000), Subset([], [])
     cycle.dataset = cycle
-    for _ in range(14):
+    for _ in range(17):
         doubling = doubling + doubling
-    for dataset, cause in ((Subset(table(0), [5]), "outside"), (cycle, "holds itself"), (doubling, "repeats")):
+    for dataset, cause in ((Subset(table(0), [5]), "outside"), (cycle, "holds itself"), (doubling, "too many parts")):
         with pytest.raises(shardstore.SourceError, match=cause):
             shardstore.convert(pickled(tmp_path, dataset), tmp_path / "s", split="rows")

@@ -94,8 +94,9 @@ def test_a_metatensor_keeps_its_affine(tmp_path, source, transform):
         store = shardstore.open(path, classes=classes)
         (batch,) = shardstore.ShardDataset(store, batch_size=2)
         assert batch["label"].tolist() == [1, 1]
-        for got, image in zip([store[0]["image"], store[1][CommonKeys.IMAGE], *batch["image"]], images * 2):
+        for got, image in zip([store[0]["image"], store[1][CommonKeys.IMAGE]], images):
             assert torch.equal(got.affine if classes else got._meta["affine"], image.affine)
+        assert torch.equal(batch["image"][1].affine if classes else batch["image"]._meta[1]["affine"], images[1].affine)
     assert shardstore.open(path, fields=["label"])[0] == {"label": 1}
     got = store[1]["image"]
     assert got.meta["space"] is images[1].meta["space"]

@@ -125,7 +125,7 @@ def test_items_that_each_hold_the_whole_are_refused():
     whole = [new_record(Origin("Sample")) for _ in range(3000)]
     for record in whole:
         absorb_state(record, {"x": np.zeros(1000), "dataset": whole})
-    with pytest.raises(SourceError, match="share so much"):
+    with pytest.raises(SourceError, match="its own copy"):
         items(whole)
     assert len(list(items(choose_fields(whole, ["x"], "items")))) == 3000
 

@@ -194,3 +194,9 @@ def test_a_loader_that_joins_samples_ends_its_epoch_at_its_last_batch(rows):
     loader = DataLoader(data, batch_size=8, num_workers=2)
     assert sum(len(batch["id"]) for batch in islice(loader, 8)) == len(data)
     assert ids_of(data) == epochs[1]
+
+
+def test_zipped_loaders_are_refused_since_they_would_pair_each_batch_with_itself(rows):
+    loader = DataLoader(pair(rows, batch_size=8)[0], batch_size=None, num_workers=1)
+    with pytest.raises(RuntimeError, match="made together"):
+        list(zip(loader, loader))

@@ -262,3 +262,14 @@ def test_ranks_that_all_stop_with_the_shortest_share_stay_in_step(rows):
     assert [len(data) for data in datasets] == [51, 50]
     for _ in range(4):
         assert [ids_of(islice(data, 50)) for data in datasets] == [ids_of(data)[:50] for data in references]
+
+
+def test_a_chosen_position_outlasts_a_few_looks_but_not_a_loop_of_them(rows):
+    data, reference = (ShardDataset(rows, batch_size=8, shuffle=True) for _ in range(2))
+    for each in (data, reference):
+        each.set_epoch(4)
+    for _ in range(3):
+        next(iter(data))
+    assert ids_of(data) == ids_of(reference)
+    data.set_epoch(4)
+    assert len({tuple(next(iter(data))["id"].tolist()) for _ in range(20)}) > 10

@@ -33,7 +33,7 @@ class Job(RuleBasedStateMachine):
         self.datasets = ranks(self.store, world, **self.options)
         self.last = self.next = Point(0)
         self.loaded = self.asked = None
-        self.looked, self.left = False, 0
+        self.looked, self.left, self.free = False, 0, 0
 
     @rule(steps=st.none() | st.integers(1, 4))
     def run(self, steps):
@@ -57,13 +57,15 @@ class Job(RuleBasedStateMachine):
         self.last = point._replace(ended=done)
         if done and not one:
             self.next, self.loaded, self.asked, self.left = Point(point.epoch + 1), None, None, 0
+        elif one and self.free:
+            pass
         elif (self.looked or not one) and world > 1:
             self.left += 1
         elif self.looked or not one:
             self.next, self.asked = Point(point.epoch + 1), None
             if self.loaded and point.epoch > self.loaded.epoch + self.loaded.ended:
                 self.loaded = None
-        self.looked = one
+        self.looked, self.free = one, max(0, self.free - 1) * one
         state = self.datasets[0].state_dict()
         assert (state["epoch"], state["ended"]) == (point.epoch, done)
         # A rank with a step less moves on at its own last batch, while the others may yet break before theirs.
@@ -79,7 +81,7 @@ class Job(RuleBasedStateMachine):
     def set_epoch(self, epoch):
         for data in self.datasets:
             data.set_epoch(epoch)
-        self.asked, self.looked, self.left = epoch, False, 0
+        self.asked, self.looked, self.left, self.free = epoch, False, 0, 8
         if self.loaded and self.loaded.epoch == epoch:
             self.next = self.loaded
         else:
@@ -101,7 +103,7 @@ class Job(RuleBasedStateMachine):
             data.load_state_dict(state)
         self.last = self.loaded = point
         self.next = Point(point.epoch + 1) if point.ended and point.epoch != self.asked else point
-        self.asked, self.looked, self.left = None, False, 0
+        self.asked, self.looked, self.left, self.free = None, False, 0, 8
 
     @precondition(lambda self: self.last)
     @rule(world=st.integers(1, 5), steps=st.integers(1, 2))

@@ -37,6 +37,12 @@ def test_a_value_that_would_not_survive_is_an_error(tmp_path, values):
         list(ShardDataset(write(tmp_path, values), batch_size=2))
 
 
+def test_lists_of_ints_and_floats(tmp_path):
+    batches = list(ShardDataset(write(tmp_path, [[1, 2], [3, 4], [0.5, 6], [0.5, 1.5]]), batch_size=2))
+    assert [[place.tolist() for place in batch] for batch in batches] == [[[1, 3], [2, 4]], [[0.5, 0.5], [6, 1.5]]]
+    assert {place.dtype for place in batches[0]} == {torch.float64}
+
+
 def test_text_and_dates_of_other_widths_and_units(tmp_path):
     with shardstore.Writer(tmp_path) as writer:
         writer.add_rows({"name": np.array(["a", "b", "c"]), "day": np.arange(3).astype("M8[D]")})

@@ -335,3 +335,14 @@ def test_a_best_point_of_an_earlier_loss_does_not_undo_later_progress(store):
         with pytest.raises(FloatingPointError, match="was 2") if value != 8 else contextlib.nullcontext():
             closure()
     assert model[0] == 8
+
+
+def test_a_plain_tensor_that_another_optimizer_holds_gets_its_gradient(store):
+    model, others, data, loss_fn = build(outside, store)
+    plain, theirs = others[-1], torch.optim.SGD(others[-1:], 0.1)
+    plain_closure([plain], loss_fn, data)()
+    expected = plain.item() - 0.1 * plain.grad.item()
+    plain.grad = None
+    torch.optim.SGD(model.parameters(), 0.0).step(FullBatch(model, loss_fn, data, reduction="mean"))
+    theirs.step()
+    assert plain.item() == pytest.approx(expected)

@@ -79,8 +79,9 @@ def test_a_tuple_of_plain_values_is_a_column_and_never_goes_with_every_row(tmp_p
 def test_the_index_of_a_series_is_not_lost(tmp_path):
     frame = pd.DataFrame({"a": [1, 2], "y": [3, 4]}, index=["u", "v"])
     assert [int(row["y"]) for row in rows_of(tmp_path / "s", {"x": frame[["a"]], "y": frame["y"]})] == [3, 4]
+    assert rows_of(tmp_path / "alone", {"y": frame["y"]})[1] == {"y": {"y": 4, "index": "v"}}
     with pytest.raises(shardstore.SourceError, match="would lose the index of the Series y"):
-        rows_of(tmp_path / "alone", {"y": frame["y"]})
+        rows_of(tmp_path / "shuffled", {"y": frame["y"].set_axis([7, 2])})
 
 
 @pytest.mark.parametrize("lone", ["n" * 50_000, np.array(b"n" * 50_000)], ids=["text", "array"])

@@ -13,6 +13,7 @@ import numpy as np
 from ...base.library import Stored
 from ...base.values import Array, FindClass, Foreign, TensorData
 from ...errors import MissingExtraError, SourceError
+from ...sources.failures import exactly
 from ...tree.objects import lighten
 
 GRAPH, BLOCK = "dgl.heterograph.DGLGraph", "dgl.heterograph.DGLBlock"
@@ -111,7 +112,7 @@ def graph_form(
         meta["sources"] = len(state.get("_srctypes_invmap", ()))
     batch = {part: state.get(f"_batch_num_{part}") for part in ("nodes", "edges")}
     # DGL fills these in on demand for a single graph too.
-    if any(_rows(lighten(sizes)) != 1 for part in batch.values() for sizes in (part or {}).values()):
+    if any(_rows(lighten(sizes)) != 1 for part in batch.values() for sizes in exactly(part or {}, dict).values()):
         parts["__batch__"] = batch
     if own := {name: value for name, value in state.items() if name not in _INTERNALS}:
         parts["__dict__"] = own

@@ -98,8 +98,10 @@ def is_npz(archive: Zip, name: str) -> bool:
 def read_npz(archive: Zip, job: Job) -> Iterator[Any]:
     """Yield a dict of the arrays, whole or in slabs."""
     job.note("npz")
-    if job.piecewise and sum(info.file_size for info in archive.members.values()) > PIECE_BYTES:
-        arrays = {name: _header(archive, name, job) for name in archive.members}
+    wanted = job.wanted({name[:-4] for name in archive.members})
+    names = [name for name in archive.members if name[:-4] in wanted or "format.npy" in archive.members]  # a matrix
+    if job.piecewise and sum(archive.members[name].file_size for name in names) > PIECE_BYTES:
+        arrays = {name: _header(archive, name, job) for name in names}
         long = {name: array for name, array in arrays.items() if array.shape or array.dtype.hasobject}
         lengths = {array.shape[0] if array.has_rows else 0 for array in long.values()}
         if len(lengths) == 1 and (rows := lengths.pop()):
@@ -111,12 +113,12 @@ def read_npz(archive: Zip, job: Job) -> Iterator[Any]:
             for array in long.values():
                 _check_end(array)
             return
-    yield _load_npz(archive, job)
+    yield _load_npz(archive, names, job)
 
 
-def _load_npz(archive: Zip, job: Job) -> Any:
+def _load_npz(archive: Zip, names: list[str], job: Job) -> Any:
     arrays, wrapped = {}, []
-    for name in archive.members:
+    for name in names:
         array = _header(archive, name, job)
         arrays[name[:-4]] = _whole(array, name, job)
         wrapped += [name[:-4]] * (array.dtype.kind == "O" and not array.shape)

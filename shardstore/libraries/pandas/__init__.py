@@ -6,6 +6,8 @@ from . import parts, split
 LIBRARY = Library(
     take_apart=parts.take_apart,
     build=parts.build,
+    unstorable=dict.fromkeys(("pyarrow.lib.", "pandas.arrays.", "pandas.core.arrays."), "casts the column with astype")
+    | {"pandas.DateOffset": "sets the index's freq to None"},
     named_parts={"pandas.frame"},
     fields=split.field_keys,
     keep=split.keep_fields,

@@ -107,9 +107,11 @@ def multiindex_form(levels: list[Foreign], codes: list[Array], names: list[Any])
     return Foreign("pandas.multiindex", {"levels": levels, "codes": codes, "names": names})
 
 
-def offset_form(name: str, arguments: tuple[Any, ...]) -> Foreign:
+def offset_form(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Foreign:
     """A frequency: the name of one of pandas.offsets, and its arguments."""
-    return Foreign("pandas.offset", {"arguments": arguments}, {"name": name})
+    return Foreign(
+        "pandas.offset", {"arguments": arguments} | ({"keywords": keywords} if keywords else {}), {"name": name}
+    )
 
 
 def timestamp_form(value: np.datetime64, zone: Any) -> Foreign:

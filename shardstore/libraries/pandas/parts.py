@@ -1,6 +1,7 @@
 """Live pandas objects to their light forms, and back."""
 
 import datetime
+import re
 import zoneinfo
 from importlib.util import find_spec
 from typing import Any
@@ -10,13 +11,16 @@ import numpy as np
 from ...base.extras import require
 from ...base.values import FindClass, Foreign
 from ...errors import SourceError
+from ...tree.plain import standard_zone
 from . import forms
+
+_RENAMED = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}  # frequencies, in pandas 2.2
 
 
 def _zone(zone: Any) -> Any:
     """pandas before 3 uses pytz's zones."""
-    if zone is None or not type(zone).__module__.startswith("pytz"):
-        return zone
+    if not type(zone).__module__.startswith("pytz"):
+        return standard_zone(zone)
     return zoneinfo.ZoneInfo(zone.zone) if zone.zone else datetime.timezone(zone.utcoffset(None))
 
 
@@ -52,11 +56,14 @@ def _index(index: Any) -> Foreign:
     frequency = None
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
         cls, arguments, *state = index.freq.__reduce__()
+        keywords = {}
+        if type(index.freq) is pd.DateOffset and "weekday" not in index.freq.kwds:
+            cls, arguments, state, keywords = pd.DateOffset, (index.freq.n, index.freq.normalize), [], index.freq.kwds
         if state or cls not in vars(pd.offsets).values():
             raise SourceError(
                 f"an index with the frequency {index.freq} cannot be stored", advice="Set its freq to None first."
             )
-        frequency = forms.offset_form(cls.__name__, arguments)
+        frequency = forms.offset_form(cls.__name__, arguments, keywords)
     return forms.index_form(_values(index.array), index.name, frequency)
 
 
@@ -134,9 +141,13 @@ def _frame(pd: Any, foreign: Foreign) -> Any:
     return _finish(frame, foreign)
 
 
-def _offset(pd: Any, name: str, arguments: tuple[Any, ...]) -> Any:
+def _today(frequency: str) -> str:
+    return re.sub(r"(?<![A-Za-z-])[AHTSLUN]\b", lambda old: _RENAMED[old[0]], frequency)
+
+
+def _offset(pd: Any, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     cls = vars(pd.offsets).get(name)
-    return cls(*arguments) if isinstance(cls, type) and issubclass(cls, pd.offsets.BaseOffset) else None
+    return cls(*arguments, **keywords) if isinstance(cls, type) and issubclass(cls, pd.offsets.BaseOffset) else None
 
 
 def build(foreign: Foreign, find_class: FindClass) -> Any:
@@ -167,11 +178,11 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
         case "zoned":
             return pd.DatetimeIndex(parts["values"]).tz_localize("UTC").tz_convert(parts["zone"]).array
         case "periods":
-            return pd.arrays.PeriodArray(parts["ordinals"], dtype=pd.PeriodDtype(meta["frequency"]))
+            return pd.arrays.PeriodArray(parts["ordinals"], dtype=pd.PeriodDtype(_today(meta["frequency"])))
         case "intervals":
             return pd.arrays.IntervalArray.from_arrays(parts["left"], parts["right"], meta["closed"])
         case "offset":
-            return _offset(pd, meta["name"], parts["arguments"])
+            return _offset(pd, meta["name"], parts["arguments"], parts.get("keywords", {}))
         case "timestamp":
             instant = pd.Timestamp(parts["value"])
             return instant if parts["zone"] is None else instant.tz_localize("UTC").tz_convert(parts["zone"])
@@ -180,7 +191,7 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
         case "interval":
             return pd.Interval(parts["left"], parts["right"], meta["closed"])
         case "period":
-            return pd.Period(ordinal=parts["ordinal"], freq=meta["frequency"])
+            return pd.Period(ordinal=parts["ordinal"], freq=_today(meta["frequency"]))
         case "na":
             return pd.NA
         case "nat":

@@ -1,4 +1,4 @@
-"""Constructors for pandas, from 1.0 on. Its internal objects are Records until the frame that holds them is made."""
+"""Constructors for pandas, from 0.18 on. Its internal objects are Records until the frame that holds them is made."""
 
 import itertools
 from collections.abc import Callable
@@ -8,14 +8,17 @@ import numpy as np
 
 from ...base.limits import check_memory
 from ...base.values import Array, Foreign
-from ...record import Record
-from ...sources.failures import damaged, exactly, members, needs_code
+from ...record import Record, placeholder
+from ...sources.failures import damaged, exactly, members, needs_code, rejecting
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, as_bytes, class_name, under
 from ...sources.unpickle.stdlib import time_zone
 from ..numpy.pickles import objects
-from . import forms
+from . import forms, frequencies
 
 _UNITS = {7: "s", 8: "ms", 9: "us", 10: "ns"}  # numpy's numbers for them
+_NEW_BLOCK = "pandas.core.internals.blocks.new_block"
+_TIMES = "pandas.tslib pandas._libs.tslib"  # before 0.23
+_FROZEN = "pandas.core.base pandas.core.indexes.frozen"
 _ARROW_TEXT = {"string": "<i4", "utf8": "<i4", "large_string": "<i8", "large_utf8": "<i8"}
 
 
@@ -106,8 +109,9 @@ def _python_strings(load: Load, record: Record, state: Any) -> Foreign:
 
 
 def _categorical(load: Load, record: Record, state: Any) -> Foreign:
-    dtype, codes, _ = _backed_parts(state, "_codes")
-    return forms.categorical_form(_vector(codes), _known(_state(dtype)["categories"]), _state(dtype)["ordered"] is True)
+    dtype, codes, rest = _backed_parts(state, "_codes")
+    settings = {"categories": rest["_categories"], "ordered": rest["_ordered"]} if dtype is None else _state(dtype)
+    return forms.categorical_form(_vector(codes), _known(settings["categories"]), settings["ordered"] is True)
 
 
 def _times(load: Load, record: Record, state: Any) -> Foreign:
@@ -123,34 +127,30 @@ def _times(load: Load, record: Record, state: Any) -> Foreign:
 
 def _periods(load: Load, record: Record, state: Any) -> Foreign:
     dtype, ordinals, _ = _backed_parts(state, "_data")
-    if not exactly(dtype, Record).__origin__.args:
-        raise needs_code(record.__origin__.name)
-    name = exactly(dtype.__origin__.args[0], str)
-    return forms.periods_form(_vector(ordinals), name[:64].removeprefix("period[").removesuffix("]"))
+    frequency = _state(dtype).get("freq") or dtype.__origin__.args[0]
+    return forms.periods_form(_vector(ordinals), frequencies.period_name(frequency))
+
+
+def _period(load: Load, value: Any, frequency: Any, ordinal: Any) -> Foreign:
+    if exactly(ordinal, int) == np.iinfo(np.int64).min:
+        return Foreign("pandas.nat", {})
+    return forms.period_form(ordinal, frequencies.period_name(frequency))
 
 
 def _masked(load: Load, record: Record, state: Any) -> Foreign:
     return forms.masked_form(exactly(state, dict)["_data"], state["_mask"])
 
 
-def _ends(value: Any) -> Any:
+def _column(value: Any) -> Any:
+    """Old releases keep some columns, the ends of intervals and even an index's own data as an index."""
     value = _known(value)
     return value.parts["values"] if type(value) is Foreign and value.kind == "pandas.index" else value
 
 
 def _intervals(load: Load, record: Record, state: Any) -> Foreign:
+    state = state[0] if type(state) is tuple else state
     closed = exactly(state, dict).get("_closed") or _state(state["_dtype"])["closed"]
-    return forms.intervals_form(_ends(state["_left"]), _ends(state["_right"]), exactly(closed, str))
-
-
-def _frequency(offset: Any) -> Foreign | None:
-    if offset is None:
-        return None
-    origin = exactly(offset, Record).__origin__
-    module, _, name = origin.name.rpartition(".")
-    if not module.startswith("pandas.") or origin.how != "call" or vars(offset) or origin.state is not None:
-        raise needs_code(origin.name)
-    return forms.offset_form(name, origin.args)
+    return forms.intervals_form(_column(state["_left"]), _column(state["_right"]), exactly(closed, str))
 
 
 def _index(load: Load, cls: Any, state: Any) -> Foreign:
@@ -160,18 +160,21 @@ def _index(load: Load, cls: Any, state: Any) -> Foreign:
     if kind == "RangeIndex":
         return forms.index_form(range(*(exactly(state[part], int) for part in ("start", "stop", "step"))), name)
     if kind == "MultiIndex":
-        levels, codes = [_known(level) for level in exactly(state["levels"], list)], exactly(state["codes"], list)
+        levels = [_known(level) for level in exactly(state["levels"], list)]
+        codes = exactly(state.get("codes", state.get("labels")), list)
         return forms.multiindex_form(levels, list(codes), list(exactly(state["names"], list)))
     if kind == "IntervalIndex":
         return forms.index_form(
-            forms.intervals_form(_ends(state["left"]), _ends(state["right"]), exactly(state["closed"], str)), name
+            forms.intervals_form(_column(state["left"]), _column(state["right"]), exactly(state["closed"], str)), name
         )
-    values, frequency = _known(state["data"]), state.get("freq") or load.notes.get(id(state["data"]), (0, None))[1]
-    if type(values) is np.ndarray and state.get("tz") is not None:
-        values = forms.zoned_form(values, time_zone(state["tz"]))
+    values, frequency = _column(state["data"]), state.get("freq") or load.notes.get(id(state["data"]), (0, None))[1]
+    if state.get("tz") is not None and (type(values) is np.ndarray or exactly(values, Foreign).kind == "pandas.zoned"):
+        values = forms.zoned_form(
+            values if type(values) is np.ndarray else values.parts["values"], time_zone(state["tz"])
+        )
     if kind == "PeriodIndex" and type(values) is np.ndarray:
-        raise needs_code(cls.stored_name)
-    return forms.index_form(values, name, None if kind == "PeriodIndex" else _frequency(frequency))
+        values = forms.periods_form(values, frequencies.period_name(frequency))
+    return forms.index_form(values, name, None if kind == "PeriodIndex" else frequencies.offset(frequency))
 
 
 def _blocks(manager: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
@@ -191,6 +194,21 @@ def _blocks(manager: Any) -> tuple[list[Any], list[tuple[Any, Any]]]:
     return [_known(axis) for axis in exactly(axes, list)], pairs
 
 
+def _sliced(width: int, places: slice) -> range:
+    with rejecting("a block's columns", TypeError):
+        return range(width)[places]
+
+
+def _block(load: Load, *args: Any) -> Record:
+    return load.record("pandas.core.internals.blocks.Block", "call", args)
+
+
+def _partial(load: Load, partial: Record, *args: Any) -> Record:
+    """pandas 1.3 makes its blocks through functools.partial(new_block, ndim=...)."""
+    made_of = [getattr(part, "stored_name", None) for part in partial.__origin__.args]
+    return _block(load, *args) if made_of == [_NEW_BLOCK] else load.refuse("functools.partial", args)
+
+
 def _table(load: Load, record: Record, state: Any) -> Foreign:
     manager = exactly(state, dict).get("_mgr", state.get("_data"))
     axes, blocks = _blocks(manager)
@@ -198,14 +216,14 @@ def _table(load: Load, record: Record, state: Any) -> Foreign:
     unique = exactly(state.get("_flags", {}), dict).get("allows_duplicate_labels") is False
     if record.__origin__.name.endswith("Series"):
         ((values, _),) = blocks
-        return forms.series_form(_known(values), axes[0], state.get("_name", state.get("name")), attrs, unique)
+        return forms.series_form(_column(values), axes[0], state.get("_name", state.get("name")), attrs, unique)
     labels, index = axes
     width = forms.length(labels)
     columns: dict[int, Any] = {}
     for block, places in blocks:
-        values = _known(block)
+        values = _column(block)
         rows = values if type(values) is np.ndarray and values.ndim == 2 else [values]
-        positions = range(width)[places] if type(places) is slice else exactly(places, np.ndarray).tolist()
+        positions = _sliced(width, places) if type(places) is slice else exactly(places, np.ndarray).tolist()
         if len(positions) != len(rows):
             raise damaged("a block of a DataFrame has the wrong number of columns")
         columns.update(zip([exactly(position, int) for position in positions], rows))
@@ -226,26 +244,27 @@ def _classes(finisher: Finisher, module: str, *names: str) -> dict[str, Finisher
 
 
 MAKERS: dict[str, Maker] = {
-    "pandas.core.indexes.base._new_Index": _index,
-    "pandas.core.indexes.datetimes._new_DatetimeIndex": _index,
+    **under("pandas.core.indexes.base pandas.indexes.base pandas.core.index", {"_new_Index": _index}),
+    **under("pandas.core.indexes.datetimes pandas.tseries.index", {"_new_DatetimeIndex": _index}),
+    "pandas.core.indexes.timedeltas._new_TimedeltaIndex": _index,
     "pandas.core.indexes.interval._new_IntervalIndex": _index,
-    **dict.fromkeys(
-        ("pandas._libs.internals._unpickle_block", "pandas.core.internals.blocks.new_block"),
-        lambda load, *args: load.record("pandas.core.internals.blocks.Block", "call", args),
-    ),
-    "pandas._libs.tslibs.timestamps._unpickle_timestamp": _timestamp,
-    "pandas._libs.tslibs.timestamps.Timestamp": _timestamp,
-    "pandas._libs.tslibs.timedeltas._timedelta_unpickle": _timedelta,
-    "pandas._libs.tslibs.timedeltas.Timedelta": _timedelta,
+    **dict.fromkeys(("pandas._libs.internals._unpickle_block", _NEW_BLOCK), _block),
+    **under(_FROZEN, {"FrozenList": lambda load, items: list(members(items))}),
     **under(
-        "pandas._libs.tslibs.nattype",
+        f"{_TIMES} pandas._libs.tslibs.timestamps", dict.fromkeys(("_unpickle_timestamp", "Timestamp"), _timestamp)
+    ),
+    **under(
+        f"{_TIMES} pandas._libs.tslibs.timedeltas", dict.fromkeys(("_timedelta_unpickle", "Timedelta"), _timedelta)
+    ),
+    **under(
+        f"{_TIMES} pandas._libs.tslibs.nattype",
         dict.fromkeys(("__nat_unpickle", "_nat_unpickle"), lambda load, *args: Foreign("pandas.nat", {})),
     ),
     **under(
         "pandas pandas._libs.interval",
         {"Interval": lambda load, left, right, closed: forms.interval_form(left, right, exactly(closed, str))},
     ),
-    **under("pandas pandas._libs.tslibs.period", {"Period": lambda load, *args: load.refuse("pandas.Period", args)}),
+    **under("pandas pandas._period pandas._libs.period pandas._libs.tslibs.period", {"Period": _period}),
     **under(
         "pyarrow.lib",
         {
@@ -262,6 +281,7 @@ FINISHERS: dict[str, Finisher] = {
     **_classes(_arrow_strings, "arrays.string_arrow", "ArrowStringArray", "ArrowStringArrayNumpySemantics"),
     **_classes(_python_strings, "arrays.string_", "StringArray", "StringArrayNumpySemantics"),
     **_classes(_categorical, "arrays.categorical", "Categorical"),
+    "pandas.core.categorical.Categorical": _categorical,
     **_classes(_times, "arrays.datetimes", "DatetimeArray"),
     **_classes(_times, "arrays.timedeltas", "TimedeltaArray"),
     **_classes(_times, "arrays.numpy_", "NumpyExtensionArray", "PandasArray"),
@@ -271,6 +291,8 @@ FINISHERS: dict[str, Finisher] = {
     **_classes(_masked, "arrays.floating", "FloatingArray"),
     **_classes(_masked, "arrays.boolean", "BooleanArray"),
 }
-CONSTANTS: dict[str, Callable[[], Any]] = under(
-    "pandas pandas._libs.missing pandas.api.typing", {"NA": lambda: Foreign("pandas.na", {})}
-)
+INSTANCE_MAKERS: dict[str, Maker] = {"functools.partial": _partial}
+CONSTANTS: dict[str, Callable[[], Any]] = {
+    **under("pandas pandas._libs.missing pandas.api.typing", {"NA": lambda: Foreign("pandas.na", {})}),
+    **under(_FROZEN, {"FrozenNDArray": lambda: placeholder("numpy.ndarray")}),
+}

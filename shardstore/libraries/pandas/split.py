@@ -14,7 +14,8 @@ from ...tree.flatten import flatten
 from ...tree.nodes import key_label, path_text
 from ...tree.objects import lighten
 from ...tree.rebuild import materialize
-from .forms import LENGTH_PARTS, as_list, cells, frame_columns, is_default, length, take
+from ..numpy.pickles import objects
+from .forms import LENGTH_PARTS, as_list, cells, frame_columns, frame_form, index_form, is_default, length, take
 
 _LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
 _MAX_BARE_RANGE = 10_000_000
@@ -76,14 +77,22 @@ def columns(foreign: Foreign) -> Any:
     return cells(foreign) if has_rows else None
 
 
-def check_rows(found: list[tuple[Path, Foreign]]) -> None:
-    """A Series gives only its values. So it has no attrs, and its index is that of a frame, which makes it a column."""
+def _has_labels(index: Foreign) -> bool:
+    """Plain integers are most often left over from a shuffle or a filter, and may or may not be wanted."""
+    values = index.parts.get("values")
+    numbers = index.kind == "pandas.range" or (type(values) is np.ndarray and values.dtype.kind in "iu")
+    return not numbers or index.parts["name"] is not None
+
+
+def check_rows(found: list[tuple[Path, Foreign]]) -> dict[Path, Any]:
+    """A Series gives only its values if a frame beside it has its index. Otherwise it is divided as a frame is."""
 
     def index_of(table: Foreign) -> Any:
         flat = flatten(table.parts["__index__"])
         return flat.nodes, [bytes(leaf.raw()) for leaf in flat.leaves]
 
     frames = [frame for _, frame in found if frame.kind == "pandas.frame" and "__index__" in frame.parts]
+    instead = {}
     for path, series in (pair for pair in found if pair[1].kind == "pandas.series"):
         if series.parts.get("__attrs__"):
             raise SourceError(
@@ -91,7 +100,12 @@ def check_rows(found: list[tuple[Path, Foreign]]) -> None:
                 advice="In transform= (--transform), keep them with to_frame(), or drop them with to_numpy().",
             )
         if "__index__" in series.parts and index_of(series) not in map(index_of, frames):
-            raise SourceError(
-                f'split="rows" would lose the index of the Series {path_text(path)}',
-                advice="In a transform, keep it with reset_index(), or drop it with to_numpy().",
-            )
+            index, name = series.parts["__index__"], series.parts["name"]
+            if not _has_labels(index):
+                raise SourceError(
+                    f'split="rows" would lose the index of the Series {path_text(path)}',
+                    advice="In a transform, keep it with reset_index(), or drop it with to_numpy().",
+                )
+            labels = index_form(objects([0 if name is None else name]), None)
+            instead[path] = _frame_rows(frame_form([series.parts["values"]], labels, index, {}))
+    return instead

@@ -1,7 +1,8 @@
 """PyTorch Geometric: Data, HeteroData and their Batches."""
 
 from ...base.library import Library
-from . import fields, parts, split
+from ..graphs import with_fields
+from . import datasets, fields, parts, split
 
 LIBRARY = Library(
     take_apart=parts.take_apart,
@@ -13,7 +14,9 @@ LIBRARY = Library(
     keep=fields.keep_fields,
     also_read=fields.also_read,
     also_listed=lambda tops: ("batch", "ptr") if "__slices__" in tops else (),
-    items=split.items,
+    columns=datasets.columns,
+    items=lambda light, live, names: split.items(light, live, names) or with_fields(datasets.events(light), names),
+    dataset=datasets.as_dataset,
     counts=("nodes", "edges"),
     count=parts.count,
     batched=parts.KINDS,

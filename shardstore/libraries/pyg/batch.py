@@ -1,5 +1,6 @@
 """What `Batch.from_data_list` returns, made from columns without building each graph."""
 
+import copy
 import math
 from functools import partial
 from typing import Any
@@ -87,14 +88,30 @@ def _side_by_side(flat: Array, lengths: Array, others: list[int], total: int) ->
     return array.reshape(*others, total)
 
 
+def _join_events(events: list[Any]) -> Any:
+    """Events share their nodes, so their ids are not shifted. TemporalDataLoader gives the same."""
+    batch = copy.copy(events[0])
+    for name, value in events[0].to_dict().items():
+        if torch.is_tensor(value) and value.shape[:1] == (1,):
+            batch[name] = torch.cat([event[name] for event in events])
+    if "src" in batch and "dst" in batch:
+        batch.n_id = torch.cat([batch.src, batch.dst]).unique()
+    return batch
+
+
 class Batcher(ObjectBatcher):
     """Batches PyG graphs."""
 
+    _are_events = True
+
     def check(self, kind: str, meta: dict[str, Any], classes: FindClass) -> None:
+        self._are_events &= "event" in meta
         if "class" in meta and not (classes(meta["class"]) or find_value(meta["class"])):
             raise ask_for_class(meta)
 
     def from_objects(self, graphs: list[Any]) -> Any:
+        if self._are_events:
+            return self.call("these events differ", _join_events, graphs)
         return self.call("PyG refuses these graphs", _pyg().Batch.from_data_list, fill_gaps(graphs, self.path))
 
     def prepare(self, members: Members) -> bool:

@@ -14,17 +14,19 @@ from ...base.extras import require
 from ...base.library import Stored
 from ...base.values import Array, FindClass, Foreign, Path, TensorData
 from ...errors import SourceError
+from ...sources.failures import exactly
 from .subclass import GUARDED, UnknownClass, settle_axes
 
 KINDS = ("pyg.data", "pyg.hetero", "pyg.batch")
 DATA = "torch_geometric.data.data.Data"
 HETERO_DATA = "torch_geometric.data.hetero_data.HeteroData"
+TEMPORAL_DATA = "torch_geometric.data.temporal.TemporalData"
 _CLASSES = {
     DATA,
     HETERO_DATA,
     "torch_geometric.data.batch.Batch",
     "torch_geometric.data.hypergraph_data.HyperGraphData",
-    "torch_geometric.data.temporal.TemporalData",
+    TEMPORAL_DATA,
 }
 
 # What joining graphs leaves on a storage, and the parts that hold it.
@@ -103,7 +105,7 @@ def graph_form(name: str, state: State, batch: bool = False, attributes_of: Call
     if "_store" in state:
         kind, parts = "pyg.data", _storage_parts(attributes_of(state["_store"]), meta)
     else:
-        nodes, edges = state["_node_store_dict"], state["_edge_store_dict"]
+        nodes, edges = exactly(state["_node_store_dict"], dict), exactly(state["_edge_store_dict"], dict)
         if not all(type(key) is str for key in nodes) or not all(
             type(key) is tuple and all(type(word) is str for word in key) for key in edges
         ):

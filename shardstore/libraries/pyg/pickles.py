@@ -80,7 +80,7 @@ def _first_version(name: str, state: dict[Any, Any]) -> Foreign:
     return graph_form(name, {"_store": {**storage, "_mapping": mapping}}, batch, dict)
 
 
-def _batch(load: Load, *bases: Any) -> Internal:
+def _batch(load: Load, getter: Record, *bases: Any) -> Internal:
     """A Batch's class is made at run time, from Batch and the class of its graphs."""
     return Internal(_BATCH, class_name(bases[-1]), _finish_batch)
 

@@ -23,7 +23,7 @@ def items(light: Any, live: Any, fields: Fields | None) -> Items | None:
     if type(light) is Foreign and light.kind == "pyg.batch":
         return with_fields(_batch_graphs(light, live, fields), fields)
     saved = type(light) in (tuple, list) and 2 <= len(light) <= 4
-    return with_fields(_processed_graphs(light, fields), fields) if saved else None
+    return with_fields(processed_graphs(light, fields), fields) if saved else None
 
 
 class _StoreCutter:
@@ -217,7 +217,7 @@ def _from_dict(attributes: dict[Any, Any], name: str) -> Foreign:
     return _graph(name, stores.pop("_global_store"), stores, {})
 
 
-def _processed_graphs(saved: Sequence[Any], fields: Fields | None) -> Items | None:
+def processed_graphs(saved: Sequence[Any], fields: Fields | None) -> Items | None:
     """(data, slices), to which later versions add a dict of sizes, the graphs' class, or both."""
     graph, slices = lighten(saved[0]), saved[1]
     if (slices is not None and type(slices) not in MAPPINGS) or not all(

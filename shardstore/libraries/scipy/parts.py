@@ -36,9 +36,13 @@ def _fits(form: str, parts: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
     if form == "dia":
         return _is_index(parts["offsets"]) and len(shape) == data.ndim == 2 and len(data) == len(parts["offsets"])
     if "coords" in parts:
-        return len(parts["coords"]) == len(shape) and all(
-            _is_index(axis) and axis.shape == data.shape and _within(axis, length)
-            for axis, length in zip(parts["coords"], shape)
+        return (
+            type(parts["coords"]) in (tuple, list)
+            and len(parts["coords"]) == len(shape)
+            and all(
+                _is_index(axis) and axis.shape == data.shape and _within(axis, length)
+                for axis, length in zip(parts["coords"], shape)
+            )
         )
     indices, indptr, block = parts["indices"], parts["indptr"], data.shape[1:]
     if not (_is_index(indices) and _is_index(indptr) and len(shape) <= 2 and data.ndim == (3 if form == "bsr" else 1)):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...base.library import OnlyCodeKnows
-from ...base.values import PIECE_BYTES, Array, Dataset, Foreign, TensorData, unwrapped
+from ...base.library import as_dataset as any_dataset
+from ...base.values import Array, Dataset, Foreign, TensorData, unwrapped
 from ...errors import SourceError
 from ...record import Record
 from ...tree.objects import lighten, name_of
@@ -17,7 +18,6 @@ _STOCK = {_TORCH + name for name in ("TensorDataset", "StackDataset", "ConcatDat
 _ITEM_BYTES = 4096  # assumed of a list's items
 _MAX_PARTS = 100_000
 _MAX_DEPTH = 64
-_MAX_GROWTH = 500
 
 
 def _is_dataset(value: Any) -> bool:
@@ -43,23 +43,13 @@ def _class_of(value: Any) -> str:
 
 def as_dataset(value: Any) -> Dataset | None:
     """Return the samples of a dataset object, or None for any other value."""
-    if not _is_dataset(value):
-        return None
-    reading = _Reading()
-    dataset = reading.dataset(value, 0)
-    if dataset.size * dataset.sample_bytes > 8 * PIECE_BYTES + _MAX_GROWTH * sum(reading.held.values()):
-        raise SourceError(
-            f"this dataset repeats its samples so often that they would take over {_MAX_GROWTH} times its space",
-            advice="Save it without the repeats.",
-        )
-    return dataset
+    return _Reading().dataset(value, 0) if _is_dataset(value) else None
 
 
 class _Reading:
     """One walk through nested datasets, which may share parts or hold themselves."""
 
     def __init__(self) -> None:
-        self.held: dict[int, int] = {}  # the bytes of each part, by id
         self._parts = 0
 
     def dataset(self, value: Any, depth: int) -> Dataset:
@@ -85,15 +75,15 @@ class _Reading:
 
     def _sequence(self, value: Any) -> Dataset:
         if type(value) in (list, tuple, range, dict):
-            self.held[id(value)] = _ITEM_BYTES * len(value) * (type(value) is not range)
             return Dataset(len(value), lambda at: _indexed(value, at), _ITEM_BYTES)
         light = lighten(value) if hasattr(value, "dtype") else value
         array = unwrapped(light)
         if type(array) in (np.ndarray, np.memmap) and array.ndim:
-            self.held[id(value)] = array.nbytes
             if array.dtype.kind == "O":
                 return Dataset(len(array), lambda at: _indexed(array, at), array[:1].nbytes)
             return Dataset(len(array), lambda at: _like(light, array[at]), array[:1].nbytes)
+        if not _is_dataset(value) and (other := any_dataset(value)):
+            return other
         if type(value) in (Record, Foreign) or not hasattr(value, "__len__") or not hasattr(value, "__getitem__"):
             raise OnlyCodeKnows(
                 f"only the code of {value.kind if type(value) is Foreign else _class_of(value)} can tell this "

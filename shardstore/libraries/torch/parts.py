@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...base.values import TORCH_CARRIERS, Array, FindClass, Foreign, TensorData
+from ...base.values import TORCH_CARRIERS, Array, FindClass, Foreign, TensorData, Undivided
 from ...errors import SourceError
+from ...record import Origin, Record, new_record
 
 QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 SPARSE_PARTS = {
@@ -22,6 +23,8 @@ _CLASSES = {
     "Size",
     *(f"{kind}Tensor" for kind in ["Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double"]),
 }
+_WITH_INDICES = {"topk", "sort", "max", "min", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+_OF_EACH_IMAGE = {"_meta", "_applied_operations"}  # in a batch of MONAI's
 _CONSTANTS = {"strided", *SPARSE_PARTS, *QUANTIZED, *TORCH_CARRIERS}
 
 
@@ -40,6 +43,35 @@ def subclass_form(tensor: Any, name: str | None, attributes: dict[str, Any]) -> 
     return Foreign(
         "torch.subclass", {"tensor": tensor, "attributes": dict(attributes)}, {"class": name} if name else {}
     )
+
+
+def nested_form(tensors: list[Any], ragged_axis: int | None) -> Foreign:
+    """Return the light form of a nested tensor. Only the jagged layout has one axis that varies."""
+    if not tensors:
+        raise SourceError("a nested tensor without rows cannot be stored", advice="Leave it out.")
+    return Foreign("torch.nested", {"tensors": tensors}, {"jagged": ragged_axis})
+
+
+def result_form(name: str, values: tuple[Any, ...]) -> Record:
+    """Return one of torch.return_types as the named tuple that it is."""
+    short = name.rpartition(".")[2]
+    names = ("values", "indices") if short in _WITH_INDICES else ("min", "max") if short == "aminmax" else ()
+    return new_record(Origin(name, args=values, arg_names=names if len(names) == len(values) else ()))
+
+
+def columns(foreign: Foreign) -> Any:
+    """A subclass's attributes go with every row, unless MONAI has marked them as those of a batch."""
+    if foreign.kind == "torch.nested":
+        return foreign.parts["tensors"]
+    if foreign.kind != "torch.subclass":
+        return None
+    own = foreign.parts["attributes"]
+    if own.get("_is_batch") is True:
+        own = {name: one if name in _OF_EACH_IMAGE else Undivided(one) for name, one in own.items()}
+        own["_is_batch"] = False
+    else:
+        own = Undivided(own)
+    return Foreign(foreign.kind, foreign.parts | {"attributes": own}, foreign.meta)
 
 
 def quantized_form(integers: Array, dtype: str, scale: Any, zero_point: Any, axis: int | None) -> Foreign:
@@ -93,7 +125,11 @@ def take_apart(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         if isinstance(value, torch.dtype | torch.layout | torch.device):
             return constant_form(type(value).__name__, str(value))
+        if type(value).__module__ == "torch.return_types":
+            return result_form(f"torch.return_types.{type(value).__name__}", tuple(value))
         return size_form(tuple(value)) if isinstance(value, torch.Size) else None
+    if value.is_nested:
+        return nested_form([_tensor_form(row) for row in value.unbind()], getattr(value, "_ragged_idx", None))
     cls, attributes = type(value), vars(value)
     stock = cls in (torch.Tensor, torch.nn.Parameter)
     if stock and not attributes:
@@ -140,8 +176,8 @@ def _tensor_form(value: Any) -> TensorData | Foreign:
     import torch
 
     dtype, layout = str(value.dtype).removeprefix("torch."), str(value.layout).removeprefix("torch.")
-    if value.is_meta or value.is_nested:
-        raise SourceError("a meta or nested tensor cannot be stored", advice="Turn it into plain tensors first.")
+    if value.is_meta:
+        raise SourceError("a tensor on the meta device has no values", advice="Leave it out.")
     plain = value.detach().cpu()
     if any(getattr(plain, "names", ())):  # torch had named tensors up to some release
         raise SourceError("the names of a tensor's axes cannot be stored", advice="Leave them out with rename(None).")
@@ -185,6 +221,17 @@ def _build_sparse(parts: dict[str, Any], meta: dict[str, Any]) -> Any:
     return tensor.requires_grad_(values.requires_grad)
 
 
+def _build_nested(rows: list[Any], axis: int | None) -> Any:
+    import torch
+
+    grad = rows[0].requires_grad
+    if axis is None:
+        return torch.nested.nested_tensor(rows, requires_grad=grad)
+    offsets = torch.tensor([0, *(row.shape[axis - 1] for row in rows)]).cumsum(0)
+    values = torch.cat(rows, axis - 1).detach()
+    return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=axis).requires_grad_(grad)
+
+
 def build(foreign: Foreign, find_class: FindClass) -> Any:
     import torch
 
@@ -198,6 +245,8 @@ def build(foreign: Foreign, find_class: FindClass) -> Any:
             return find_value(f"torch.{meta['name']}")
         case "torch.sparse":
             return _build_sparse(parts, meta)
+        case "torch.nested":
+            return _build_nested(parts["tensors"], meta["jagged"])
         case "torch.quantized":
             arguments = parts["integers"], parts["scale"], parts["zero_point"]
             if meta["axis"] is None:

@@ -113,6 +113,8 @@ def _from_type(load: Load, function: Any, cls: Any, args: Any, state: Any) -> An
     tensor, name = load.call(function, args), class_name(cls)
     if type(tensor) not in (TensorData, Foreign):
         raise needs_code(name)
+    if type(tensor) is Foreign and tensor.kind == "torch.nested":  # its state is the same values again, and caches
+        return tensor
     return _with_attributes(load, tensor, None if name == "torch.Tensor" else name, state)
 
 
@@ -148,6 +150,39 @@ def _quantized(load: Load, source: Any, offset: Any, shape: Any, strides: Any, s
     return forms.quantized_form(array, dtype, scale, zero_point, axis[0])
 
 
+def _dense(tensor: Any) -> TensorData:
+    """torch.compile leaves its marks on the parts of a nested tensor."""
+    marked = type(tensor) is Foreign and tensor.kind == "torch.subclass"
+    return exactly(tensor.parts["tensor"] if marked else tensor, TensorData)
+
+
+def _integers(tensor: Any, ndim: int) -> list[Any]:
+    array = _dense(tensor).array
+    check_memory(100 * array.size)
+    if array.ndim != ndim or array.dtype.kind != "i" or (array < 0).any():
+        raise damaged("a nested tensor's sizes are not sizes")
+    return list(array.tolist())
+
+
+def _jagged(load: Load, state: Any) -> Foreign:
+    values, axis = _dense(exactly(state, dict)["values"]), exactly(state["_ragged_idx"], int)
+    offsets = _integers(state["offsets"], 1)
+    lengths = np.diff(offsets).tolist() if state.get("lengths") is None else _integers(state["lengths"], 1)
+    bounds = [(start, start + length) for start, length in zip(offsets, lengths)]
+    if not 0 < axis <= values.array.ndim or any(not a <= b <= values.array.shape[axis - 1] for a, b in bounds):
+        raise damaged("a jagged tensor's offsets do not fit its values")
+    values = TensorData(values.array, values.dtype, values.requires_grad or state.get("requires_grad") is True)
+    before = (slice(None),) * (axis - 1)
+    return forms.nested_form([values.with_array(values.array[*before, a:b]) for a, b in bounds], axis)
+
+
+def _nested(load: Load, buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Foreign:
+    flat = _dense(buffer)
+    storage = Internal(STORAGE, (np.ascontiguousarray(flat.array).reshape(-1).view(np.uint8), flat.dtype, False))
+    rows = zip(_integers(offsets, 1), _integers(sizes, 2), _integers(strides, 2), strict=True)
+    return forms.nested_form([_tensor(load, storage, at, tuple(size), tuple(steps)) for at, size, steps in rows], None)
+
+
 def _size(load: Load, sizes: Any = ()) -> Foreign:
     return forms.size_form(tuple(exactly(size, int) for size in members(sizes)))
 
@@ -177,6 +212,7 @@ MAKERS: dict[str, Maker] = {
             "_rebuild_sparse_tensor": _sparse,
             "_rebuild_sparse_csr_tensor": _sparse,
             "_rebuild_qtensor": _quantized,
+            "_rebuild_nested_tensor": _nested,
             "_rebuild_device_tensor_from_numpy": _from_device,
             "_rebuild_device_tensor_from_cpu_tensor": _from_device,
         },
@@ -185,6 +221,8 @@ MAKERS: dict[str, Maker] = {
     "torch.nn.parameter.Parameter": _parameter,
     "torch.storage._load_from_bytes": load_from_bytes,
     "torch.serialization._get_layout": _layout,
+    "torch.nested._internal.nested_tensor._rebuild_njt": _jagged,
+    "torch.return_types.*": lambda load, name, values, hidden=None: forms.result_form(name, exactly(values, tuple)),
     "torch.Size": _size,
     "torch.device": _device,
 }

@@ -223,7 +223,7 @@ def find_sources(
     found: dict[str, Source] = {}
     skipped: list[Skipped] = []
     root_key = functools.cache(key_of)
-    for given in sources if isinstance(sources, list) else source_locations(sources):
+    for given in sources if isinstance(sources, list) and sources else source_locations(sources):
         if isinstance(given, Source):
             found[given.key] = given
             continue

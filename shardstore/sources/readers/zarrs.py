@@ -1,6 +1,8 @@
 """Zarr arrays and groups, read with zarr-python once their metadata is known to name only plain codecs."""
 
+import gzip
 import json
+import lzma
 import math
 import re
 import warnings
@@ -38,6 +40,7 @@ _ZARR_ERRORS = (
     EOFError,
     SystemError,
     zlib.error,
+    lzma.LZMAError,
 )
 _ATTRIBUTES = "__attrs__"
 _OWN_NAMES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -121,7 +124,12 @@ def _fetch(array: Any, path: Path, rows: slice | None, job: Job) -> Any:
         return np.broadcast_to(np.zeros((), array.dtype), shape)
     check_memory(max(_nbytes(array, shape), _nbytes(array, array.chunks)))
     with located("/".join(path) or "its array"), rejecting("a chunk", *_ZARR_ERRORS):
-        return np.asarray(array[rows if rows and array.shape else ...])
+        try:
+            return np.asarray(array[rows if rows and array.shape else ...])
+        except OSError as error:  # which is also what gzip and bz2 raise
+            if isinstance(error, gzip.BadGzipFile) or error.args == ("Invalid data stream",):
+                raise ValueError(*error.args) from None
+            raise
 
 
 def _assemble(arrays: dict[Path, Any], attributes: dict[str, Any], rows: slice | None, job: Job) -> Any:
@@ -167,10 +175,12 @@ def _read(source: Source, job: Job) -> Iterator[Any]:
         # Its warnings are about what other Zarr libraries may not read.
         with warnings.catch_warnings(action="ignore"), rejecting("its metadata", *_ZARR_ERRORS):
             arrays[path] = version and zarr.open_array(store, path=name, mode="r", zarr_format=version)
-    _check_shards(arrays, source)
-    long = [array for array in arrays.values() if array is not None and array.shape]
     if all(array is None for array in arrays.values()):
         raise SourceError("it is a Zarr group with no arrays in it", advice=NO_DATA)
+    wanted = job.wanted({path[0] for path in arrays if path})
+    arrays = {path: array for path, array in arrays.items() if not path or path[0] in wanted}
+    _check_shards(arrays, source)
+    long = [array for array in arrays.values() if array is not None and array.shape]
     total = sum(_nbytes(array, array.shape) for array in long)
     if job.piecewise and total > PIECE_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
         check_disk(total, job.room)

@@ -54,6 +54,8 @@ class Zip:
         info, stream = self.members[name], self.stream
         if info.flag_bits & 1:
             raise SourceError("it is encrypted", advice="Unpack it first.")
+        if info.header_offset < 0:
+            raise damaged("its directory points before its start")
         stream.seek(info.header_offset)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(stream.take(_LOCAL_HEADER.size))
         own_name = stream.take(name_length)
@@ -114,7 +116,7 @@ class _Checked:
         if self._info.CRC:  # torch can be told to write none
             self._crc = zlib.crc32(data, self._crc)
             if not self._left and self._crc != self._info.CRC:
-                raise damaged(f"its member {self._info.filename[:200]} fails its CRC check")
+                raise damaged("a zip member fails its CRC check")
         return data
 
 

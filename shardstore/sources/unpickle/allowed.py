@@ -12,8 +12,8 @@ from .standins import Finisher, Maker
 class Allowed(NamedTuple):
     """A library's pickles.py may have each of these, in capitals."""
 
-    makers: dict[str, Maker]
-    instance_makers: dict[str, Maker]  # for calls of an instance, by the name of its class
+    makers: dict[str, Maker]  # "module.*" stands for all of a module's names, and takes the name first
+    instance_makers: dict[str, Maker]  # for calls of an instance, which comes first, by the name of its class
     constants: dict[str, Callable[[], Any]]
     finishers: dict[str, Finisher]
     recognisers: dict[str, Callable[[dict[Any, Any]], Finisher | None]]  # know by its state what users subclass
@@ -24,10 +24,14 @@ class Allowed(NamedTuple):
             return self.finishers.get(name)
         return next(filter(None, (recognise(state) for recognise in self.recognisers.values())), None)
 
-
-def by_pattern(name: str) -> Maker | None:
-    """Cython writes one rebuilding function for each class, and they all do the same."""
-    return stdlib.cython_object if name.rpartition(".")[2].startswith("__pyx_unpickle_") else None
+    def maker(self, name: str) -> Maker | None:
+        """Return what stands for a global that is called."""
+        module, _, short = name.rpartition(".")
+        if short.startswith("__pyx_unpickle_"):  # Cython writes one for each class, and they all do the same
+            return stdlib.cython_object
+        if name in self.makers or not (general := self.makers.get(f"{module}.*")):
+            return self.makers.get(name)
+        return lambda load, *args: general(load, name, *args)
 
 
 @cache

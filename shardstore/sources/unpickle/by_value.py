@@ -6,7 +6,7 @@ A class becomes its name, as if pickle had saved it. Code is passed over, unless
 import re
 from typing import Any, NamedTuple
 
-from ...record import Placeholder
+from ...record import METHOD, Placeholder, Record
 from ..failures import exactly, needs_code
 from .standins import Internal, Load, Maker, under
 
@@ -32,7 +32,9 @@ def _method(load: Load, function: Any, owner: Any, *rest: Any) -> Any:
     """A class method is one more name. Its code came with it, though its class is importable."""
     if type(owner) is Placeholder and type(function) is Internal and type(function.content) is _Code:
         return load.named(f"{owner.stored_name}.{exactly(function.content.function_name, str)}")
-    return Internal("types.MethodType", _Code(None))
+    if type(owner) is Record and type(function) is Internal and type(function.content) is _Code:
+        return load.record(METHOD, "call", (owner, exactly(function.content.function_name, str)))
+    return Internal(METHOD, _Code(None))
 
 
 def _spelt_out(load: Load, text: Any) -> Any:
@@ -69,7 +71,7 @@ def _change(name: str) -> Maker:
 def _function_state(load: Load, function: Any, state: Any) -> Any:
     if type(function) is not Internal or not is_code(function):
         raise needs_code("cloudpickle._function_setstate")
-    function.content = _Code(exactly(state[1], dict).get("__name__"))
+    function.content = _Code(exactly(exactly(state, tuple)[1], dict).get("__name__"))
     return function
 
 
@@ -83,7 +85,7 @@ _CLOUDPICKLE_CODE = (
     "_make_function _make_skel_func _make_cell _make_empty_cell subimport _get_dataclass_field_type_sentinel "
     "_decompose_typevar _make_typevar"
 )
-_DILL_CODE = "_create_function _create_code _create_cell _import_module _get_attr"
+_DILL_CODE = "_create_function _create_code _create_cell _import_module _get_attr _getattr"
 _BUILTIN_CODE = "CodeType MappingProxyType mappingproxy property classmethod staticmethod"
 
 MAKERS: dict[str, Maker] = {

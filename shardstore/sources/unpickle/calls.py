@@ -27,7 +27,7 @@ from ..bytestream import Stream
 from ..failures import NeedsCode, damaged, exactly, needs_code, summary
 from ..job import Job
 from ..walk import walk
-from .allowed import allowed, by_pattern
+from .allowed import allowed
 from .by_value import is_code
 from .standins import Internal, Load
 from .stdlib import PASSIVE
@@ -117,8 +117,6 @@ class Calls(ABC):
             renamed = _compat_pickle.NAME_MAPPING.get((module, name))
             module, name = renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
         name = f"{module}.{name}"
-        if not name.isprintable():
-            raise damaged("it names a global that no Python has")
         found = self.named(name)
         if self.job.survey:
             self.job.survey.names[name] = None
@@ -127,6 +125,8 @@ class Calls(ABC):
     def refuse(self, name: str, args: tuple[Any, ...] = (), error: NeedsCode | None = None) -> Record:
         """Stop at what needs the file's code. A survey goes on, with a stand-in."""
         if not self.job.survey:
+            if not name.isprintable():  # trust=True would not help
+                raise damaged("it names a function that no Python has")
             raise error or needs_code(name)
         self.job.survey.refused[name] = None
         return new_record(Origin(name, "call", args))
@@ -138,9 +138,9 @@ class Calls(ABC):
         if type(function) is not Placeholder:
             name = _name_of(function)
             maker = self._allowed.instance_makers.get(name)
-            return self._construct(name, maker, *args) if maker else self.refuse(name, args)
+            return self._construct(name, maker, function, *args) if maker else self.refuse(name, args)
         name = function.stored_name
-        maker = self._allowed.makers.get(name) or by_pattern(name)
+        maker = self._allowed.maker(name)
         if maker:
             try:
                 return self._construct(name, maker, *args)

@@ -14,7 +14,8 @@ from typing import Any
 
 from ...base.limits import MAX_DIGITS, MAX_HEADER, MAX_NAME, past_limit
 from ...errors import SourceError
-from ...record import Placeholder, Record
+from ...record import METHOD, Placeholder, Record
+from ...tree.plain import standard_zone
 from ..failures import damaged, exactly, members, needs_code, rejecting
 from .by_value import is_code
 from .standins import Finisher, Load, Maker, as_bytes, class_name, under
@@ -112,7 +113,7 @@ def _pytz_zone(load: Load, key: Any, offset: Any = None, saving: Any = None, nam
 
 def time_zone(zone: Any) -> Any:
     """Check a tzinfo argument."""
-    if type(zone) is Record:
+    if type(zone := standard_zone(zone)) is Record:
         raise needs_code(zone.__origin__.name)
     return zone if zone is None or type(zone) is zoneinfo.ZoneInfo else exactly(zone, datetime.timezone)
 
@@ -139,6 +140,8 @@ def _getattr(load: Load, owner: Any, name: Any, default: Any = None) -> Any:
         return load.named(f"{owner.stored_name}.{exactly(name, str)}")
     if is_code(owner):
         return owner
+    if type(owner) is Record and default is None:  # how pickle saves a bound method
+        return load.record(METHOD, "call", (owner, exactly(name, str)))
     raise needs_code("builtins.getattr")
 
 
@@ -177,7 +180,7 @@ def _uuid(load: Load, record: Record, state: Any) -> uuid.UUID:
 MAKERS: dict[str, Maker] = {
     "_codecs.encode": _encode,
     "array._array_reconstructor": _array,
-    "builtins.bytearray": lambda load, *args: bytearray(_encode(load, *args)),
+    "builtins.bytearray": lambda load, text="", encoding="latin1": bytearray(_encode(load, text, encoding)),
     "builtins.bytes": _encode,
     "builtins.complex": _numbers(complex, float, int),
     "builtins.dict": _mapping(dict),

@@ -289,7 +289,8 @@ class Unpickler(Calls):
             case "P":  # PERSID
                 return self.persistent(self._line().decode())
             case "\x82" | "\x83" | "\x84":  # EXT1, EXT2, EXT4
-                return self.refuse(f"copyreg extension {self.stream.number(1 << (ord(op) - 0x82))}")
+                name = f"copyreg extension {self.stream.number(1 << (ord(op) - 0x82))}"
+                return self.refuse(f"{name} (few programs register one, so it is more likely damaged)")
             case "\x97" | "\x98":  # NEXT_BUFFER, READONLY_BUFFER
                 raise SourceError(
                     "its arrays were pickled out of band, and are not in it", advice="Save it without buffer_callback."

@@ -71,8 +71,10 @@ def _is_opaque(node: Node, classes: Classes) -> bool:
     return ("state" in extras and not fields) or (bool(node.args) and not container)
 
 
-def _is_plain(node: Node) -> bool:
-    return node.kind == "none" or (node.kind == "leaf" and (node.meta.family == "text" or not node.meta.ndim))
+def _is_text_or_missing(node: Node, kinds: str) -> bool:
+    if node.kind != "leaf":
+        return node.kind == "none"
+    return node.meta.family == "text" or (not node.meta.ndim and carrier(node.meta).kind in kinds)
 
 
 def _without(recipe: Recipe, dropped: set[Path]) -> Nodes:
@@ -159,7 +161,9 @@ class _BatchLayout:
         elsewhere = self._variants.types.get(self._paths.get(numbers[0], path), [])
         if all(node.kind == "none" for node in nodes):
             return partial(Members.values, numbers=numbers) if path in self._variants.texts else first
-        if any(one.family == "text" for one in elsewhere) and all(map(_is_plain, nodes)):  # pandas' missing text is NaN
+        # pandas' missing text is NaN, and an int past 64 bits is stored as text.
+        kinds = "".join("fi" if one.dtype == "int" else "f" for one in elsewhere if one.family == "text")
+        if kinds and all(_is_text_or_missing(node, kinds) for node in nodes):
             return lambda members: [one.item() if is_tensor(one) else one for one in members.values(numbers)]
         if all(node.kind == "leaf" for node in nodes):
             maker = leaf_maker([node.meta for node in nodes], elsewhere, numbers, path)

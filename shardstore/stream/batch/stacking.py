@@ -62,7 +62,7 @@ def leaf_maker(types: list[LeafType], elsewhere: list[LeafType], numbers: Number
         finish = _finisher(LeafType("list" if first.family == "list" else "torch", common, first.ndim), grad)
         return partial(_stack_promoted, types, partial(_cast_numbers, common), finish, numbers, path)
     if first.family != "text" and carrier(first).kind in "USmM":  # strings of several widths, or dates of several units
-        widest = np.result_type(*map(carrier, every))
+        widest = np.result_type(*map(carrier, every if carrier(first).kind in "mM" else types))
         return partial(_stack_promoted, types, partial(_cast_others, widest), np.asarray, numbers, path)
     return None
 

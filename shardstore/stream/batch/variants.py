@@ -26,7 +26,9 @@ class Variants:
         tallies: dict[Path, list[Tally]] = defaultdict(list)
         for tally in view.catalog.schema.selected(view.assembler.fields):
             tallies[tally.path].append(tally)
-        rare = {path for path, own in tallies.items() if sum(tally.samples for tally in own) < len(view.catalog)}
+        layouts = {entry.layout for entry in view.catalog.entries}
+        every = len(view.catalog) if len(layouts) > 1 or "" in layouts else 0
+        rare = {path for path, own in tallies.items() if sum(tally.samples for tally in own) < every}
         ragged = {path for path, own in tallies.items() for t in own if None in t.shape and t.type.family != "text"}
         self.types: dict[Path, list[LeafType]] = {p: [t.type for t in own] for p, own in tallies.items() if own[1:]}
         self.texts = {path for path, own in tallies.items() if any(tally.type.family == "text" for tally in own)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ...plan.position import Position
 
 _MOST_LEFT = 2  # one may have been a long look by this rank alone
+_FREE_LOOKS = 8  # at a position that the user chose. More are a loop over next(iter(data)), which must move on.
 
 
 @dataclass(eq=False)
@@ -43,13 +44,14 @@ class Cursor:
         """Start the next pass here, whatever became of the earlier ones."""
         self._upcoming, self._first_open_epoch = position, position.epoch
         self._newest: Pass | None = None
-        self._looked, self._left = False, 0
+        self._looked, self._left, self._free_looks = False, 0, 0
 
     def set_epoch(self, epoch: int) -> None:
         self._asked = epoch
         if self.loaded is not None and self.loaded.epoch != epoch:
             self.loaded = None
         self.go_to(self.loaded or Position(epoch))  # even an epoch's end: the pass is then empty, and not a replay
+        self._free_looks = _FREE_LOOKS
         current = self._reporter
         if current is None or not current.running or current.start.epoch != epoch:
             self._move(self._upcoming)
@@ -60,7 +62,7 @@ class Cursor:
         # A StatefulDataLoader loads after the loop's set_epoch, which must mean the same in either order.
         over = position.ended and position.epoch != self._asked
         self.go_to(Position(position.epoch + 1) if over else position)
-        self.loaded, self._asked = position, None
+        self.loaded, self._asked, self._free_looks = position, None, _FREE_LOOKS
         self._move(position)
 
     def _move(self, position: Position) -> None:
@@ -77,11 +79,14 @@ class Cursor:
         if (last := self._newest) is not None and last.batches:
             if made_at is not None and made_at < self.begun - 1 and last.running and last.batches == 1:
                 # Both were made before either began, as by zip(data, data), so the first is no look.
-                self._upcoming, self._looked = Position(last.start.epoch + 1), False
+                self._upcoming, self._looked, self._free_looks = Position(last.start.epoch + 1), False, 0
+            elif last.batches == 1 and self._free_looks:
+                self._free_looks -= 1
+                self._looked = True
             else:
                 if self._looked or last.batches > 1:
                     self._leave(last)
-                self._looked = last.batches == 1
+                self._looked, self._free_looks = last.batches == 1, 0
         self._newest = Pass(self._upcoming, alone, self._left >= _MOST_LEFT, self._moves)
         return self._newest
 

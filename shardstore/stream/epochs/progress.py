@@ -45,13 +45,17 @@ class _SharedPass:
     finished: set[int] = field(default_factory=set)
     steps: tuple[int, int] = (0, 0)  # of this rank, and of the rank with the fewest
     taken: int = 0  # only the owner counts
+    made_at: int = -1  # how many passes had given a batch when its iterator was made
+
+    def is_zipped_with(self, other: "_SharedPass") -> bool:
+        return other.taken == 1 and other.made_at == self.made_at >= 0 and other.whole.start == self.whole.start
 
 
 class Progress:
     """A dataset's cursor. Its copies in a DataLoader's workers stay equal to it by applying the same events."""
 
-    def __init__(self) -> None:
-        self.cursor = Cursor()
+    def __init__(self, shuffled: bool) -> None:
+        self.cursor, self._shuffled, self._started = Cursor(), shuffled, 0
         self.shared: dict[PassId, _SharedPass] = {}
         self.shared_passes = 0
         self.choices = 0  # how often the owner has chosen the next pass
@@ -79,7 +83,7 @@ class Progress:
         if self._owner == os.getpid():
             self._launches[threading.get_ident()] += 1
             self.launch = self._launches[threading.get_ident()]
-            self.watched = watch_loader(self._is_of, self.launch, self._note_next)
+            self.watched = watch_loader(self._is_of, self.launch, partial(self._note_next, self._started))
         if self._journal is None:
             self._journal = journal_of(os.getpid())
             self._offset = self._journal.size()
@@ -169,13 +173,21 @@ class Progress:
             if is_last:
                 self.cursor.finish(shared.whole, None)
 
-    def _note_next(self, loader: Loader, is_over: bool) -> None:
+    def _note_next(self, made_at: int, loader: Loader, is_over: bool) -> None:
         """Tell the workers what the loop over their DataLoader has taken, where that makes a difference."""
         self.catch_up()
         name = max((name for name in self.shared if name[:2] == loader[:2]), default=None)
         if name is None or not (shared := self.shared[name]).whole.running:
             return
         shared.taken += 1
+        if shared.taken == 1:
+            self._started, shared.made_at = self._started + 1, made_at if name[2] <= 1 else -1
+        elif shared.taken == 2 and self._shuffled and any(map(shared.is_zipped_with, self.shared.values())):
+            raise RuntimeError(
+                "two DataLoader iterators over this ShardDataset were made together, as by zip(loader, loader), and "
+                "their workers give the same batches. Make a second ShardDataset with another seed=, or iterate this "
+                "one directly (it has num_workers= too)."
+            )
         steps, fewest = map(loader.batches, shared.steps)
         is_last = is_over or shared.taken == steps > 1  # an only batch may be a look
         if is_last or shared.taken == fewest or self.cursor.is_doubtful(shared.whole):

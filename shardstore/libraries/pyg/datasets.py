@@ -1,0 +1,59 @@
+"""PyG's in-memory datasets and its TemporalData, as the samples that they would give."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...base.library import OnlyCodeKnows
+from ...base.values import Dataset, Foreign, Items, TensorData, unwrapped
+from ...record import Record
+from ...sources.failures import damaged
+from ...tree.objects import lighten
+from .parts import TEMPORAL_DATA
+from .split import processed_graphs
+
+_GRAPH_BYTES = 4096  # assumed
+
+
+def as_dataset(value: Any) -> Dataset | None:
+    """A pickle names no base classes, so an InMemoryDataset is known by its attributes."""
+    state = getattr(value, "__dict__", None)
+    if type(state) is not dict or not state.keys() >= {"slices", "transform", "pre_transform", "pre_filter"}:
+        return None
+    if type(value) is not Record:
+        return Dataset(len(value), lambda at: [value[i] for i in at.tolist()], 0, computed=True)
+    graphs = processed_graphs((state.get("_data", state.get("data")), state["slices"]), None)
+    if graphs is None or state["transform"] is not None:
+        raise OnlyCodeKnows(
+            f"only the code of {value.__origin__.name} and of its transform can tell this dataset's samples",
+            advice="Pass trust=True (--trust) where that class can be imported.",
+        )
+    indices = state.get("_indices", state.get("__indices__"))
+    if type(indices) is range and indices[graphs.size :]:
+        raise damaged("a dataset has more indices than graphs")
+    chosen = np.arange(graphs.size) if indices is None else np.asarray(unwrapped(lighten(indices)))
+    if chosen.ndim != 1 or (len(chosen) and (chosen.dtype.kind not in "iu" or abs(chosen + 0.5).max() > graphs.size)):
+        raise damaged("a dataset's indices do not fit its graphs")
+    return Dataset(len(chosen), lambda at: [graphs.get(i % graphs.size) for i in chosen[at].tolist()], _GRAPH_BYTES)
+
+
+def events(light: Any) -> Items | None:
+    """Return the events of a TemporalData. As in PyG, each keeps its axis, and what has another length stays whole."""
+    if type(light) is not Foreign or light.kind != "pyg.data" or light.meta.get("class") != TEMPORAL_DATA:
+        return None
+    tensors = {name: one for name, part in light.parts.items() if type(one := lighten(part)) is TensorData}
+    if "src" not in tensors or not (count := tensors["src"].array.shape[:1]):
+        return None
+    columns = {name: one for name, one in tensors.items() if one.array.shape[:1] == count}
+
+    def get(i: int) -> Foreign:
+        event = {name: one.with_array(one.array[i : i + 1]) for name, one in columns.items()}
+        return replace(light, parts=light.parts | event, meta=light.meta | {"event": True})
+
+    return Items(count[0], get)
+
+
+def columns(light: Foreign) -> list[Foreign] | None:
+    found = events(light)
+    return found and list(map(found.get, range(found.size)))
