@@ -29,6 +29,7 @@ from ..tree.objects import MAPPINGS
 from .likeness import ROWS_SEEN, Outline, glance, outline_of
 from .readback import items_in, whole_view
 
+_STORE_ROWS = 64  # of a store that is one side of a mapping, at a time
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
 
 
@@ -139,7 +140,14 @@ class Extraction:
     def _side_by_side(self, source: Source, notes: Notes) -> Iterator[Any]:
         def objects(side: tuple[Source, ...]) -> Iterator[Any]:
             for one in side:
-                yield from replace(self, fields=None)._objects(one, Notes(notes.skipped))
+                found = replace(self, fields=None)._objects(one, Notes(notes.skipped))
+                as_rows = one.is_store and self.split == "rows"
+                yield from iter(lambda: list(islice(found, _STORE_ROWS)), []) if as_rows else found  # noqa: B023
+
+        if self.split == "items" and self.transform is None:
+            raise ValueError(
+                'split="items" would part a mapping\'s sides again. split="rows" pairs the items of lists.'
+            )
 
         try:
             sides = {key: objects(side) for key, side in source.sides}

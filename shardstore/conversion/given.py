@@ -1,6 +1,6 @@
 """A `sources` argument: paths, globs, URLs and open stores, or a mapping of such."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..files import Location, PathLike
@@ -39,7 +39,7 @@ class Given:
 
 
 def _checked(side: Any, storage_options: Mapping[str, Any] | None) -> list[Location | Source]:
-    listed = [side] if isinstance(side, Store) else side
+    listed = side = [side] if isinstance(side, Store) else list(side) if isinstance(side, Iterator) else side
     if isinstance(listed, list | tuple) and any(isinstance(one, Store) for one in listed):
         return [
             _as_source(view_of(one)) if isinstance(one, Store) else source_locations([one], storage_options)[0]

@@ -52,7 +52,8 @@ def _what(node: Node) -> str | None:
     if node.kind != "leaf":
         return None
     family, _, ndim = node.meta
-    return "text" if family == "text" else f"a {ndim}-d array" if ndim else "a number"
+    is_text = family == "text" or (not ndim and carrier(node.meta).kind in "US")
+    return "text" if is_text else f"a {ndim}-d array" if ndim else "a number"
 
 
 @functools.lru_cache(64)
@@ -92,7 +93,7 @@ def are_alike(first: Outline, other: Outline) -> bool:
     if 2 * len(shared) <= min(len(ours), len(theirs)):
         return False
     if first.words == other.words:
-        return any(agree)
+        return any(agree) or any({ours[name], theirs[name]} == {"text", "a number"} for name in shared)  # NaN
     as_columns = first.rows == other.rows > 0 and first.cells and other.cells and first.cells != other.cells
     return all(agree) and not as_columns and not (first.role and other.role and first.role != other.role)
 

@@ -85,17 +85,22 @@ class Rerun:
         return [source for source in new if source.key not in copies]
 
     def _refuse_shared_sides(self, new: list[Source]) -> None:
-        """Sides whose files are cut differently are one source, so a call that names some of them again looks new."""
-        stored = [held.record for held in self._history.held if held.record.kind.endswith("sides")]
-        if stored and "long sides" in [one.kind for one in stored] + [one.kind for one in new]:
-            parts = {part for record in stored for part in re.split("[ +]", record.checksum or "")}
-            for source in new:
-                if all(parts.intersection(side.split("+")) for side in Checksum(source).finish().split()):
-                    raise SourceError(
-                        f"some of these files are in {self._history.url} already, and their sides are not cut alike",
-                        place=source.name,
-                        advice="Name only the new files.",
-                    )
+        """A mapping's source is several files, so a stored file with another partner looks new."""
+        matched = {match.record for match in self._matches if match}
+        names = {
+            part: held.record.name
+            for number, held in enumerate(self._history.held)
+            if held.record.kind.endswith("sides") and number not in matched
+            for part in re.split("[ +]", held.record.checksum or "")
+        }
+        for source in new if names else ():
+            if known := names.keys() & set(re.split("[ +]", Checksum(source).finish())):
+                raise SourceError(
+                    f"one of these files is in {self._history.url} already, as a part of {names[min(known)]}",
+                    place=source.name,
+                    advice="Name only the new files. If a new one has the very bytes of a stored one, name that "
+                    "one's pair too. To pair the files anew, use overwrite=True (--overwrite).",
+                )
 
     def _refusal(self, source: Source, match: Match) -> SourceError:
         url, old = self._history.url, self._history.held[match.record].record.name
@@ -207,7 +212,7 @@ class Rerun:
                 (held.record.path, held.record.checksum or held.record.stamp),
             }
 
-        contents = set(map(content, self._history.held))
+        contents = {content(held) for held in self._history.held if held.first is not None}
         places = {version for held in self._history.held for version in versions(held)}
         for source in stores:
             try:
@@ -218,17 +223,16 @@ class Rerun:
             totals = [sum(held.record.samples for held in known if (held.record.kind == "store") == s) for s in (0, 1)]
             is_copy = bool(known) and theirs.samples in totals
             shared = [held for held in theirs.held if not places.isdisjoint(versions(held))]
-            if source.view is not None and not is_whole(source.view):  # two subsets may well be of the same files
-                in_full = {one for held in self._history.held if held.first is not None for one in versions(held)}
-                is_copy, shared = False, [held for held in shared if not in_full.isdisjoint(versions(held))]
+            is_copy &= source.view is None or is_whole(source.view)
             if is_copy and not any(held.options["transform"] for held in known):
                 yield source.key
             elif is_copy or shared:
                 raise SourceError(
-                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds too, so "
+                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds in whole or in part, so "
                     "appending it could repeat samples",
                     place=source.name,
-                    advice="Append its other sources themselves, or open both stores as a list.",
+                    advice="Append its other sources themselves, or open both stores as a list, or convert all the "
+                    "parts in one call.",
                 )
 
     def stored_rows(self) -> tuple[Outline, str] | None:

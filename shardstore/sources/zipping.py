@@ -22,6 +22,7 @@ class _Side:
         self._held: list[Any] = []
         self._template: RowTemplate | None = None
         self.left = self.taken = 0
+        self.refusal: SourceError | None = None
 
     def advance(self) -> None:
         while not self.left:
@@ -29,8 +30,16 @@ class _Side:
             self._held = list(islice(self._objects, 1))
             if not self._held:
                 return
-            self._template = RowTemplate(self._held[0]) if self._by_rows else None
+            self.refusal = None
+            try:
+                self._template = RowTemplate(self._held[0]) if self._by_rows else None
+            except SourceError as error:  # it may have rows beside the other sides, or after the transform
+                self.refusal = error
             self.left = self._template.count if self._template else 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.left > 0 and (self._template is None or self.left == self._template.count)
 
     def take(self, count: int, real: bool) -> Any:
         template, left = self._template, self.left
@@ -56,7 +65,10 @@ def zipped(objects: Mapping[Any, Iterator[Any]], by_rows: bool, real: bool) -> I
             side.advance()
         if not (count := min(side.left for side in sides.values())):
             break
-        yield {key: side.take(count, real) for key, side in sides.items()}
+        refusal = next((side.refusal for side in sides.values() if side.refusal), None)
+        if refusal and not all(side.is_whole for side in sides.values()):
+            raise refusal
+        yield {key: side.take(side.left if refusal else count, real) for key, side in sides.items()}
     if any(side.left for side in sides.values()):
         counts = ", ".join(f"{key} has {side.total():,}" for key, side in sides.items())
         raise Unaligned(

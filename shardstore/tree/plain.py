@@ -72,7 +72,10 @@ def _read_zone(text: str) -> datetime.tzinfo | None:
 
 def _moment(name: str, cls: Any) -> Spelling:
     def write(value: Any) -> str:
-        return f"{value.replace(tzinfo=None).isoformat()} {value.fold} {_write_zone(value.tzinfo)}"
+        zone = standard_zone(value.tzinfo)
+        if zone is not value.tzinfo and value.utcoffset() not in (None, value.replace(tzinfo=zone).utcoffset()):
+            zone = datetime.timezone(value.utcoffset())  # the two libraries disagree, and the instant must stay
+        return f"{value.replace(tzinfo=None).isoformat()} {value.fold} {_write_zone(zone)}"
 
     def read(text: str) -> Any:
         moment, fold, zone = text.split(" ", 2)

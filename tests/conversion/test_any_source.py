@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 
 import shardstore
@@ -130,7 +131,11 @@ def test_a_subset_is_copied_in_its_order_and_remembers_its_files(format):
     with pytest.raises(ShardstoreError, match="already holds"):
         convert(store.subset([70, 3, 3, 8]), "s", format=format)
     assert ids(convert(batches(Path("in"), [2]), "s", split="rows", append=True)) == [70, 3, 3, 9, *rows_of([2])]
-    assert ids(convert(store[:2], "s", append=True))[-2:] == [0, 1]
+    for again in (store[:2], store):
+        with pytest.raises(SourceError, match="could repeat"):
+            convert(again, "s", append=True)
+    with pytest.raises(SourceError, match="given twice"):
+        convert([store[:2], store[:2]], "twice")
     assert "taken in part" in run("verify", "s", "--against", "in", status=1)
     with pytest.raises(ValueError, match="both a source and the destination"):
         convert(store[:2], "all", overwrite=True)
@@ -144,3 +149,25 @@ def test_an_open_store_gives_its_own_fields_and_snapshot():
     with pytest.raises(SourceError, match="could repeat"):
         convert(store[:5], "a", append=True)
     assert "x: array float64 [4]" in run("peek", "a")
+
+
+def test_an_append_does_not_give_stored_files_other_partners():
+    for side in "xy":
+        save(side, 2, 2, first=2)
+    convert({"x": "x", "y": "y"}, "s", split="rows")
+    save("x", 2, first=0)
+    save("y", 2, first=6)
+    with pytest.raises(SourceError, match="already, as a part of"):
+        convert({"x": "x", "y": "y"}, "s", split="rows", append=True)
+
+
+def test_sides_that_have_rows_only_together():
+    frame = pd.DataFrame({"a": [1, 2, 3], "y": [4, 5, 6]}, index=[7, 0, 3])
+    frame[["a"]].to_pickle("x.pkl")
+    frame["y"].to_pickle("y.pkl")
+    store = convert({"x": "x.pkl", "y": "y.pkl"}, "s", split="rows")
+    assert store[2] == {"x": {"a": 3, "index": 3}, "y": 6}
+    np.save("w.npy", np.arange(3))
+    assert convert({"s": store, "w": "w.npy"}, "t", split="rows")[2] == {"s": store[2], "w": 2}
+    with pytest.raises(ValueError, match="pairs the items"):
+        convert({"x": "x.pkl", "y": "y.pkl"}, "u", split="items")

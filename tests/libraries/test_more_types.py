@@ -166,3 +166,16 @@ def test_where_trust_alone_would_not_help_the_advice_says_what_does(tmp_path):
         shardstore.convert(tmp_path / "a.pt", tmp_path / "s")
     store = shardstore.convert(tmp_path / "a.pt", tmp_path / "s", trust=True, transform=EdgeIndex.as_tensor)
     assert store[0].tolist() == [[0, 1], [1, 0]]
+
+
+def test_a_time_keeps_its_instant_where_dateutil_has_other_rules(convert):
+    paris = dateutil.tz.gettz("Europe/Paris")
+    times = [datetime.datetime(2020, 3, 29, 2, 30, tzinfo=paris), datetime.datetime(2050, 7, 1, tzinfo=paris)]
+    assert [time.isoformat() for time in convert(times, trust=True)[0]] == [time.isoformat() for time in times]
+
+
+def test_a_subset_by_a_frames_index_and_an_edited_dataset(convert):
+    dataset = Molecules()
+    assert dataset[1] is not None
+    dataset._data_list[1].x = torch.zeros(2, 2)
+    assert graphs(convert(Subset(dataset, pd.Index([1, 0])), split="rows")) == graphs(Subset(dataset, [1, 0]))

@@ -35,7 +35,10 @@ def as_dataset(value: Any) -> Dataset | None:
     chosen = np.arange(graphs.size) if indices is None else np.asarray(unwrapped(lighten(indices)))
     if chosen.ndim != 1 or (len(chosen) and (chosen.dtype.kind not in "iu" or abs(chosen + 0.5).max() > graphs.size)):
         raise damaged("a dataset's indices do not fit its graphs")
-    return Dataset(len(chosen), lambda at: [graphs.get(i % graphs.size) for i in chosen[at].tolist()], _GRAPH_BYTES)
+    cached = state.get("_data_list")  # what it would give, and the user may have edited
+    cached = dict(enumerate(cached)) if type(cached) is list and graphs.size > 1 else {}
+    chosen = chosen % max(1, graphs.size)
+    return Dataset(len(chosen), lambda at: [cached.get(i) or graphs.get(i) for i in chosen[at].tolist()], _GRAPH_BYTES)
 
 
 def events(light: Any) -> Items | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.library import OnlyCodeKnows
+from ...base.library import OnlyCodeKnows, library_of
 from ...base.library import as_dataset as any_dataset
 from ...base.values import Array, Dataset, Foreign, TensorData, unwrapped
 from ...errors import SourceError
@@ -26,6 +26,8 @@ def _is_dataset(value: Any) -> bool:
     if type(fields) is not dict:
         return False
     picks = "dataset" in fields and "indices" in fields and _picks_from(fields["dataset"], fields)
+    if fields.keys() == {"tensors"} and type(fields["tensors"]) is tuple:  # a subclass of TensorDataset
+        return True
     return picks or ("datasets" in fields and "cumulative_sizes" in fields) or _class_of(value) in _STOCK
 
 
@@ -97,6 +99,8 @@ class _Reading:
     def _subset(self, whole: Dataset, indices: Any) -> Dataset:
         if type(indices) is range and indices[whole.size * 2 :]:
             raise ValueError("it has more indices than samples")
+        if type(light := lighten(indices)) is Foreign and light.kind.endswith((".index", ".range")):  # of a table
+            indices = library_of(light.kind).columns(light)
         if type(indices) in (list, tuple):
             indices = [index if type(index) is int else _index(index) for index in indices]
         chosen = np.asarray(indices if type(indices) in (list, range) else unwrapped(lighten(indices)))

@@ -225,7 +225,10 @@ def find_sources(
     root_key = functools.cache(key_of)
     for given in sources if isinstance(sources, list) and sources else source_locations(sources):
         if isinstance(given, Source):
-            found[given.key] = given
+            if found.setdefault(given.key, given) is not given:
+                raise SourceError(
+                    "it is given twice", place=given.name, advice="To repeat samples, repeat them in store.subset()."
+                )
             continue
         search = _search(given := source_locations([given])[0], exclude, any_file)
         if search.met_excluded:

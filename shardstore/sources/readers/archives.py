@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...errors import SourceError
-from ..failures import NO_DATA
+from ..failures import OWN_READER
 from ..find.clutter import find_clutter, is_hidden
 from ..job import Job
 
@@ -28,5 +28,5 @@ def data_members(members: list[str], probe: Callable[[str], bool], job: Job) -> 
     for name, reason in clutter.items():
         job.skip(name, reason)
     if len(clutter) == len(members):
-        raise SourceError("it is an archive with no data files in it", advice=NO_DATA)
+        raise SourceError("it is an archive with no data files in it", advice=OWN_READER)
     return [name for name in members if name not in clutter]

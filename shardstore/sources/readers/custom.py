@@ -6,9 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from ...errors import SourceError
-from ...files import open_file
+from ...files import is_web, open_file
 from ..failures import raised_by
 from ..find.search import Source, files_in
 from ..job import Job
@@ -24,6 +25,7 @@ def _local_path(source: Source, job: Job) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory(prefix="shardstore-") as folder:
         name = source.relative.partition("?")[0].rpartition("/")[2]
+        name = unquote(name).replace("/", "_") if is_web(source.url) else name
         top = os.path.join(folder, name if name.strip(".") else "source")
         files = [("", source.location, source.size)] if source.kind == "file" else files_in(source)
         for below, location, size in files:

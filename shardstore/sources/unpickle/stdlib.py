@@ -124,6 +124,10 @@ def _moment(cls: Any) -> Maker:
             return _plain(cls, *(arg if type(arg) is int else time_zone(arg) for arg in args[:8]))
         value = _plain(cls, bytes(as_bytes(args[0])[:11]), *map(time_zone, args[1:2]))
         cls.fromisoformat(value.isoformat())  # the constructor does not check packed fields
+        # In a skipped hour, and after dateutil's tables end, only that library can tell the instant.
+        named = cls is datetime.datetime and type(value.tzinfo) is zoneinfo.ZoneInfo and type(args[-1]) is Record
+        if named and (value.year > 2037 or value.replace(fold=0).utcoffset() < value.replace(fold=1).utcoffset()):
+            raise needs_code(args[-1].__origin__.name)
         if len(args) < 2 or id(args[1]) not in load.notes:
             return value
         # A pytz zone carries the offset that it had, where zoneinfo works it out. The instant must stay.

@@ -162,7 +162,7 @@ class _BatchLayout:
         if all(node.kind == "none" for node in nodes):
             return partial(Members.values, numbers=numbers) if path in self._variants.texts else first
         # pandas' missing text is NaN, and an int past 64 bits is stored as text.
-        kinds = "".join("fi" if one.dtype == "int" else "f" for one in elsewhere if one.family == "text")
+        kinds = "".join("fi" if one.dtype == "int" else "fU" for one in elsewhere if one.family == "text")
         if kinds and all(_is_text_or_missing(node, kinds) for node in nodes):
             return lambda members: [one.item() if is_tensor(one) else one for one in members.values(numbers)]
         if all(node.kind == "leaf" for node in nodes):

@@ -86,7 +86,7 @@ def _cast_numbers(common: str, leaf_type: LeafType, array: Array) -> tuple[Array
     own = to_tensor(array, _dtype_name(leaf_type))
     cast = own.to(getattr(torch, common))
     whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others
-    changed = (cast.real.to(own.dtype) != own).numpy() if whole else np.zeros(0, bool)
+    changed = ((cast.real.to(own.dtype) != own) | cast.real.float().isinf()).numpy() if whole else np.zeros(0, bool)
     return cast.view(torch.uint8).numpy().view(TORCH_CARRIERS[common]), changed
 
 
