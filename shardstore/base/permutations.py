@@ -1,6 +1,7 @@
 """Seeded permutations from integer arithmetic alone, so that no library's version can change an order."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -41,13 +42,40 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     """
     keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
     low = np.uint64((1 << (count - 1).bit_length()) - 1)
-    for start in range(0, count, _SLICE):
-        numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
-        # With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed.
-        np.bitwise_or(hashes(numbers, key) & ~low, numbers, out=keys[start : start + _SLICE])
+    for start, own in _sort_keys(count, key):
+        keys[start : start + _SLICE] = own
     keys.sort()
     keys &= low
     return keys.view(np.int64)
+
+
+def _sort_keys(count: int, key: int) -> Iterator[tuple[int, Array]]:
+    """With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed."""
+    low = np.uint64((1 << (count - 1).bit_length()) - 1)
+    for start in range(0, count, _SLICE):
+        numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
+        numbers |= hashes(numbers, key) & ~low
+        yield start, numbers
+
+
+def parts_of_permutation(count: int, key: int, cuts: Array) -> Iterator[tuple[int, Array]]:
+    """If `permutation` were cut at these places, which part would each number be in? Yield that, some at a time.
+
+    The permutation is never held: a histogram of the keys shows the few among which a cut falls.
+    """
+    shift, histogram = np.uint64(48), np.zeros((1 << 16) + 1, np.int64)
+    for _, keys in _sort_keys(count, key):
+        histogram[1:] += np.bincount((keys >> shift).view(np.int64), minlength=1 << 16)
+    before, cuts = histogram.cumsum(), cuts[cuts < count]
+    bins = before.searchsorted(cuts, "right") - 1
+    wanted = np.isin(np.arange(1 << 16), bins)
+    near = np.concatenate(
+        [np.empty(0, np.uint64), *(keys[wanted[keys >> shift]] for _, keys in _sort_keys(count, key))]
+    )
+    near.sort()
+    firsts = near[near.searchsorted(bins.astype(np.uint64) << shift) + cuts - before[bins]]
+    for start, keys in _sort_keys(count, key):
+        yield start, firsts.searchsorted(keys, "right")
 
 
 def permutation_at(indices: Array, count: int, key: int) -> Array:

@@ -15,6 +15,7 @@ _SLICE_WORTHY = 100
 _UNLOCK_WORTHY = 1 << 17
 # An index takes up to 16 times what it picks. Choosing the way anew for so many runs keeps it under 2 MB.
 _RUNS_AT_ONCE = 1024
+_FILLED_BYTES = 32  # a rare value up to this size costs no more as zeros than as a ragged value's extent
 
 
 class Allocator(Protocol):
@@ -120,6 +121,16 @@ class Column:
         bounds = self.bounds()
         data = self.data[bounds[start] : bounds[stop]]
         return Column(data, self.itemsize, stop - start, None, self.shapes[start:stop])
+
+    def spread(self, has: Array) -> "Column":
+        """Return a column with a value for each of these flags: its own where they are set, else zeros or nothing."""
+        if self.shape is not None and (not self.shape or self.width <= _FILLED_BYTES or len(has) <= 2 * self.count):
+            data = np.zeros((len(has), self.width), np.uint8)
+            data[has] = self.data.reshape(self.count, self.width)
+            return Column(data.reshape(-1), self.itemsize, len(has), self.shape)
+        shapes = np.zeros((len(has), self.all_shapes().shape[1]), np.int64)
+        shapes[has] = self.all_shapes()
+        return Column(self.data, self.itemsize, len(has), None, shapes)
 
     def take(self, rows: Array | slice, space: Allocator | None = None) -> "Column":
         """Return a copy of these values."""

@@ -29,7 +29,7 @@ class Structure(NamedTuple):
 
 
 class ColumnSpec(NamedTuple):
-    """What a column holds. The role is "field", "structure" (each sample's Structure) or "pool" (its other leaves)."""
+    """What a column holds. The role is "field", or one of the three below."""
 
     role: str
     path: Path
@@ -40,8 +40,10 @@ class ColumnSpec(NamedTuple):
         return carrier(self.type).itemsize
 
 
-STRUCTURE = ColumnSpec("structure", (), LeafType("text", "str", 1))
-POOL = ColumnSpec("pool", (), LeafType("text", "bytes", 1))
+STRUCTURE = ColumnSpec("structure", (), LeafType("text", "str", 1))  # each sample's Structure
+POOL = ColumnSpec("pool", (), LeafType("text", "bytes", 1))  # its leaves that have no column
+CHOICES = ColumnSpec("choices", (), LeafType("numpy", "|u1", 1))  # its byte for each choice in the one Structure
+FEATURES = ("choices", "lists")  # of layouts, which 0.1.0 cannot read
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Layout:
     @cached_property
     def pool(self) -> int | None:
         return self.columns.index(POOL) if POOL in self.columns else None
+
+    @cached_property
+    def choices(self) -> int | None:
+        return self.columns.index(CHOICES) if CHOICES in self.columns else None
 
     def to_json(self) -> dict[str, Any]:
         columns = [{"role": spec.role, "path": spec.path, **spec.type._asdict()} for spec in self.columns]

@@ -2,40 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import compress
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from ..base.limits import check_disk, check_memory
 from ..base.sizes import MIB
-from ..base.values import TensorData, unwrapped
+from ..base.values import Array, TensorData, unwrapped
 from ..errors import SourceError
 from ..tree.flatten import Flat, flatten
 from ..tree.leaves import Leaf, LeafType, carrier, encode
-from ..tree.nodes import Nodes
+from ..tree.nodes import Node, leaf_numbers
+from ..tree.objects import lighten
 from .column import Column
+from .slab import Slab
 from .template import RowTemplate
 
 _SLAB_BYTES = 8 * MIB
-
-
-@dataclass(eq=False, slots=True)
-class Slab:
-    """Consecutive rows of one structure, with a column for each of its leaves."""
-
-    nodes: Nodes
-    columns: list[Column]
-    count: int
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(column.data) + (0 if column.shapes is None else column.shapes.nbytes) for column in self.columns)
-
-
-def count_of(item: Flat | Slab) -> int:
-    """Return how many samples an item is."""
-    return item.count if isinstance(item, Slab) else 1
 
 
 def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
@@ -74,18 +59,16 @@ def cut(column: Any, index: int | slice) -> Any:
     return column.with_array(column.array[index, ...]) if isinstance(column, TensorData) else column[index]
 
 
-def _as_column(values: Any) -> tuple[LeafType, Column] | None:
-    """Return values of one type as a column, or None if they need a look each."""
-    if isinstance(values, np.ndarray) and values.dtype.hasobject:
-        if values.ndim > 1:
-            return None
-        values = values.tolist()
-    if isinstance(values, list) and all(type(value) is str for value in values):
-        texts = [value.encode("utf-8", "surrogatepass") for value in values]
-        lengths = np.array([len(text) for text in texts], np.int64)[:, None]
-        return LeafType("text", "str", 1), Column(
-            np.frombuffer(b"".join(texts), np.uint8), 1, len(texts), None, lengths
-        )
+_Typed = tuple[LeafType, Column]
+
+
+def _as_column(values: Any) -> _Typed | None:
+    """Return an array, or a list of strings or of numbers of one type, as a column."""
+    if isinstance(values, list):
+        kind = type(values[0])
+        if kind is str:
+            return LeafType("text", "str", 1), _joined([value.encode("utf-8", "surrogatepass") for value in values])
+        values = np.array(values) if issubclass(kind, np.generic) and values[0].dtype.kind in "biufc" else values
     leaf = encode(values)
     if leaf is None:
         return None
@@ -97,18 +80,74 @@ def _as_column(values: Any) -> tuple[LeafType, Column] | None:
     )
 
 
+def _joined(parts: list[Any], itemsize: int = 1, shapes: list[tuple[int, ...]] | None = None) -> Column:
+    lengths = (
+        np.fromiter(map(len, parts), np.int64, len(parts))[:, None] if shapes is None else np.array(shapes, np.int64)
+    )
+    column = Column(np.frombuffer(b"".join(parts), np.uint8), itemsize, len(parts), None, lengths)
+    shape = None if shapes is None else column.common_shape()
+    return column if shape is None else Column(column.data, itemsize, len(parts), shape)
+
+
+def _alternatives(values: list[Any]) -> Iterator[tuple[Array, _Typed | None]]:
+    """Yield the rows of each type of leaf in a list, with their column, or with None where the values are None."""
+    classes = list(map(type, values))
+    numbers = {cls: number for number, cls in enumerate(dict.fromkeys(classes))}
+    which = np.fromiter(map(numbers.__getitem__, classes), np.int64, len(values))
+    for cls, number in numbers.items():
+        rows = np.flatnonzero(which == number)
+        own = values if len(numbers) == 1 else list(compress(values, (which == number).tolist()))
+        if (typed := None if cls is NoneType else _as_column(own)) or cls is NoneType:
+            yield rows, typed
+            continue
+        by_type: dict[LeafType, list[tuple[int, Leaf]]] = {}
+        for row, value in zip(rows.tolist(), own):
+            if (leaf := encode(lighten(value))) is None:
+                raise SourceError("it has parts")
+            by_type.setdefault(leaf.type, []).append((row, leaf))
+        for leaf_type, found in by_type.items():
+            data, shapes = [leaf.raw() for _, leaf in found], [leaf.shape for _, leaf in found]
+            yield np.array([row for row, _ in found]), (leaf_type, _joined(data, carrier(leaf_type).itemsize, shapes))
+
+
+def _typed(values: Any) -> list[tuple[Array, _Typed | None]] | None:
+    """Return the alternatives of some rows of a column, or None if its values need a look each."""
+    if isinstance(values, np.ndarray) and values.dtype.kind == "O" and values.ndim == 1:
+        values = values.tolist()
+    if not isinstance(values, list):
+        typed = _as_column(values)
+        return typed and [(np.empty(0), typed)]
+    with suppress(SourceError):  # the row's own turn will tell
+        found = list(_alternatives(values))
+        return sorted(found, key=lambda one: (one[1] is None, one[1] and one[1][0])) if len(found) <= 16 else None
+    return None
+
+
 def _slab(template: RowTemplate, start: int, stop: int) -> Slab | None:
     """Return some rows at once, or None if they need a look each."""
-    markers, columns = [], {}
+    count, markers, found = stop - start, [], {}
     for source in template.columns:
-        typed = _as_column(cut(source, slice(start, stop)))
-        if typed is None:
+        if (alternatives := _typed(cut(source, slice(start, stop)))) is None:
             return None
-        markers.append(Leaf(typed[0], (), b""))
-        columns[id(markers[-1])] = typed[1]
+        markers.append(Leaf(LeafType("", "", 0), (), b""))
+        found[id(markers[-1])] = alternatives
     flat = flatten(template.fill(markers))
-    count = stop - start
-    return Slab(flat.nodes, [columns.get(id(leaf)) or _repeated(leaf, count) for leaf in flat.leaves], count)
+    nodes, columns, chosen = list(flat.nodes), {}, list[Array]()
+    for number, leaf in zip(leaf_numbers(flat.nodes), flat.leaves):
+        alternatives = found.get(id(leaf)) or [(np.empty(0), (leaf.type, _repeated(leaf, count)))]
+        places = [number]
+        if len(alternatives) > 1:
+            places = list(range(len(nodes), len(nodes) + len(alternatives)))
+            nodes[number] = Node("choice", len(chosen), values=tuple(places))
+            nodes += [Node("none")] * len(places)
+            chosen.append(np.full(count, 255, np.uint8))
+        for position, (place, (rows, typed)) in enumerate(zip(places, alternatives)):
+            nodes[place] = Node("leaf", typed[0]) if typed else Node("none")
+            if len(places) > 1:
+                chosen[-1][rows] = position
+            if typed:
+                columns[place] = typed[1].spread(chosen[-1] == position) if len(places) > 1 else typed[1]
+    return Slab(tuple(nodes), [columns[n] for n in sorted(columns)], count, np.stack(chosen, 1) if chosen else None)
 
 
 def _repeated(leaf: Leaf, count: int) -> Column:

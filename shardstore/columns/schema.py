@@ -16,7 +16,7 @@ from ..tree.nodes import path_text
 MAX_FIELDS = 500
 MAX_KEYS = 5000
 
-_PYTHON_NAMES = {"|b1": "bool", "<i8": "int", "<f8": "float", "<c16": "complex"}
+_PYTHON_NAMES = {"|b1": "bool", "<i8": "int", "<f8": "float", "<c16": "complex", "str": "str", "mixed": "mixed"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Tally:
         if kind == "text":
             kind, shape = "python", ()
         elif kind in ("python", "list"):
-            dtype = _PYTHON_NAMES[dtype]
+            dtype, shape = _PYTHON_NAMES[dtype], (None,) if dtype == "str" else shape
         elif kind != "torch":
             dtype = str(parse_dtype(dtype))
         return Field(kind, dtype, shape, self.samples, self.nbytes, "+grad" in family)

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..base.library import as_dataset
 from ..base.limits import check_disk, check_memory, disk_room
-from ..columns.rows import Slab, count_of, split_rows
+from ..columns.rows import split_rows
+from ..columns.slab import Slab, count_of
 from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
 from ..files import folder_at
 from ..sources.failures import located, raised_by

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..columns.rows import Slab
+from ..columns.slab import Slab, without_choices
 from ..errors import SourceError
 from ..tree.flatten import Flat
 from ..tree.leaves import carrier
@@ -68,6 +68,7 @@ def _of_nodes(nodes: Nodes) -> Outline | None:
 
 def glance(item: Flat | Slab) -> Outline | None:
     """Return the outline of some rows."""
+    item = next(without_choices(item))
     outline, root = _of_nodes(item.nodes), item.nodes[0]
     if outline is None or root.kind != "leaf" or root.meta.family == "text":
         return outline

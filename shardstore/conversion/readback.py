@@ -1,18 +1,19 @@
 """Samples from a source against those in a store."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ..columns.assemble import Assembler, unpack_samples
-from ..columns.rows import Slab, count_of
+from ..columns.slab import Slab, count_of, without_choices
 from ..store.catalog import Catalog
 from ..store.view import View
 from ..tree.flatten import Flat
-from ..tree.leaves import Leaf
 from ..tree.nodes import find_paths, leaf_numbers, path_text
 from ..tree.objects import Classes
+from ..tree.skeleton import has_loose_lists, packed_lists
 
 
 def whole_view(catalog: Catalog) -> View:
@@ -23,7 +24,17 @@ def whole_view(catalog: Catalog) -> View:
 def items_in(view: View) -> Iterator[Flat | Slab]:
     """Yield a view's samples as a writer takes them."""
     for samples in view.scan():
-        yield from unpack_samples(samples, view.catalog.name)
+        for item in unpack_samples(samples, view.catalog.name):
+            if not has_loose_lists(item.nodes):
+                yield item
+                continue
+            for run in without_choices(item):
+                yield from (packed_lists(_sample(run, row)) for row in range(count_of(run)))
+
+
+def plain_items_in(view: View) -> Iterator[Flat | Slab]:
+    """Yield a view's samples in items that have one structure each."""
+    return chain.from_iterable(map(without_choices, items_in(view)))
 
 
 class Readback:
@@ -31,12 +42,15 @@ class Readback:
 
     def __init__(self, view: View) -> None:
         self.left, self.surplus = len(view), 0
-        self._items = items_in(view)
+        self._items = plain_items_in(view)
         self._item: Flat | Slab | None = None
         self._used = 0
 
     def difference(self, ours: Flat | Slab) -> str | None:
         """Compare an item with the next samples, as far as there are any. After a difference, `left` includes it."""
+        return next(filter(None, map(self._difference, without_choices(ours))), None)
+
+    def _difference(self, ours: Flat | Slab) -> str | None:
         done = 0
         while self.left and done < count_of(ours):
             if self._item is None or self._used == count_of(self._item):
@@ -64,10 +78,7 @@ def _same_rows(ours: Any, start: int, theirs: Any, other_start: int, count: int)
 
 
 def _sample(item: Flat | Slab, row: int) -> Flat:
-    if isinstance(item, Flat):
-        return item
-    types = [item.nodes[number].meta for number in leaf_numbers(item.nodes)]
-    return Flat(item.nodes, [Leaf(leaf_type, *column.value(row)) for leaf_type, column in zip(types, item.columns)])
+    return item if isinstance(item, Flat) else item.sample(row)
 
 
 def _differing_field(ours: Flat, theirs: Flat) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base.generators import Generators, Seeds, derived_seeds
 from ..base.sizes import MIB
-from ..columns.rows import Slab, count_of
+from ..columns.slab import Slab, count_of, without_choices
 from ..errors import SourceError
 from ..sources.find.search import Source
 from ..store.view import View
@@ -79,6 +79,10 @@ class _Collector:
         self._keys: dict[Any, list[Any]] = {}
 
     def add(self, item: Flat | Slab) -> None:
+        for run in without_choices(item):
+            self._add(run)
+
+    def _add(self, item: Flat | Slab) -> None:
         if item.nodes not in self._keys:
             paths = find_paths(item.nodes)
             self._keys[item.nodes] = [(paths.get(n), item.nodes[n].meta) for n in leaf_numbers(item.nodes)]

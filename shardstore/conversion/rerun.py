@@ -228,8 +228,8 @@ class Rerun:
                 yield source.key
             elif is_copy or shared:
                 raise SourceError(
-                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds in whole or in part, so "
-                    "appending it could repeat samples",
+                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds in whole or "
+                    "in part, so appending it could repeat samples",
                     place=source.name,
                     advice="Append its other sources themselves, or open both stores as a list, or convert all the "
                     "parts in one call.",

@@ -4,9 +4,10 @@ Tasks are cut by the sources' sizes alone, so a store does not depend on how man
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from ..base.generators import Generators, Seeds, derived_seeds
 from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.workspace import PLAIN
-from ..columns.rows import Slab, count_of
 from ..columns.schema import Schema
+from ..columns.slab import Slab, count_of
 from ..errors import CorruptStoreError, SourceError
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
@@ -159,7 +160,8 @@ class Runner:
         passed = outcome.written.samples  # by an earlier run: they are read again, and passed over
         # A transform may be random, or have been edited, so that what it gives this time does not go on from them.
         stored = Readback(outcome.view(self.folder, self.options.format)) if generators and passed else None
-        sink = ShardSink(self.folder, task.name, self.options, outcome.written, lambda: self._save(task, outcome))
+        save = functools.partial(self._save, task, outcome)
+        sink = ShardSink(self.folder, task.name, self.options, task.start[0] > 0, outcome.written, save)
         outcome.skipped, outcome.fits, outcome.outlines = [], None, {}
         records: list[SourceRecord] = []
         samples = 0
@@ -243,5 +245,5 @@ class Runner:
 
 def _copied(item: Flat | Slab) -> Flat | Slab:
     if isinstance(item, Slab):
-        return Slab(item.nodes, [column.take(slice(0, item.count), PLAIN) for column in item.columns], item.count)
+        return replace(item, columns=[column.take(slice(0, item.count), PLAIN) for column in item.columns])
     return Flat(item.nodes, [leaf._replace(data=bytes(leaf.raw())) for leaf in item.leaves])

@@ -21,9 +21,10 @@ class ShardEntry:
     sizes: tuple[tuple[int, int], ...]  # a histogram: so many bytes at most, for so many samples
     layout: str  # equal for shards of equal layout; "" if its samples differ in structure or have a pool
     nodes: int  # the most nodes in a sample's structure
+    requires: tuple[str, ...] = ()  # the features of its layout
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "requires" or value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ShardEntry":
@@ -33,6 +34,7 @@ class ShardEntry:
             large_blocks=tuple((natural(block), natural(size)) for block, size in fields["large_blocks"]),
             sizes=tuple((natural(size, 2**46), natural(count)) for size, count in fields["sizes"]),
             layout=str(fields["layout"]),
+            requires=tuple(map(str, fields.get("requires", ()))),
             **{
                 key: natural(fields[key], 2**46)
                 for key in ("samples", "bytes", "stored", "block", "block_bytes", "nodes")

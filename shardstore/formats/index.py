@@ -130,8 +130,7 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
     """Return a header, and the length of its text."""
     text = _inflate(data, crc, _header_limit(data))
     fields = parse_json(text)
-    layout = Layout.from_json(fields)
-    _check_layout(layout)
+    layout = _checked(Layout.from_json(fields))
     files = {check_name(f"shard{name}")[5:]: (natural(size), str(sha)) for name, (size, sha) in fields["files"].items()}
     arrays = [
         ArrayIndex(
@@ -151,6 +150,7 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
         [array.shape for array in arrays[len(layout.columns) :]] != ([(extents,)] if extents else [])
         or len(pairs) < len(layout.columns)
         or 0 in itemsizes
+        or (layout.choices is not None and (layout.form is None or not arrays[layout.choices].shape))
         or any(array.shape is not None and len(array.shape) != spec.type.ndim for spec, array in pairs)
         or any(array.pages and array.file not in files for array in arrays)
     ):
@@ -158,8 +158,8 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
     return Header(natural(fields["samples"]), layout, arrays, files, extent_columns, itemsizes), len(text)
 
 
-@lru_cache(maxsize=1)  # most shards have the layout of the one before
-def _check_layout(layout: Layout) -> None:
+@lru_cache(maxsize=2)  # most shards have the layout of the one before, and then share its memory
+def _checked(layout: Layout) -> Layout:
     if (layout.form is None) == (layout.structure is None):
         raise ValueError("it must have either a form or a column of them")
     if not all(type(text) is str for spec in layout.columns for text in (spec.role, *spec.path, *spec.type[:2])):
@@ -173,6 +173,10 @@ def _check_layout(layout: Layout) -> None:
                 else layout.columns[natural(column)].type != form.nodes[node].meta
             ):
                 raise ValueError("its form does not match its columns")
+        choices = [node.meta for node in form.nodes if node.kind == "choice"]
+        if choices != list(range(len(choices))) or bool(choices) == (layout.choices is None):
+            raise ValueError("its form does not match its choices")
+    return layout
 
 
 def parse_json(text: bytes) -> Any:

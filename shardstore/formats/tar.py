@@ -24,7 +24,8 @@ from ..columns.column import Column
 from ..columns.layout import POOLED, ColumnSpec, Structure
 from ..columns.packed import unpack_leaves
 from ..columns.table import Table
-from ..tree.leaves import as_array, carrier
+from ..tree.leaves import WORDS, LeafType, as_array, carrier
+from ..tree.leaves import decode as decode_leaf
 from ..tree.nodes import find_paths, path_text
 from .base import CHUNK_BYTES, Chunk, Codec, Output, Rows, StoredArray, block_bounds, make_extents, unique_names
 
@@ -32,6 +33,7 @@ CODECS = {"gzip": (1, range(1, 10)), "none": (0, range(1))}
 
 _TAR, _SIDE = ".tar", ".side"
 _TINY_ROW = KIB  # a tar spends about this much on each member
+_LISTED = (LeafType("text", "str", 1), WORDS)  # a block's values also go into a JSON list
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _LAST_BLOCK = b"\x03\x00"
 
@@ -82,7 +84,7 @@ def _is_packed(table: Table) -> bool:
     row_limit = max(_TINY_ROW, _TINY_ROW // 4 * len(table.columns))
     tiny = sum(len(column.data) for column in table.columns.values()) < row_limit * table.count
     return tiny and all(
-        spec.role == "field" and (column.shape is not None or spec.type[:2] == ("text", "str"))
+        spec.role in ("field", "choices") and (column.shape is not None or spec.type in _LISTED)
         for spec, column in zip(table.layout.columns, table.columns.values())
     )
 
@@ -160,8 +162,8 @@ class _Entries:
             if self.packed and part.shape is None:
                 shape = (len(part.data),)
             extension, header = "npy", _npy_header(carrier(spec.type), shape)
-            if spec.type[:2] == ("text", "str") and self.packed:
-                texts = [part.value(row)[1].tobytes().decode("utf-8", "surrogatepass") for row in range(part.count)]
+            if spec.type in _LISTED and self.packed:
+                texts = [decode_leaf(spec.type, part.value(row)[1]) for row in range(part.count)]
                 yield from _whole_member(f"{name}.json", json.dumps(texts).encode())
         cuts = list(_cuts([0, len(part.data)]))
         segments = [_deflate(part.data[a:b], self.level) for a, b in cuts]

@@ -1,13 +1,17 @@
 """A table to one shard."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 
 from ..base.sizes import KIB, MIB
 from ..base.values import Array
+from ..columns.layout import Structure
 from ..columns.table import Table
 from ..files import Folder
+from ..tree.choices import has_one_shape
+from ..tree.leaves import MIXED, WORDS, LeafType
 from ..tree.nodes import compact_json
 from . import index
 from .base import Codec, Output
@@ -18,14 +22,27 @@ from .registry import find_format
 _BLOCK_BYTES = 256 * KIB
 _BYTES_PER_COLUMN = 32 * KIB  # a wide table needs larger blocks, or its chunks would be tiny
 _MIN_BLOCKS = 128  # a small shard gets small blocks, so that it still divides evenly among ranks
+_SMALLEST_CHUNK = 4 * KIB  # but a smaller chunk costs as much to find and read
+_FEW_COLUMNS = 8  # that may share a block of that size all the same
+_SMALLEST_APPENDED = 64 * KIB  # or each small append would add as many blocks again
 _LARGE_BLOCKS = 16
 
 
-def write_shard(folder: Folder, name: str, table: Table, nodes: int, format: str, codec: Codec) -> ShardEntry:
+class Facts(NamedTuple):
+    """What is known of a table besides its columns."""
+
+    nodes: int  # the most that a sample has
+    types: set[LeafType]
+    is_appended: bool
+
+
+def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: str, codec: Codec) -> ShardEntry:
     """Write a shard durably, and return its entry for the manifest."""
     sizes = _sample_sizes(table)
     total = int(sizes.sum())
-    target = min(max(_BLOCK_BYTES, _BYTES_PER_COLUMN * len(table.columns)), 2 * MIB, max(total // _MIN_BLOCKS, 4 * KIB))
+    target = min(max(_BLOCK_BYTES, _BYTES_PER_COLUMN * len(table.columns)), 2 * MIB, total // _MIN_BLOCKS)
+    least = min(_SMALLEST_CHUNK * max(1, len(table.columns) + 1 - _FEW_COLUMNS), 8 * MIB)
+    target = max(target, least, _SMALLEST_APPENDED * facts.is_appended)
     block = max(1, min(table.count, target * table.count // max(total, table.count)))
     output = Output(folder, name)
     arrays = find_format(format).write(output, table, block, codec)
@@ -37,6 +54,8 @@ def write_shard(folder: Folder, name: str, table: Table, nodes: int, format: str
     # Listing the few giants apart keeps them from shrinking every shuffle window.
     usual = max(1.5 * float(np.median(blocks)), int(np.sort(blocks)[-_LARGE_BLOCKS - 1 :][0]))
     plain = table.layout.form is not None and table.layout.pool is None
+    if table.layout.choices is not None:
+        plain = has_one_shape(Structure.parse(table.layout.form or "").nodes)
     return ShardEntry(
         name=name,
         samples=table.count,
@@ -48,7 +67,8 @@ def write_shard(folder: Folder, name: str, table: Table, nodes: int, format: str
         large_blocks=tuple((number, int(blocks[number])) for number in np.flatnonzero(blocks > usual).tolist()),
         sizes=_histogram(sizes),
         layout=hashlib.sha256(compact_json(table.layout.to_json()).encode()).hexdigest()[:12] if plain else "",
-        nodes=nodes,
+        nodes=facts.nodes,
+        requires=("choices",) * (table.layout.choices is not None) + ("lists",) * bool(facts.types & {WORDS, MIXED}),
     )
 
 

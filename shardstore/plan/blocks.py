@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.bitset import Selection
 from ..base.values import Array
 from ..columns.column import running_total
 from ..formats.entry import ShardEntry
@@ -24,7 +25,7 @@ class Runs(NamedTuple):
 class Blocks:
     """The blocks that hold a sorted selection of some shards' samples. Samples are numbered within the selection."""
 
-    def __init__(self, entries: Sequence[ShardEntry], selection: range | Array) -> None:
+    def __init__(self, entries: Sequence[ShardEntry], selection: Selection) -> None:
         def column(values: Sequence[int]) -> Array:
             return np.array(values, np.int64)
 
@@ -38,7 +39,7 @@ class Blocks:
             (first + b, size) for first, entry in zip(self._firsts.tolist(), entries) for b, size in entry.large_blocks
         ]
         self._large, self._large_bytes = np.array([*sorted(large), (2**62, 0)], np.int64).T
-        self._repeats = not isinstance(selection, range) and bool((selection[1:] == selection[:-1]).any())
+        self._repeats = isinstance(selection, np.ndarray) and bool((selection[1:] == selection[:-1]).any())
         # Samples that fill a block are simply permuted: each is then a block here.
         self.single = not self.samples or bool((self._block == 1).all())
         self._first = self._number_of(selection[0]) if self.samples else 0

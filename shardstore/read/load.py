@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ from .plan import ReadPlanner
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
 _CHUNKS_AT_ONCE = 4096  # running one takes half a kilobyte, and a tar has one for each value
+_PIECE_BYTES = 256 << 10
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
 _UNREAD = np.empty(0, np.uint8)
 
@@ -38,7 +39,7 @@ class Shards(Protocol):
 
 @dataclass(eq=False, slots=True)
 class _Piece:
-    """Consecutive samples of one block."""
+    """Consecutive samples whose values have no gaps between them."""
 
     shard: Shard
     start: int
@@ -79,10 +80,10 @@ class _Ranges:
 
 def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
     """Return the samples of these runs, in order, in memory that nothing else refers to."""
-    spans = list(_split_at_blocks(catalog, starts, stops))
+    spans = list(_split(catalog, starts, stops))
     numbers = list(dict.fromkeys(number for number, _, _ in spans))
     shards = dict(zip(numbers, space.map(catalog.shard, numbers)))
-    pieces = [_Piece(shards[number], start, stop) for number, start, stop in spans]
+    pieces = [piece for number, start, stop in spans for piece in _pieces(shards[number], start, stop)]
     layouts: dict[Layout, int] = {}
     group_of = {shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in shards.values()}
     groups: list[list[_Piece]] = [[] for _ in layouts]
@@ -110,15 +111,23 @@ def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, spac
     return MixedTable(tables, np.repeat(which, counts), expand_runs(firsts, counts))
 
 
-def _split_at_blocks(catalog: Shards, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
+def _split(catalog: Shards, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
     bounds = catalog.bounds.data
     for start, stop in zip(starts.tolist(), stops.tolist()):
         while start < stop:
             number = bisect_right(bounds, start) - 1
-            entry, first = catalog.entries[number], start - bounds[number]
-            last = min(first + stop - start, first - first % entry.block + entry.block, entry.samples)
-            yield number, first, last
-            start += last - first
+            last = min(stop, bounds[number + 1])
+            yield number, start - bounds[number], last - bounds[number]
+            start = last
+
+
+def _pieces(shard: Shard, start: int, stop: int) -> list[_Piece]:
+    """A ragged column may have a gap after each block. Without one, small blocks are read several at a time."""
+    step = shard.entry.block
+    if not shard.header.extent_columns:
+        step *= max(1, _PIECE_BYTES // max(1, shard.entry.block_bytes))
+    cuts = [start, *range(start - start % step + step, stop, step), stop]
+    return [_Piece(shard, first, last) for first, last in pairwise(cuts)]
 
 
 def _read_extents(groups: list[list[_Piece]], columns: list[Sequence[int]], space: Workspace) -> None:

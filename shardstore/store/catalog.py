@@ -8,7 +8,7 @@ from operator import add
 import numpy as np
 
 from ..base.lru import Lru
-from ..base.sizes import MIB
+from ..base.sizes import KIB, MIB
 from ..base.values import Array
 from ..columns.column import running_total
 from ..errors import CorruptStoreError
@@ -49,6 +49,11 @@ class Catalog:
         """Equal for stores with the same samples in the same shards, wherever they are."""
         text = repr([(entry.samples, entry.index.header_crc) for entry in self.entries])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def has_small_blocks(self) -> bool:
+        blocks = sum(-(-entry.samples // entry.block) for entry in self.entries)
+        return sum(entry.bytes for entry in self.entries) < 16 * KIB * blocks
 
     def shard(self, number: int) -> Shard:
         def open_shard() -> tuple[Shard, int]:

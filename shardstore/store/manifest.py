@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from google_crc32c import value as crc32c
 
 from ..base.sizes import MIB
+from ..columns.layout import FEATURES
 from ..columns.schema import Schema
 from ..errors import NoStoreError, ShardstoreError
 from ..files import Folder
@@ -62,7 +63,7 @@ class Manifest:
             {
                 "shardstore": "store",
                 "version": VERSION,
-                "requires": [self.format],
+                "requires": [self.format, *sorted({name for shard in self.shards for name in shard.requires})],
                 "format": self.format,
                 "generation": self.generation,
                 "schema": self.schema.to_json(),
@@ -104,7 +105,7 @@ def read_manifest(folder: Folder) -> Manifest:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // MIB} MiB")
         fields = parse_json(data)
-        unknown = [str(feature)[:80] for feature in fields["requires"] if feature not in FORMATS]
+        unknown = [str(feature)[:80] for feature in fields["requires"] if feature not in (*FORMATS, *FEATURES)]
         if natural(fields["version"]) > VERSION:
             unknown.insert(0, f"format version {fields['version']}")
         if not is_sealed(data):

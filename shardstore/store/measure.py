@@ -12,17 +12,19 @@ import numpy as np
 from ..base.library import library_of
 from ..base.values import Array, Path
 from ..base.workspace import PLAIN
-from ..columns.assemble import Assembler, Recipe, pooled_columns
+from ..columns.assemble import Assembler, Recipe, chosen_in, pooled_columns
+from ..columns.column import running_total
 from ..columns.layout import ColumnSpec, Layout
 from ..columns.table import Table
 from ..errors import printable
 from ..read.load import load_runs
-from ..tree.leaves import carrier
+from ..tree.leaves import WORDS, LeafType, carrier
 from ..tree.nodes import Nodes, find_paths, leaves_under, path_text
 from ..tree.objects import Classes
 from .view import View
 
 _STEP_BYTES = 1 << 22
+_MAX_WAYS = 8  # more than these are inside of a value that a batch only lists
 
 
 def measure(view: View, names: Sequence[str]) -> Array:
@@ -37,9 +39,38 @@ def measure(view: View, names: Sequence[str]) -> Array:
     return sizes
 
 
-def outlines(view: View, paths: Sequence[Path]) -> Array:
-    """Return a row for each stored path, with a hash of each sample's type and shape there, or 0 if it has none."""
-    return _scan(view, [partial(_AlikeRows.outline, path=path) for path in paths])[0]
+def changes(view: View, paths: Sequence[Path]) -> Iterator[Array]:
+    """Yield positions at which a sample's type or shape at a stored path is not that of the one before.
+
+    Each array is of one path and one way to differ. Only a few ways are looked for.
+    """
+    step = max(2, _STEP_BYTES // len(paths))
+    ways: dict[Path, set[int]] = {path: set() for path in paths}
+    for start in range(0, len(view) - 1, step - 1):
+        if not (open_paths := [path for path in paths if len(ways[path]) < _MAX_WAYS]):
+            return
+        part = view.subset(range(start, min(start + step, len(view))))
+        for path, outline in zip(open_paths, _scan(part, [partial(_AlikeRows.outline, path=p) for p in open_paths])[0]):
+            steps = np.diff(outline)
+            for way in np.unique(steps[steps != 0])[:_MAX_WAYS].tolist():
+                ways[path].add(way)
+                yield np.flatnonzero(steps == way) + start + 1
+
+
+def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
+    """Return the types that a view's own samples have at these stored paths."""
+    numbers: dict[LeafType | None, int] = {None: 0}
+    found: dict[Path, set[int]] = {path: set() for path in paths}
+
+    def number_of(path: Path, rows: _AlikeRows) -> Array:
+        return rows.by_type(path, lambda leaf_type, _: numbers.setdefault(leaf_type, len(numbers)))
+
+    step, ordered = max(1, _STEP_BYTES // len(paths)), view.sorted()
+    for start in range(0, len(view), step):
+        part = ordered.subset(range(start, min(start + step, len(view))))
+        for path, row in zip(paths, _scan(part, [partial(number_of, path) for path in paths])[0]):
+            found[path].update(np.flatnonzero(np.bincount(row)).tolist())
+    return {path: [one for one, number in numbers.items() if one and number in found[path]] for path in paths}
 
 
 def first_structure(view: View) -> Nodes:
@@ -52,8 +83,8 @@ def _scan(view: View, measures: Sequence[Callable[["_AlikeRows"], Array | int | 
     """Return a row for each measure, and the rows that any sample has a value in."""
     catalog, selection = view.catalog, view.selection
     sizes = np.zeros((len(measures), len(view)), np.int64)
-    order = None if view.ascending else np.argsort(selection, kind="stable")
-    wanted = selection if order is None else np.asarray(selection)[order]
+    order = None if view.ascending else np.argsort(np.asarray(selection), kind="stable")
+    wanted: Any = selection if order is None else np.asarray(selection)[order]
     found: set[int] = set()
     for number, entry in enumerate(catalog.entries):
         blocks = max(1, _STEP_BYTES // (entry.block * 16 * entry.nodes if entry.layout else max(1, entry.block_bytes)))
@@ -104,6 +135,7 @@ class _AlikeRows:
     def __init__(self, source: _Shapes, recipe: Recipe, rows: Array) -> None:
         self.source, self.recipe, self.rows = source, recipe, rows
         self.paths = find_paths(recipe.nodes)
+        self._leaves = {path: leaf for leaf, path in reversed(recipe.paths.items())}
         self.pooled = pooled_columns(source.table, rows, recipe)
 
     def shapes(self, leaf: int) -> Array:
@@ -119,13 +151,34 @@ class _AlikeRows:
             column = table.columns[number].take(self.rows, PLAIN)
         return column.data.view(carrier(self.recipe.nodes[leaf].meta))
 
-    def outline(self, path: Path) -> Array | int | None:
-        for leaf, stored in self.recipe.paths.items():
-            if stored == path:
-                leaf_type = self.recipe.nodes[leaf].meta
-                weights = 1_000_003 ** np.arange(0 if leaf_type.family == "text" else leaf_type.ndim)
-                return (zlib.crc32(repr(leaf_type).encode()) << 24) + self.shapes(leaf)[:, : len(weights)] @ weights
-        return None
+    def by_type(self, path: Path, rate: Callable[[LeafType | None, int], Array | int]) -> Array:
+        """Return for each row what `rate` says of its type and leaf at a stored path. None is the type of None."""
+        if (leaf := self._leaves.get(path)) is None:
+            return np.zeros(len(self.rows), np.int64)
+        choice = self.recipe.choices.get(leaf)
+        options = choice.alternatives if choice else [(self.recipe.nodes[leaf], leaf)]
+        chosen = chosen_in(self.source.table)[self.rows, choice.number] if choice else 0
+        rates = [np.broadcast_to(rate(node.meta, number), len(self.rows)) for node, number in options]
+        return np.stack(rates)[chosen, np.arange(len(self.rows))]
+
+    def outline(self, path: Path) -> Array:
+        """Return a hash of each row's type and shape. Text is alike at any length, and like a None in its place."""
+        leaf = self._leaves.get(path)
+        is_text = leaf is not None and self.recipe.nodes[leaf].meta.family == "text"
+
+        def rate(leaf_type: LeafType | None, leaf: int) -> Array | int:
+            if leaf_type is None or leaf_type.family == "text":
+                return int(is_text)
+            shapes = self._lengths(leaf)[:, None] if leaf_type == WORDS else self.shapes(leaf)
+            return (zlib.crc32(repr(leaf_type).encode()) << 24) + shapes @ 1_000_003 ** np.arange(leaf_type.ndim)
+
+        return self.by_type(path, rate)
+
+    def _lengths(self, leaf: int) -> Array:
+        if self.recipe.nodes[leaf].meta != WORDS:
+            return self.shapes(leaf)[:, 0]
+        ends = np.flatnonzero(self.values(leaf) == 0).searchsorted(running_total(self.shapes(leaf)[:, 0]))
+        return np.diff(ends) + 1
 
     def measure(self, name: str) -> Array | int | None:
         nodes = self.recipe.nodes
@@ -139,7 +192,7 @@ class _AlikeRows:
             if path_text(path) == name:
                 node = nodes[number]
                 if node.kind == "leaf":
-                    return self.shapes(number)[:, 0] if node.meta.ndim else None
+                    return self._lengths(number) if node.meta.ndim else None
                 return len(node.values or node.args or node.keys) if node.kind != "foreign" else None
         return None
 

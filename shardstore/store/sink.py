@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ..base.sizes import parse_size
 from ..columns.builder import TableBuilder
-from ..columns.rows import Slab
 from ..columns.schema import Schema
+from ..columns.slab import Slab
 from ..files import Folder, writing
 from ..formats.base import Codec
 from ..formats.entry import ShardEntry
 from ..formats.registry import parse_codec
-from ..formats.write import write_shard
+from ..formats.write import Facts, write_shard
 from ..tree.flatten import Flat
 from .manifest import SHARDS, Manifest
 
@@ -62,10 +62,12 @@ class ShardSink:
         folder: Folder,
         prefix: str,
         options: ShardOptions,
+        appends: bool,
         written: Written | None = None,
         on_shard: Callable[[], None] = lambda: None,
     ) -> None:
         self.folder, self.prefix, self.options, self.on_shard = folder, prefix, options, on_shard
+        self.appends = appends
         self.written = written or Written([], Schema())
         self._builder = TableBuilder()
 
@@ -98,9 +100,10 @@ class ShardSink:
         if not self._builder.count:
             return
         table, schema, nodes = self._builder.finish()
+        facts = Facts(nodes, self._builder.leaf_types, self.appends)
         self._builder = TableBuilder()
         name = f"{SHARDS}/{self.prefix}-{len(self.written.shards):04d}"
         with writing(self.folder):
-            self.written.shards.append(write_shard(self.folder, name, table, nodes, *self.options[:2]))
+            self.written.shards.append(write_shard(self.folder, name, table, facts, *self.options[:2]))
             self.written.schema += schema
             self.on_shard()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.permutations import derive_key, permutation
+from ..base.permutations import derive_key, parts_of_permutation
 from ..base.sizes import parse_size, whole_number
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
@@ -99,8 +99,8 @@ class Store:
         if not sizes or min(sizes) < 0 or not (exact or math.isclose(sum(sizes), 1)):
             raise ValueError(f"lengths must be fractions that sum to 1 or counts that sum to {count}, not {sizes}")
         bounds = np.cumsum(sizes)[:-1] * (1 if exact else count)
-        order = permutation(count, derive_key("split", whole_number(seed, "seed")))
-        return [Store(self._view.subset(np.sort(part))) for part in np.split(order, np.rint(bounds).astype(np.int64))]
+        key, cuts = derive_key("split", whole_number(seed, "seed")), np.rint(bounds).astype(np.int64)
+        return list(map(Store, self._view.divided(parts_of_permutation(count, key, cuts), len(sizes))))
 
     def verify(self) -> None:
         """Check every byte of every file. One CorruptStoreError names all the bad ones."""

@@ -1,12 +1,13 @@
 """A choice of a catalog's samples and fields, numbered from zero."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from ..base.bitset import Bitset, Selection, set_bits
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
@@ -17,6 +18,7 @@ from ..columns.table import Samples, join_samples
 from ..read.load import Choice, load_runs
 from .catalog import Catalog
 
+_GLANCE = 1 << 18  # samples that an estimate looks at
 GROUP_BYTES = 4 * MIB  # scattered samples are picked from about this much at a time
 
 
@@ -25,7 +27,7 @@ class View:
     """`selection` gives the catalog's number for each sample."""
 
     catalog: Catalog
-    selection: range | Array
+    selection: Selection
     assembler: Assembler
 
     def __len__(self) -> int:
@@ -37,7 +39,10 @@ class View:
         if isinstance(self.selection, range):
             whole = len(self) == len(self.catalog)
             return self.catalog.identity + ("" if whole else f"[{self.selection.start}:{self.selection.stop}]")
-        return f"{self.catalog.identity}[{hashlib.sha256(self.selection.data).hexdigest()[:12]}]"
+        digest = hashlib.sha256()
+        for numbers in self.selection.slices() if isinstance(self.selection, Bitset) else [self.selection]:
+            digest.update(numbers.data)
+        return f"{self.catalog.identity}[{digest.hexdigest()[:12]}]"
 
     @property
     def scattered(self) -> bool:
@@ -46,22 +51,54 @@ class View:
     @cached_property
     def ascending(self) -> bool:
         """Whether the samples are in the order in which they are stored, none of them twice."""
-        return isinstance(self.selection, range) or bool((self.selection[1:] > self.selection[:-1]).all())
+        return isinstance(self.selection, range | Bitset) or bool((self.selection[1:] > self.selection[:-1]).all())
 
     def subset(self, positions: range | Array) -> "View":
         """Return the view of these samples. Consecutive ones are kept as a range, which streams fastest."""
         if isinstance(positions, range):
             return replace(self, selection=self.selection[positions.start : positions.stop])
-        chosen = positions + self.selection.start if isinstance(self.selection, range) else self.selection[positions]
+        chosen = self._numbers(positions)
         if not len(chosen):
             return replace(self, selection=range(0))
         if chosen[-1] - chosen[0] == len(chosen) - 1 and (chosen[1:] > chosen[:-1]).all():
             return replace(self, selection=range(int(chosen[0]), int(chosen[-1]) + 1))
         return replace(self, selection=chosen)
 
+    def _numbers(self, positions: Array) -> Array:
+        return positions + self.selection.start if isinstance(self.selection, range) else self.selection[positions]
+
+    def divided(self, owners: Iterable[tuple[int, Array]], parts: int) -> list["View"]:
+        """Return a view of each part's samples. `owners` gives the part of each sample, from some position on."""
+        if not self.ascending or 32 * len(self) < parts * len(self.catalog):  # arrays are then no larger
+            every = np.concatenate([np.empty(0, np.int64), *(own for _, own in owners)])
+            ends = np.bincount(every, minlength=parts).cumsum()[:-1]
+            return [self.subset(part) for part in np.split(np.argsort(every, kind="stable"), ends)]
+        words = np.zeros((parts, len(self.catalog) // 64 + 1), "<u8")
+        for start, own in owners:
+            numbers = self.selection[start : start + len(own)]
+            numbers = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+            for part in range(parts):
+                set_bits(words[part], numbers[own == part])
+        chosen = [Bitset(own) for own in words]
+        ranges = [range(int(own[0]), int(own[-1]) + 1) if len(own) else range(0) for own in chosen]
+        return [replace(self, selection=span if len(span) == len(own) else own) for own, span in zip(chosen, ranges)]
+
+    def rereading(self, samples: int) -> float:
+        """Estimate how often a pass in this order reads each block that it needs, if it loads so many at a time."""
+        if self.ascending or not samples or self.catalog.block.max() == 1:
+            return 1.0
+
+        def blocks(numbers: Array) -> int:
+            return len(np.unique(self.catalog.block_around(numbers)[0]))
+
+        middle, loads = max(0, len(self) - samples) // 2, -(-len(self) // samples)
+        some = np.asarray(self.selection[middle : middle + min(samples, _GLANCE)])
+        every = np.asarray(self.selection[:: len(self) // _GLANCE + 1])
+        return loads * blocks(some) / blocks(every)
+
     def sorted(self) -> "View":
         """Return the same samples in the order in which they are stored."""
-        return self if self.ascending else replace(self, selection=np.sort(self.selection))
+        return self if self.ascending else replace(self, selection=np.sort(np.asarray(self.selection)))
 
     def _chosen_fields(self, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
         return self.assembler.needed(layout), ()
@@ -71,9 +108,11 @@ class View:
         if isinstance(self.selection, range):
             first = self.selection.start
             return load_runs(self.catalog, starts + first, stops + first, self._chosen_fields, space)
-        return _load_scattered(
-            self.catalog, self.selection[expand_runs(starts, stops - starts)], self._chosen_fields, space
-        )
+        if isinstance(self.selection, Bitset) and 32 * len(starts) < (stops - starts).sum():
+            samples = np.concatenate([self.selection[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
+        else:
+            samples = self.selection[expand_runs(starts, stops - starts)]
+        return _load_scattered(self.catalog, samples, self._chosen_fields, space)
 
     def load_range(self, start: int, stop: int, space: Workspace = PLAIN) -> Samples:
         return self.load(np.array([start]), np.array([stop]), space)

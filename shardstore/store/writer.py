@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from ..columns.rows import Slab, count_of, split_rows
+from ..columns.rows import split_rows
+from ..columns.slab import Slab, count_of
 from ..errors import ShardstoreError, SourceError, amended, printable
 from ..files import Location, PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
@@ -70,7 +71,9 @@ class Writer:
             raise
         self._count, self._broken = 0, False
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._sink = ShardSink(destination.folder, destination.prefix, options)
+        self._sink = ShardSink(
+            destination.folder, destination.prefix, options, bool(destination.base and destination.base.shards)
+        )
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

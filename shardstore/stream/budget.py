@@ -25,6 +25,7 @@ _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
 _LIMITS_BYTES = 100  # about what planning to a batch_limit holds for each sample
+_HEADER_BYTES = 2000  # of one column in an open shard. Those of narrow shards fit beside the budget.
 _PIECE_BYTES = 512  # the bookkeeping to read one field of one block
 
 
@@ -63,11 +64,14 @@ class _Sizes:
         if fields is not None and schema.complete:
             self.largest = min(self.largest, sum(tally.largest for tally in tallies) + schema.common_bytes)
         self.histogram = sorted(((min(size, self.largest), count) for size, count in histogram.items()), reverse=True)
-        self.columns = min(len(tallies) + 2, 320)
-        self.uniform = len({entry.layout for entry in entries}) <= 1 and all(entry.layout for entry in entries)
+        self.nodes = max((entry.nodes for entry in entries), default=0)
+        listed = schema.complete or fields is not None or not any(entry.layout for entry in entries)
+        self.columns = min(len(tallies) + 2, 320) if listed else max(self.nodes, len(tallies))
+        self.structured = not all(entry.layout for entry in entries)  # samples have their own structures, or pools
+        self.uniform = len({entry.layout for entry in entries}) <= 1 and not self.structured
+        self.uniform &= not any("choices" in entry.requires for entry in entries)
         self.ragged = any(None in tally.shape for tally in tallies)
         self.texts = sum(tally.type.family == "text" for tally in tallies)
-        self.nodes = max((entry.nodes for entry in entries), default=0)
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
         self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered
@@ -123,13 +127,14 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     samples, batch = _batch(view, sizes, demand)
     pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
     total = demand.plan_bytes + pieces * sizes.columns * _PIECE_BYTES + _SHARD_BYTES * len(sizes.blocks)
+    total += min(pieces, len(sizes.blocks)) * max(0, sizes.nodes - 100) * _HEADER_BYTES * (not sizes.structured)
     if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
         picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
         total += load.nbytes + picked_from * (max(sizes.blocks) > 1)
     cut = 0 if load.steps == 1 else 1 if demand.single or load.steps else 2  # one that spans two windows is joined
     rearranged = not sizes.uniform or (sizes.ragged and not demand.single and not demand.collated)
     total += batch * (cut + 2 * rearranged + demand.copies)
-    built = demand.collated or not sizes.uniform
+    built = demand.collated or sizes.structured
     return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -90,6 +90,7 @@ class ShardDataset(IterableDataset[Any]):
         self._worker_progress: WorkerProgress | None = None
         self._inherited: Rank | None = None
         self._warned = False
+        self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
         self._refuse_empty_epochs(world := (self._options.rank or group_rank() or Rank(0, 1)).world)
         self._pipeline.refuse_unstackable(world)
@@ -237,9 +238,13 @@ class ShardDataset(IterableDataset[Any]):
             **self._pipeline.planner.order.settings(),
         }
 
-    @cached_property
-    def _in_order(self) -> Pipeline:
-        return Pipeline(self._view, replace(self._options, shuffle=False)) if self._options.shuffle else self._pipeline
+    def _unshuffled(self, any_order: bool) -> Pipeline:
+        any_order &= not self._view.ascending
+        if any_order not in self._full_passes:
+            options = replace(self._options, shuffle=False)
+            is_same = not (any_order or self._options.shuffle)
+            self._full_passes[any_order] = self._pipeline if is_same else Pipeline(self._view, options, any_order)
+        return self._full_passes[any_order]
 
 
 class _Sampler:
@@ -265,13 +270,13 @@ def pipeline_of(dataset: ShardDataset) -> Pipeline:
 
 
 class FullPass:
-    """Every sample once, in the store's order, whatever a dataset's tail, shuffle and epoch."""
+    """Every sample once, whatever a dataset's tail, shuffle and epoch. With `any_order`, a subset is read as stored."""
 
-    def __init__(self, dataset: ShardDataset) -> None:
+    def __init__(self, dataset: ShardDataset, any_order: bool = False) -> None:
         if not isinstance(dataset, ShardDataset):
             raise TypeError(f"dataset must be a ShardDataset, not a {type(dataset).__name__}: use ShardDataset(store)")
         self.options, self.identity, self.samples = dataset._options, dataset._view.identity, dataset.num_samples
-        self._pipeline = dataset._in_order
+        self._pipeline = dataset._unshuffled(any_order)
 
     def share(self, rank: Rank) -> Generator[tuple[Any, int], None, None]:
         """Yield each of a rank's batches with its number of samples."""

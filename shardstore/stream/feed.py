@@ -1,14 +1,16 @@
 """A schedule to the samples of each step: one thread reads ahead, and another cuts large batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base.sizes import MIB
 from ..base.values import Array
+from ..columns.column import running_total
 from ..columns.table import Samples, Table, join_samples
 from ..distributed.rank import decode_threads
+from ..plan.blocks import SLICE
 from ..plan.orders.order import Span
 from ..plan.planner import Schedule
 from ..read.threads import ReadThreads
@@ -61,12 +63,30 @@ def feed(
 
 
 def _load(view: View, span: Span, threads: ReadThreads) -> _Load:
+    if span.rows and len(span.runs.starts) > 64 and view.catalog.has_small_blocks:
+        return _load_in_stored_order(view, span, span.rows, threads)
     samples = view.load(*span.runs, threads)
     narrow: list[Array] = []
     if span.riffle:
         narrow = _narrow_columns(samples, span.riffle.height)
         threads.map(span.riffle.shuffle_piles, narrow)
     return _Load(span.length, samples, span.rows and span.rows(threads.allocate(8 * samples.count), bool(narrow)))
+
+
+def _load_in_stored_order(view: View, span: Span, order: Callable[[Array, bool], Array], threads: ReadThreads) -> _Load:
+    """Neighbours among a window's blocks are then read as one. A small block costs more to find than to read."""
+    starts, stops = span.runs
+    by_start, bounds = np.argsort(starts, kind="stable"), running_total(stops - starts)
+    shifts = -bounds[:-1]
+    shifts[by_start] += running_total((stops - starts)[by_start])[:-1]
+    starts, stops = starts[by_start], stops[by_start]
+    apart = starts[1:] != stops[:-1]
+    samples = view.load(starts[np.append(True, apart)], stops[np.append(apart, True)], threads)
+    rows = order(threads.allocate(8 * samples.count), False)
+    for first in range(0, len(rows), SLICE):
+        some = rows[first : first + SLICE]
+        some += shifts[bounds.searchsorted(some, "right") - 1]
+    return _Load(span.length, samples, rows)
 
 
 def _narrow_columns(samples: Samples, pile: int) -> list[Array]:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
 from .workers import in_workers
 
+_MANY_TIMES = 3
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
 
 _passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -80,13 +81,14 @@ class _BatchMaker:
 class Pipeline:
     """Streams one view under one set of options."""
 
-    def __init__(self, view: View, options: Options) -> None:
+    def __init__(self, view: View, options: Options, any_order: bool = False) -> None:
         self.options = options
         # A shuffle starts from the stored order, whatever order a subset was given in.
-        self.view = view.sorted() if options.shuffle else view
+        self.view = view.sorted() if options.shuffle or any_order else view
         order = make_order(view.catalog.entries, self.view.selection, options.order)
         self.planner = Planner(order, _Measures(self.view))
-        self.budget = plan_budget(self.view, order, options.window, self._demand(self.view is not view), options.memory)
+        self._demanded, self._warned = self._demand(self.view is not view), False
+        self.budget = plan_budget(self.view, order, options.window, self._demanded, options.memory)
         self._make = _BatchMaker(view.assembler, Variants(view), options.single, options.collate, options.transform)
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
@@ -111,15 +113,19 @@ class Pipeline:
         if options.collate is not None or options.single or options.batch_size == 1:
             return
 
-        def share_a_batch(positions: Array) -> Array:
-            if options.shuffle:
-                return np.ones(len(positions), bool)
+        @cache
+        def bounds() -> Array:
             partition = self.planner.schedule(Position(0), options.batching(world), 0).partition
-            steps = range(partition.steps if len(positions) else 0)
+            steps = range(partition.steps)
             batches = [
                 part for rank in range(world) for step in steps for part in partition.taken(rank, step, step + 1)
             ]
-            starts, stops = np.array([(0, 0), *batches]).T
+            return np.array([(0, 0), *batches]).T
+
+        def share_a_batch(positions: Array) -> Array:
+            if options.shuffle:
+                return np.ones(len(positions), bool)
+            starts, stops = bounds()
             return stops[starts.searchsorted(positions - 1, "right") - 1] > positions
 
         variants.check(self.view, Collator(self.view.assembler, variants), share_a_batch)
@@ -133,10 +139,22 @@ class Pipeline:
                 message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
                 warnings.warn(message, stacklevel=3)
 
+    def _warn_of_rereading(self) -> None:
+        self._warned, samples = True, self.budget.steps_per_load * self._demanded.batch_samples
+        if (times := self.view.rereading(samples)) > _MANY_TIMES:
+            warnings.warn(
+                f"this subset's indices are not sorted, so to keep their order each pass reads its blocks about "
+                f"{times:,.0f} times. Sort the indices, pass shuffle=True to the stream, raise memory=, or copy the "
+                "subset in its order with shardstore.convert(subset, ...).",
+                stacklevel=2,
+            )
+
     def batches(
         self, schedule: Schedule, steps: range, threads: ReadThreads | None = None, seed: int = 0
     ) -> Generator[Any, None, None]:
         """Yield the batches of these steps. No batch is kept once it has been handed out."""
+        if not self._warned:
+            self._warn_of_rereading()
         batches = self._batches(schedule, steps, threads, seed)
         _passes.add(batches)
         return batches

@@ -51,7 +51,7 @@ class FullBatch:
         for name, function in {"loss_fn": loss_fn, "count": count, "penalty": penalty}.items():
             if not callable(function) and (function is not None or name == "loss_fn"):
                 raise TypeError(f"{name} must be a function, not {function!r}")
-        data = FullPass(dataset)
+        data = FullPass(dataset, any_order=True)
         if reduction not in ("sum", "mean"):
             raise ValueError(f'reduction must be "sum" or "mean", not {reduction!r}')
         if reduction == "mean" and count is None and data.options.single:

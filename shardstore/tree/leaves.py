@@ -2,6 +2,7 @@
 
 import math
 import struct
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class LeafType(NamedTuple):
       numpy, scalar   an array or a numpy scalar; `dtype` is a `dtype_text`
       torch           a tensor, followed by "+grad" and "+parameter" where they apply; `dtype` is torch's name
       python, list    a bool, int, float or complex, or a list of one of those types; `dtype` is a `dtype_text`
+      list            also of strings ("str"), or of numbers of several types and None ("mixed")
       text            a string or another immutable value, as bytes; `dtype` names its spelling
     """
 
@@ -55,12 +57,18 @@ _PACKERS = {bool: struct.Struct("?").pack, int: struct.Struct("<q").pack, float:
 _NUMBER_TYPES = {cls: LeafType("python", dtype, 0) for cls, dtype in _NUMBERS.items()}
 _TEXT_TYPES = {cls: LeafType("text", spelling.name, 1) for cls, spelling in SPELLINGS.items()}
 
+WORDS, MIXED = LeafType("list", "str", 1), LeafType("list", "mixed", 1)
+MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
+_MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])
+
 
 @lru_cache(maxsize=1024)
 def carrier(leaf_type: LeafType) -> np.dtype[Any]:
     """Return the dtype of a leaf's stored bytes. Numbers are little-endian whatever they were."""
-    if leaf_type.family == "text":
+    if leaf_type.family == "text" or leaf_type == WORDS:
         return np.dtype(np.uint8)
+    if leaf_type == MIXED:
+        return _MIXED_ITEM
     if leaf_type.family.startswith("torch"):
         return TORCH_CARRIERS[leaf_type.dtype]
     dtype = parse_dtype(leaf_type.dtype, metadata=False)
@@ -69,7 +77,7 @@ def carrier(leaf_type: LeafType) -> np.dtype[Any]:
 
 def is_numeric(leaf_type: LeafType) -> bool:
     """Whether torch has a dtype for this leaf."""
-    return leaf_type.family != "text" and _torch_has(carrier(leaf_type))
+    return leaf_type.family != "text" and leaf_type != WORDS and _torch_has(carrier(leaf_type))
 
 
 @lru_cache(maxsize=256)
@@ -86,6 +94,31 @@ def _array_leaf(family: str, array: Array) -> Leaf:
     return Leaf(leaf_type, array.shape, array.astype(carrier(leaf_type)) if array.dtype.byteorder == ">" else array)
 
 
+def _list_leaf(values: list[Any]) -> Leaf | None:
+    types = set(map(type, values))
+    if types == {str}:
+        text = "\0".join(values)
+        data = text.encode("utf-8", "surrogatepass")
+        return Leaf(WORDS, (len(data),), data) if text.count("\0") < len(values) else None
+    with suppress(OverflowError):
+        if len(types) == 1 and (dtype := _NUMBERS.get(type(values[0]))):
+            return Leaf(LeafType("list", dtype, 1), (len(values),), np.array(values, dtype))
+        if len(types) > 1 and types <= MIXED_KINDS.keys():
+            items = np.empty(len(values), _MIXED_ITEM)
+            items["value"], items["kind"] = values, list(map(MIXED_KINDS.__getitem__, map(type, values)))
+            if not (np.abs(items["value"][items["kind"] == 1]) >= 2**53).any():
+                return Leaf(MIXED, items.shape, items)
+    return None
+
+
+def _mixed_list(items: Array) -> list[Any]:
+    values, kinds = items["value"].astype(object), items["kind"]
+    for kind, dtype in ((1, np.int64), (2, bool)):
+        values[kinds == kind] = items["value"][kinds == kind].astype(dtype)
+    values[kinds == 3] = None
+    return list(values.tolist())
+
+
 def encode(value: Any) -> Leaf | None:
     """Return a value as a leaf, or None if it has parts."""
     cls = type(value)
@@ -100,12 +133,8 @@ def encode(value: Any) -> Leaf | None:
     if cls in SPELLINGS:
         data = SPELLINGS[cls].write(value)
         return Leaf(_TEXT_TYPES[cls], (len(data),), data)
-    if cls is list and value and type(value[0]) in _NUMBERS and len(set(map(type, value))) == 1:
-        dtype = _NUMBERS[type(value[0])]
-        try:
-            return Leaf(LeafType("list", dtype, 1), (len(value),), np.array(value, dtype))
-        except OverflowError:
-            return None
+    if cls is list and value and (type(value[0]) in _NUMBERS or type(value[0]) is str or value[0] is None):
+        return _list_leaf(value)
     if isinstance(value, np.generic):
         return _array_leaf("scalar", np.asarray(value))
     return None
@@ -136,8 +165,10 @@ def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:
         return to_tensor(array, leaf_type.dtype, "+grad" in family, "+parameter" in family)
     if family == "text":
         return READERS[leaf_type.dtype](array.tobytes())
+    if leaf_type == WORDS:
+        return array.tobytes().decode("utf-8", "surrogatepass").split("\0")
     if family in ("python", "list"):
-        return array.tolist()
+        return _mixed_list(array) if leaf_type == MIXED else array.tolist()
     if tensors and _torch_has(array.dtype):
         return to_tensor(array, array.dtype.name)
     dtype = parse_dtype(leaf_type.dtype)

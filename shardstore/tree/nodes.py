@@ -30,6 +30,7 @@ class Node(NamedTuple):
     object     (name, how, arg names, keyword names,    arguments  attributes  values, then the extras
                 slots, extras: "state", "items")
     foreign    (kind, JSON)                                        part names  parts
+    choice     its number: see choices.py                                      alternatives
 
     A key that is a string stands in `keys` itself.
     """
@@ -102,7 +103,7 @@ def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, in
         if position < len(node.keys):
             yield _label(nodes, node.keys[position], position), child
         else:
-            yield None if node.kind == "object" else str(position), child
+            yield None if node.kind in ("object", "choice") else str(position), child
 
 
 def find_paths(nodes: Sequence[Node], top: int = 0) -> dict[int, Path]:

@@ -3,15 +3,19 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from ..base.library import library_of
 from ..base.values import Fields, Foreign
 from ..record import Record, placeholder
 from .fields import keep
-from .flatten import flatten
-from .leaves import Leaf
+from .flatten import Flat, flatten
+from .leaves import Leaf, as_array, decode
 from .nodes import Node, Nodes, leaf_numbers
 from .objects import MAPPINGS, Classes
 from .rebuild import SampleBuilder
+
+_STR = ("text", "str")
 
 
 class _LightSampleBuilder(SampleBuilder):
@@ -31,6 +35,29 @@ def skeleton(nodes: Nodes) -> Any:
     """Return the light value of a structure. Each leaf in it is an empty Leaf whose shape is its node's number."""
     builder = _LightSampleBuilder(nodes, Classes())
     return builder.build([Leaf(nodes[number].meta, (number,), b"") for number in builder.inputs])[0]
+
+
+def has_loose_lists(nodes: Nodes) -> bool:
+    """Whether a list has a node for each of its numbers or strings, as 0.1.0 stored some that are now one leaf."""
+    return bool(_loose_items(nodes))
+
+
+def _loose_items(nodes: Nodes) -> set[int]:
+    def is_plain(node: Node) -> bool:
+        return node.kind == "none" or (node.kind == "leaf" and (node.meta[0] == "python" or node.meta[:2] == _STR))
+
+    lists = (node.values for node in nodes if node.kind == "list")
+    return {item for items in lists if all(is_plain(nodes[item]) for item in items) for item in items}
+
+
+def packed_lists(flat: Flat) -> Flat:
+    """Return a stored sample as `flatten` gives it today."""
+    loose, leaves = _loose_items(flat.nodes), dict(zip(leaf_numbers(flat.nodes), flat.leaves))
+    for number in loose & leaves.keys():
+        leaf_type, shape, _ = leaf = leaves[number]
+        leaves[number] = decode(leaf_type, as_array(leaf_type, shape, np.frombuffer(leaf.raw(), np.uint8)))
+    builder = _LightSampleBuilder(flat.nodes, Classes())
+    return flatten(builder.build([leaves[number] for number in builder.inputs])[0])
 
 
 def fields_are_in_values(nodes: Nodes) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 
+import shardstore
 from shardstore.base.library import library_of
 from shardstore.tree.objects import lighten
 from shardstore.tree.rebuild import materialize
@@ -16,12 +17,14 @@ def columns(value):
     return materialize(library_of(light.kind).columns(light))
 
 
-def test_every_cell_of_a_frame_is_in_its_column():
+def test_every_cell_of_a_frame_is_in_its_column(tmp_path):
     frame = specimen("frames")["frames"][0]
-    found = columns(frame)
-    assert list(found) == list(frame)
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows(frame)
+    rows = list(shardstore.open(tmp_path))
+    assert list(rows[0])[: frame.shape[1]] == list(frame)
     for name in frame:
-        for cell, expected in zip(found[name], frame[name], strict=True):
+        for cell, expected in zip((row[name] for row in rows), frame[name], strict=True):
             assert (cell is None or np.isnan(cell)) if pd.isna(expected) is True else cell == expected
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from shardstore.columns.rows import count_of, split_rows
+from shardstore.columns.rows import split_rows
+from shardstore.columns.slab import count_of
 from shardstore.tree.rebuild import materialize
 from tests.libraries.old_pandas.make import VALUES, contents
 from tests.sources.helpers import light, written

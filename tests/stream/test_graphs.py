@@ -84,7 +84,6 @@ UNUSUAL = {
     "float64 scalar": lambda n, e: plain(n, e, y=np.float64(n)),
     "float index": lambda n, e: plain(n, e, refractive_index=torch.randn(1)),
     "wide index": lambda n, e: plain(n, e, wide_index=edges(n, e, 20)),
-    "mixed dtypes": lambda n, e: plain(n, e, y=torch.tensor([n if n % 2 else n + 0.5])),
     "bare empty edges": lambda n, e: Data(x=torch.randn(n, 3), edge_index=edges(n, e) if e else torch.zeros(0).long()),
     "temporal": lambda n, e: TemporalData(src=edges(n, e + 1)[0], dst=edges(n, e + 1)[0], t=torch.arange(e + 1)),
     "batches": lambda n, e: Batch.from_data_list([plain(n + 1, e), plain(2, 1)]),

@@ -84,3 +84,24 @@ def test_shapes_that_change_between_unshuffled_batches_are_fine(tmp_path):
     assert [batch.shape for batch in ShardDataset(store, batch_size=4)] == [(4, 1), (4, 2), (4, 3)]
     with pytest.raises(ValueError, match="cannot be stacked"):
         ShardDataset(store, batch_size=3)
+
+
+def test_the_attributes_of_graphs_are_promoted_too(tmp_path):
+    from torch_geometric.data import Data
+
+    graphs = [Data(x=torch.ones(2, 1), y=torch.tensor([y])) for y in (1, 2, 3, 4.5, 2**24 + 1)]
+    store = write(tmp_path, graphs)
+    assert [batch.y.tolist() for batch in ShardDataset(store[:4], batch_size=2)] == [[1, 2], [3, 4.5]]
+    assert {batch.y.dtype for batch in ShardDataset(store[:4], batch_size=2)} == {torch.float32}
+    with pytest.raises(ValueError, match="cannot hold 16777217"):
+        list(ShardDataset(store[3:], batch_size=2))
+
+
+def test_a_sample_outside_a_subset_has_no_say_in_its_dtype(tmp_path):
+    [batch] = ShardDataset(write(tmp_path, [np.array(2**40 + 1), np.array(2), np.float32(0.5)])[:2], batch_size=2)
+    assert (batch.dtype, batch.tolist()) == (torch.int64, [2**40 + 1, 2])
+
+
+def test_a_field_of_ones_own_that_is_named_index_is_never_dropped(tmp_path):
+    with pytest.raises(ValueError, match="only some samples have 'index'"):
+        list(ShardDataset(write(tmp_path, [{"index": np.int64(7), "v": 1}, {"v": 2}]), batch_size=2))

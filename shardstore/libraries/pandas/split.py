@@ -15,7 +15,18 @@ from ...tree.nodes import key_label, path_text
 from ...tree.objects import lighten
 from ...tree.rebuild import materialize
 from ..numpy.pickles import objects
-from .forms import LENGTH_PARTS, as_list, cells, frame_columns, frame_form, index_form, is_default, length, take
+from .forms import (
+    LENGTH_PARTS,
+    as_list,
+    cells,
+    frame_columns,
+    frame_form,
+    index_form,
+    is_default,
+    length,
+    take,
+    timestamp_form,
+)
 
 _LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
 _MAX_BARE_RANGE = 10_000_000
@@ -45,16 +56,24 @@ def keep_fields(frame: Foreign, fields: Fields) -> Foreign | None:
     return replace(frame, parts=kept | others)
 
 
+def _column(values: Any) -> Any:
+    """Times with a zone are one light form whose value is a column, which is far faster than one for each."""
+    values = values.parts["values"] if type(values) is Foreign and values.kind == "pandas.index" else values
+    if type(values) is Foreign and values.kind == "pandas.zoned" and not np.isnat(values.parts["values"]).any():
+        return timestamp_form(values.parts["values"], values.parts["zone"])
+    return cells(values)
+
+
 def _frame_rows(frame: Foreign) -> dict[Any, Any]:
-    named = [(label, cells(frame.parts[name])) for name, label in _labels(frame).items()]
+    named = [(label, _column(frame.parts[name])) for name, label in _labels(frame).items()]
     index = frame.parts.get("__index__")
     if index is not None and index.kind == "pandas.multiindex":
         for number, (level, codes, name) in enumerate(zip(*index.parts.values())):
             named.append((f"level_{number}" if name is None else name, take(level, codes)))
     elif index is not None and not is_default(index) and named:
-        named.append(("index" if index.parts["name"] is None else index.parts["name"], cells(index)))
+        named.append(("index" if index.parts["name"] is None else index.parts["name"], _column(index)))
     if "__attrs__" in frame.parts and named:
-        named.append(("attrs", [frame.parts["__attrs__"]] * len(named[0][1])))
+        named.append(("attrs", [frame.parts["__attrs__"]] * length(next(iter(frame_columns(frame).values()), index))))
     result: dict[Any, Any] = {}
     for position, (label, column) in enumerate(named):
         if not all(isinstance(word, _LABEL_TYPES) for word in (label if type(label) is tuple else [label])):
@@ -69,6 +88,8 @@ def columns(foreign: Foreign) -> Any:
     """Return a frame as a dict of columns, and a Series, an index or an array as one column."""
     if foreign.kind == "pandas.frame":
         return _frame_rows(foreign)
+    if foreign.kind == "pandas.timestamp" and np.ndim(foreign.parts["value"]):
+        return foreign
     if foreign.kind == "pandas.range" and length(foreign) > _MAX_BARE_RANGE:
         raise SourceError(
             f"a RangeIndex of {length(foreign):,} rows holds no data", advice="Leave it out with fields= (--fields)."

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...base.bitset import Selection
 from ...base.permutations import derive_key, permutation, permutation_at
 from ...base.values import Array
 from ...columns.column import running_total
@@ -31,7 +32,7 @@ class BlockShuffle(Order):
     name = "block_shuffle"
     redraws = True
 
-    def __init__(self, entries: Sequence[ShardEntry], selection: range | Array, options: OrderOptions) -> None:
+    def __init__(self, entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> None:
         super().__init__(entries, selection, options)
         self.blocks = Blocks(entries, selection)
         self.windowed = not self.blocks.single

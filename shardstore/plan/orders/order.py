@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from ...base.bitset import Selection
 from ...base.values import Array
 from ...columns.column import expand_runs
 from ...formats.entry import ShardEntry
@@ -48,7 +49,7 @@ class Order(ABC):
     windowed = False  # whether spans have `rows`
     nbytes = 0  # what it keeps for each sample, in all
 
-    def __init__(self, entries: Sequence[ShardEntry], selection: range | Array, options: OrderOptions) -> None:
+    def __init__(self, entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> None:
         self.options, self.length = options, len(selection)  # the samples in an epoch
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...base.values import Array
+from ...base.bitset import Selection
 from ...formats.entry import ShardEntry
 from .block_shuffle import BlockShuffle
 from .order import Order, OrderOptions
@@ -11,6 +11,6 @@ from .sequential import Sequential
 ORDERS: tuple[type[Order], ...] = (BlockShuffle, Sequential)
 
 
-def make_order(entries: Sequence[ShardEntry], selection: range | Array, options: OrderOptions) -> Order:
+def make_order(entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> Order:
     """Return the first order that serves these options, over the selected samples of some shards."""
     return next(kind for kind in ORDERS if kind.serves(options))(entries, selection, options)

@@ -4,8 +4,6 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from torch import is_tensor
-
 from ...base.library import library_of, plugins
 from ...base.lru import Lru
 from ...base.sizes import MIB
@@ -17,8 +15,8 @@ from ...tree.leaves import carrier
 from ...tree.nodes import Node, Nodes, branches
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
-from .members import Members, RowGroup, find_groups
-from .stacking import Maker, leaf_maker, ragged, stack_number_lists
+from .members import Members, Numbers, RowGroup, find_groups
+from .stacking import Maker, Promotion, leaf_maker, ragged, stack_lists
 from .variants import Variants
 
 _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
@@ -28,7 +26,9 @@ class Collator:
     """Makes batches. What to do is worked out once for each combination of structures."""
 
     def __init__(self, assembler: Assembler, variants: Variants) -> None:
-        self._assembler, self._variants = assembler, variants
+        promotion = Promotion(variants.types) if variants.types else None
+        self._assembler = Assembler(assembler.fields, assembler.classes, assembler.store, promotion)
+        self._variants = variants
         self._plans = Lru(4 * MIB)
         self._last: tuple[Layout, Recipe, _BatchLayout] | None = None  # small batches should not pay for the look-ups
 
@@ -43,7 +43,7 @@ class Collator:
             plan = self._plans.get(
                 recipes, lambda: (_BatchLayout(recipes, self._assembler.classes, self._variants), weight)
             )
-            if type(samples) is Table and samples.layout.structure is None:
+            if type(samples) is Table and samples.layout.structure is None and samples.layout.choices is None:
                 self._last = (samples.layout, recipes[0], plan)
         batch = plan.make(Members(self._assembler, samples, groups))
         return self._assembler.narrowed(batch) if plan.late else batch
@@ -78,12 +78,11 @@ def _is_text_or_missing(node: Node, kinds: str) -> bool:
 
 
 def _without(recipe: Recipe, dropped: set[Path]) -> Nodes:
-    """Return a structure whose dicts lack some leaves."""
+    """Return a structure without the index of a frame's row, which is its last entry."""
     gone, nodes = {leaf for leaf, path in recipe.paths.items() if path in dropped}, list(recipe.nodes)
     for number, node in enumerate(nodes if gone else ()):
-        if node.kind == "dict":
-            kept = [pair for pair in zip(node.keys, node.values) if pair[1] not in gone]
-            nodes[number] = node._replace(keys=tuple(key for key, _ in kept), values=tuple(value for _, value in kept))
+        if node.kind == "dict" and node.values and node.values[-1] in gone:
+            nodes[number] = node._replace(keys=node.keys[:-1], values=node.values[:-1])
     return tuple(nodes)
 
 
@@ -91,11 +90,13 @@ def _are_alike_leaves(nodes: list[Node]) -> bool:
     return all(node.kind == "leaf" and node.meta.dtype == nodes[0].meta.dtype for node in nodes)
 
 
-def _is_number_list(nodes: Nodes, node: Node) -> bool:
+def _is_plain_list(nodes: Nodes, node: Node) -> bool:
     if node.kind == "leaf":
         return node.meta.family == "list"
+    items = [nodes[number] for number in node.values]
     return node.kind == "list" and all(
-        nodes[n].kind == "leaf" and nodes[n].meta.family == "python" for n in node.values
+        one.kind == "none" or (one.kind == "leaf" and (one.meta.family == "python" or one.meta[:2] == ("text", "str")))
+        for one in items
     )
 
 
@@ -114,7 +115,7 @@ class _BatchLayout:
 
     def __init__(self, recipes: tuple[Recipe, ...], classes: Classes, variants: Variants) -> None:
         self._structures, self._classes = [_without(recipe, variants.dropped) for recipe in recipes], classes
-        self._paths, self._variants = recipes[0].paths, variants
+        self._recipes, self._variants = recipes, variants
         makers: dict[int, Maker] = {}
         self._queue: list[tuple[tuple[int, ...], Path | None]] = []
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -155,32 +156,45 @@ class _BatchLayout:
         )
         return Node(node.kind, node.meta, args, keys, values)  # type: ignore[arg-type]
 
-    def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
-        nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
-        first = nodes[0]
-        elsewhere = self._variants.types.get(self._paths.get(numbers[0], path), [])
-        if all(node.kind == "none" for node in nodes):
-            return partial(Members.values, numbers=numbers) if path in self._variants.texts else first
+    def _of_leaves(self, nodes: list[Node], numbers: Numbers, path: Path, stored: Path) -> Maker | None:
+        """Return what batches leaves and Nones, if these are such and can be."""
+        elsewhere = self._variants.types.get(stored, [])
+        if all(node.kind == "none" for node in nodes) and stored not in self._variants.texts:
+            return lambda members: None
         # pandas' missing text is NaN, and an int past 64 bits is stored as text.
         kinds = "".join("fi" if one.dtype == "int" else "fU" for one in elsewhere if one.family == "text")
-        if kinds and all(_is_text_or_missing(node, kinds) for node in nodes):
-            return lambda members: [one.item() if is_tensor(one) else one for one in members.values(numbers)]
-        if all(node.kind == "leaf" for node in nodes):
-            maker = leaf_maker([node.meta for node in nodes], elsewhere, numbers, path)
-            if maker is not None:
-                return maker
+        is_text = kinds or all(
+            node.kind == "none" or (node.kind == "leaf" and node.meta[0] == "text") for node in nodes
+        )
+        if is_text and all(_is_text_or_missing(node, kinds) for node in nodes):
+            return lambda members: members.plain(nodes, numbers)
+        are_leaves = all(node.kind == "leaf" for node in nodes)
+        return leaf_maker([node.meta for node in nodes], elsewhere, numbers, path) if are_leaves else None
+
+    def _of_choices(self, numbers: Numbers, path: Path, stored: Path, members: Members) -> Any:
+        refined, nodes, own = members.refined(numbers)
+        if maker := self._of_leaves(nodes, own, path, stored):
+            return maker(refined)
+        if all(_is_opaque(node, self._classes) for node in nodes):
+            return members.values(numbers)
+        raise _unlike(nodes, path)
+
+    def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
+        nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
+        first, pairs = nodes[0], list(zip(self._recipes, numbers))
+        stored = next((recipe.paths[number] for recipe, number in pairs if number in recipe.paths), path)
+        if any(number in recipe.choices for recipe, number in pairs):
+            return partial(self._of_choices, numbers, path, stored)
+        if maker := self._of_leaves(nodes, numbers, path, stored):
+            return maker
         if all(_is_opaque(node, self._classes) for node in nodes):
             return partial(Members.values, numbers=numbers)
         if (batcher := _batcher(first)) and all(_batcher(node) is batcher for node in nodes):
             return batcher(self._structures, numbers, path, self._classes)
-        if any(node.kind == "leaf" for node in nodes) and all(map(_is_number_list, self._structures, nodes)):
-            return partial(stack_number_lists, numbers, path)
-        for node in nodes:
-            if node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta):
-                one, *others = sorted(set(map(_describe, nodes)))
-                raise ragged(
-                    path, f"it is {one} in some samples and {others[0] if others else 'made otherwise'} in others"
-                )
+        if any(node.kind == "leaf" for node in nodes) and all(map(_is_plain_list, self._structures, nodes)):
+            return partial(stack_lists, nodes, numbers, path)
+        if any(node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta) for node in nodes):
+            raise _unlike(nodes, path)
         return self._merge_children(nodes, path)
 
     def _merge_children(self, nodes: list[Node], path: Path) -> Node:
@@ -203,6 +217,11 @@ class _BatchLayout:
         return Node(first.kind, first.meta, merged[: len(first.args)], copied, merged[len(first.args) :])
 
 
+def _unlike(nodes: list[Node], path: Path) -> ValueError:
+    one, *others = sorted(set(map(_describe, nodes)))
+    return ragged(path, f"it is {one} in some samples and {others[0] if others else 'made otherwise'} in others")
+
+
 def _labels(nodes: Nodes, node: Node) -> set[str]:
     return {label for label, _ in branches(nodes, node) if label is not None}
 
@@ -210,6 +229,8 @@ def _labels(nodes: Nodes, node: Node) -> set[str]:
 def _describe(node: Node) -> str:
     if node.kind == "leaf":
         family, dtype, ndim = node.meta
-        name = dtype if family == "text" or family.startswith("torch") else carrier(node.meta)
+        name = (
+            dtype if family == "text" or dtype in ("str", "mixed") or family.startswith("torch") else carrier(node.meta)
+        )
         return {"list": f"a list of {name}", "text": f"a {name}"}.get(family, f"{name} with {ndim} axes")
     return "None" if node.kind == "none" else f"a {node.meta[0] if node.kind in ('object', 'foreign') else node.kind}"

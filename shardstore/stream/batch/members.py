@@ -1,14 +1,18 @@
 """A batch's samples in groups of one structure, and their values leaf by leaf."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ...base.values import Array
-from ...columns.assemble import Assembler, Recipe, pooled_columns
+from ...columns.assemble import Assembler, Recipe, chosen_in, pooled_columns
 from ...columns.column import Column, join_columns
 from ...columns.table import MixedTable, Samples, Table
+from ...tree.leaves import LeafType, as_array, carrier, decode
+from ...tree.nodes import Node
+from ...tree.plain import READERS
 
 Numbers = Sequence[int]  # a node's number in each group
 
@@ -26,6 +30,26 @@ class RowGroup:
         return np.arange(self.table.count) if self.rows is None else self.rows
 
     def column(self, leaf: int) -> Column:
+        column = self._stored(leaf)
+        if leaf not in self.recipe.casts:
+            return column
+        stored, cast = self.recipe.casts[leaf]
+        array = cast(column.data.view(carrier(stored)))
+        return Column(array.view(np.uint8), array.itemsize, column.count, column.shape, column.shapes)
+
+    def alternatives(self, leaf: int) -> Iterator[tuple["RowGroup", Node, int]]:
+        """Yield the rows that have each alternative of a leaf, with its node and its number."""
+        if (choice := self.recipe.choices.get(leaf)) is None:
+            yield self, self.recipe.nodes[leaf], leaf
+            return
+        rows = self.all_rows()
+        chosen = chosen_in(self.table)[rows, choice.number]
+        present = np.flatnonzero(np.bincount(chosen)).tolist()
+        for one in present:
+            group = self if len(present) == 1 else RowGroup(self.table, self.recipe, rows[chosen == one])
+            yield group, *choice.alternatives[one]
+
+    def _stored(self, leaf: int) -> Column:
         if leaf in self.recipe.pooled:
             self._pooled = self._pooled or pooled_columns(self.table, self.all_rows(), self.recipe)
             return self._pooled[leaf]
@@ -61,6 +85,20 @@ class Members:
         """Return a leaf's values in the batch's order."""
         return self._groups[0].column(leaves[0]) if self._places is None else self.join(self.parts(leaves))
 
+    def refined(self, leaves: Numbers) -> tuple["Members", list[Node], Numbers]:
+        """Return the same samples in groups that have one alternative of a leaf each, with its nodes and numbers."""
+        groups, nodes, numbers = zip(
+            *(one for pair in zip(self._groups, leaves) for one in RowGroup.alternatives(*pair))
+        )
+        return Members(self.assembler, self.samples, list(groups)), list(nodes), numbers
+
+    def plain(self, nodes: Sequence[Node], leaves: Numbers) -> list[Any]:
+        """Return each sample's value of a node that is None, text, a list or a number, without building the sample."""
+        values: list[Any] = []
+        for group, node, leaf in zip(self._groups, nodes, leaves):
+            values += [None] * len(group.all_rows()) if node.kind == "none" else _decoded(node.meta, group.column(leaf))
+        return values if self._places is None else [values[place] for place in self._places.tolist()]
+
     def example(self, numbers: Numbers) -> Any:
         """Return a copy of one sample's value of a node."""
         group = self._groups[0]
@@ -73,6 +111,16 @@ class Members:
         each = np.repeat(numbers, [len(group.all_rows()) for group in self._groups])
         ordered = each if self._places is None else each[self._places]
         return [values[number] for values, number in zip(self._built, ordered.tolist())]
+
+
+def _decoded(leaf_type: LeafType, column: Column) -> list[Any]:
+    if leaf_type.family == "text":
+        data, read = column.data.tobytes(), READERS[leaf_type.dtype]
+        return [read(data[start:stop]) for start, stop in pairwise(column.bounds().tolist())]
+    if not leaf_type.ndim and leaf_type.family in ("python", "scalar"):
+        return list(column.data.view(carrier(leaf_type)).tolist())
+    values = [decode(leaf_type, as_array(leaf_type, *column.value(row))) for row in range(column.count)]
+    return values if leaf_type.ndim else [value.item() for value in values]
 
 
 def _places(samples: Samples, groups: list[RowGroup]) -> Array:

@@ -1,19 +1,18 @@
 """One leaf's values to one value of a batch. Stacking a column is a change of view, not a copy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...base.values import TORCH_CARRIERS, Array, Path
+from ...columns.assemble import Unfit
 from ...columns.column import Column
 from ...errors import printable
-from ...tree.leaves import LeafType, carrier, decode, is_numeric, to_tensor
-from ...tree.nodes import path_text
-from ...tree.plain import READERS
+from ...tree.leaves import MIXED, MIXED_KINDS, WORDS, LeafType, carrier, decode, is_numeric, to_tensor
+from ...tree.nodes import Node, path_text
 from .members import Members, Numbers
 
 Maker = Callable[[Members], Any]
@@ -21,7 +20,7 @@ Maker = Callable[[Members], Any]
 
 def ragged(path: Path, cause: str) -> ValueError:
     """Return the error for samples that do not fit together."""
-    return ValueError(
+    return Unfit(
         f"{printable(path_text(path))} cannot be stacked into a batch: {printable(cause)}. Pass collate= to batch "
         "such samples your own way, leave the field out with open(fields=), or use batch_size=None for samples that "
         "are batches already."
@@ -52,17 +51,20 @@ def leaf_maker(types: list[LeafType], elsewhere: list[LeafType], numbers: Number
     if {_sort_of(one) for one in types} != {_sort_of(first)}:
         return None
     every = {one for one in (*types, *elsewhere) if _sort_of(one) == _sort_of(first)}
+    if first.family == "list" and not every.isdisjoint((WORDS, MIXED)):
+        return None
     grad = all("+grad" in one.family for one in types)
     if len(set(map(_dtype_name, every))) == 1:
-        if first.family == "text":
-            return partial(_texts, READERS[first.dtype], numbers)
         return partial(_stack, carrier(first), _finisher(first, grad), numbers, path)
     if is_numeric(first):
         common = _common_dtype(set(map(_dtype_name, every)))
         finish = _finisher(LeafType("list" if first.family == "list" else "torch", common, first.ndim), grad)
         return partial(_stack_promoted, types, partial(_cast_numbers, common), finish, numbers, path)
-    if first.family != "text" and carrier(first).kind in "USmM":  # strings of several widths, or dates of several units
-        widest = np.result_type(*map(carrier, every if carrier(first).kind in "mM" else types))
+    if carrier(first).kind in "USmM":  # strings of several widths, or dates of several units
+        try:
+            widest = np.result_type(*map(carrier, every if carrier(first).kind in "mM" else types))
+        except TypeError:  # months and days
+            return None
         return partial(_stack_promoted, types, partial(_cast_others, widest), np.asarray, numbers, path)
     return None
 
@@ -95,17 +97,61 @@ def _cast_others(common: np.dtype[Any], leaf_type: LeafType, array: Array) -> tu
     return cast, (cast.astype(array.dtype) != array) & (array == array)  # NaT equals nothing
 
 
-def stack_number_lists(numbers: Numbers, path: Path, members: Members) -> list[Any]:
-    """For lists in which the numbers' types vary: [0, 1.5] in one sample and [0.5, 1.5] in another."""
-    lists = members.values(numbers)
+class Promotion:
+    """The one dtype of each field whose numbers differ in type, for objects that a library batches."""
+
+    def __init__(self, types: dict[Path, list[LeafType]]) -> None:
+        numeric = {path: {_dtype_name(one) for one in own if is_numeric(one)} for path, own in types.items()}
+        self._common = {path: _common_dtype(names) for path, names in numeric.items() if len(names) > 1}
+
+    def type_of(self, path: Path, stored: LeafType) -> LeafType:
+        if path not in self._common or not is_numeric(stored) or stored.family == "list":
+            return stored
+        if stored.family.startswith("torch"):
+            return stored._replace(dtype=self._common[path])
+        common = self._common[path]
+        return stored._replace(dtype=TORCH_CARRIERS[common].str) if TORCH_CARRIERS[common].name == common else stored
+
+    def cast(self, path: Path, stored: LeafType, array: Array) -> Array:
+        return _kept(path, array, *_cast_numbers(self._common[path], stored, array))
+
+
+def _kept(path: Path, own: Array, cast: Array, changed: Array) -> Array:
+    if changed.any():
+        raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {own[changed][0]}")
+    return cast
+
+
+def stack_lists(nodes: list[Node], numbers: Numbers, path: Path, members: Members) -> list[Any]:
+    """For lists of strings, or of numbers of several types. As torch's collate does, give a list of their places."""
+    types = [node.meta if node.kind == "leaf" else None for node in nodes]
+    if all(one and (one == MIXED or one.dtype in ("<f8", "<i8", "|b1")) for one in types):
+        parts = members.parts(numbers)
+        kinds = (part.data.view(carrier(MIXED))["kind"] for part, one in zip(parts, types) if one == MIXED)
+        if not any((own == MIXED_KINDS[type(None)]).any() for own in kinds):
+            finish = _finisher(LeafType("list", "<f8", 1), False)
+            return list(_stack_promoted([node.meta for node in nodes], _cast_items, finish, numbers, path, members))
+    lists = members.plain(nodes, numbers) if all(types) else members.values(numbers)
     if len(set(map(len, lists))) > 1:
         raise ragged(path, "its length differs between samples")
-    arrays = [(np.array(place), place) for place in map(list, zip(*lists))]
-    return [place if _loses_digits(array.dtype, place) else torch.from_numpy(array) for array, place in arrays]
+    return [_stack_place(list(place), (*path, str(at))) for at, place in enumerate(zip(*lists))]
 
 
-def _loses_digits(dtype: np.dtype[Any], values: Sequence[Any]) -> bool:
-    return dtype.kind in "fc" and any(type(value) is int and abs(value) > 2**53 for value in values)
+def _cast_items(leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
+    return (
+        (array["value"].copy(), np.zeros(0, bool)) if leaf_type == MIXED else _cast_numbers("float64", leaf_type, array)
+    )
+
+
+def _stack_place(values: list[Any], path: Path) -> Any:
+    types = set(map(type, values))
+    if types <= {str, type(None)}:
+        return values if str in types else None
+    if not types <= {bool, int, float, complex}:
+        raise ragged(path, f"it has the types {sorted(cls.__name__ for cls in types)}")
+    array = np.array(values)
+    inexact = array.dtype.kind in "fc" and any(type(value) is int and abs(value) > 2**53 for value in values)
+    return values if inexact else torch.from_numpy(array)
 
 
 def _dtype_name(leaf_type: LeafType) -> str:
@@ -118,12 +164,6 @@ def _finisher(leaf_type: LeafType, requires_grad: bool) -> Callable[[Array], Any
     if leaf_type.family == "list":  # a list stays a list: of a tensor for each place, as with torch's own collate
         return lambda array: list(torch.from_numpy(np.ascontiguousarray(array.T)))
     return tensor_maker(leaf_type, requires_grad)
-
-
-def _texts(read: Callable[[bytes], Any], numbers: Numbers, members: Members) -> list[Any]:
-    column = members.column(numbers)
-    data = column.data.tobytes()
-    return [read(data[start:stop]) for start, stop in pairwise(column.bounds().tolist())]
 
 
 def _as_one_array(column: Column, dtype: np.dtype[Any], path: Path) -> Array:
@@ -148,8 +188,7 @@ def _stack_promoted(
 ) -> Any:
     parts = []
     for part, leaf_type in zip(members.parts(numbers), types):
-        array, changed = cast(leaf_type, own := part.data.view(carrier(leaf_type)))
-        if changed.any():
-            raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {own[changed][0]}")
+        own = part.data.view(carrier(leaf_type))
+        array = _kept(path, own, *cast(leaf_type, own))
         parts.append(Column(array.view(np.uint8), array.itemsize, part.count, part.shape, part.shapes))
     return finish(_as_one_array(members.join(parts), array.dtype, path))

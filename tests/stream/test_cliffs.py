@@ -1,0 +1,105 @@
+"""Wide tables, appends, subsets and splits cost what their bytes cost. Reads and chunks are counted, never timed."""
+
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardstore
+from shardstore import ShardDataset
+from shardstore.base.bitset import Bitset, set_bits
+from shardstore.base.permutations import derive_key, permutation
+from shardstore.files.local import LocalFolder
+from shardstore.read.plan import ReadPlanner
+from shardstore.store.store import view_of
+from tests.stores import ids_of, numbered
+from tests.tree.test_choices import calls_of, size_of
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    sizes, original = [], LocalFolder.read_into
+    monkeypatch.setattr(LocalFolder, "read_into", lambda *args: sizes.append(len(args[3])) or original(*args))
+    return sizes
+
+
+def table(path, columns, rows, parts=1, **options):
+    values = np.random.default_rng(0).random((columns, rows), np.float32)
+    for number, part in enumerate(np.split(values, parts, axis=1)):
+        with shardstore.Writer(path, append=number > 0, **options) as writer:
+            writer.add_rows({f"c{n}": column for n, column in enumerate(part)})
+    return shardstore.open(path)
+
+
+def test_a_wide_table_is_about_the_size_of_its_values_and_is_read_once(tmp_path, reads, format):
+    store = table(tmp_path, 600, 300, format=format)
+    assert size_of(tmp_path) < 2 * 600 * 300 * 4
+    assert sum(len(batch["c0"]) for batch in ShardDataset(store, batch_size=64, shuffle=True)) == 300
+    assert sum(reads) < size_of(tmp_path)
+
+
+@pytest.mark.parametrize("columns", [1, 30])
+def test_appends_add_few_ranges_to_read(tmp_path, monkeypatch, columns):
+    store = table(tmp_path, columns, 1_200_000 // columns, parts=20)
+    ranges = calls_of(monkeypatch, ReadPlanner, "add")
+    assert sum(len(batch["c0"]) for batch in ShardDataset(store, batch_size=999, shuffle=True)) == len(store)
+    assert len(ranges) < 8 * 20 * columns
+
+
+def test_a_closure_reads_an_unsorted_subset_once_and_others_warn(tmp_path, reads):
+    store = numbered(tmp_path, 200_000, width=16)
+    indices = np.random.default_rng(0).permutation(len(store))[:150_000]
+    data, model = ShardDataset(store.subset(indices), batch_size=5000, memory="16MiB"), torch.nn.Linear(1, 1).double()
+    with warnings.catch_warnings(action="error"):
+        closure = shardstore.FullBatch(model, lambda b: model(b["id"][:, None].double()).sum(), data, reduction="sum")
+        closure()
+    assert model.weight.grad.item() == indices.sum()
+    assert sum(reads) < 1.2 * size_of(tmp_path)
+    with pytest.warns(UserWarning, match="not sorted") as warned:
+        found = shardstore.gather(lambda batch: batch["id"], data), next(iter(data))["id"]
+    assert len(warned) == 1
+    assert (found[0].tolist(), found[1].tolist()) == (indices.tolist(), indices[:5000].tolist())
+
+
+@pytest.mark.parametrize("lengths", [[0.9, 0.1], [0, 69_999, 1, 0], [0.01] * 100])
+def test_a_split_is_that_of_the_whole_permutation(tmp_path, lengths):
+    store = numbered(tmp_path, 70_007, width=1)[7:]
+    parts = store.random_split(lengths, seed=5)
+    order = permutation(len(store), derive_key("split", 5))
+    for part, own in zip(parts, np.split(order, np.cumsum([len(part) for part in parts])), strict=False):
+        plain = store.subset(np.sort(own))
+        assert view_of(part).identity == view_of(plain).identity  # which saved states hold
+    plain, part = store.subset(np.sort(order[: len(parts[0])])), parts[0]
+    for options in ({"shuffle": True, "shuffle_window": "100kB"}, {}):
+        assert ids_of(ShardDataset(part, batch_size=999, **options)) == ids_of(
+            ShardDataset(plain, batch_size=999, **options)
+        )
+    halves = [[view_of(half).identity for half in whole.random_split([0.5, 0.5])] for whole in (part, plain)]
+    assert halves[0] == halves[1]
+
+
+def test_a_split_holds_no_number_for_each_sample(tmp_path):
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows(np.zeros(5_000_000, np.uint8))
+    store = shardstore.open(tmp_path)
+    tracemalloc.start()
+    try:
+        parts = store.random_split([0.9, 0.1])
+        assert tracemalloc.get_traced_memory()[1] < 2 * len(store)
+    finally:
+        tracemalloc.stop()
+    assert [len(part) for part in parts] == [4_500_000, 500_000]
+
+
+@given(st.sets(st.integers(0, 300), min_size=1), st.integers(0, 40), st.integers(0, 40))
+def test_a_bitset_is_like_its_array(numbers, start, stop):
+    array, words = np.array(sorted(numbers)), np.zeros(5, "<u8")
+    set_bits(words, array)
+    bits, positions = Bitset(words), np.arange(len(array))[::-1]
+    assert (len(bits), bits[-1], bits[start:stop].tolist()) == (len(array), array[-1], array[start:stop].tolist())
+    assert bits[positions].tolist() == array[positions].tolist()
+    assert bits.searchsorted(np.arange(-1, 400)).tolist() == array.searchsorted(np.arange(-1, 400)).tolist()
