@@ -19,7 +19,7 @@ from ..base.values import Array
 from ..columns.layout import POOLED, Layout, Structure
 from ..errors import ShardstoreError
 from ..tree.nodes import compact_json
-from .base import MAX_CHUNK_BYTES, Chunk, StoredArray
+from .base import DECODED, MAX_CHUNK_BYTES, OFFSET, START, Chunk, StoredArray
 
 SUFFIX = ".index"
 MAX_HEADER_BYTES = 256 * MIB
@@ -118,12 +118,16 @@ def _inflate(data: bytes, crc: int, limit: int) -> bytes:
 def decode_page(data: bytes, page: Page, padded: int) -> Array:
     """Return a page's table of chunks. They follow one another in the array, without overlap."""
     fields = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
-    offset, length, crc, start, size, skip = fields
-    too_large = fields.max() > 2**50 or length.max() > MAX_CHUNK_BYTES or size.max() > (padded or MAX_CHUNK_BYTES)
-    if too_large or fields.min() < 0 or not size.min() or start[0] != page.start:
+    lows, highs = fields.min(axis=1).tolist(), fields.max(axis=1).tolist()
+    too_large = max(highs) > 2**50 or highs[1] > MAX_CHUNK_BYTES or highs[4] > (padded or MAX_CHUNK_BYTES)
+    if too_large or min(lows) < 0 or not lows[4] or fields.item(3, 0) != page.start:
         raise ValueError("it lists an impossible chunk")
-    offset, start = np.cumsum(offset + length) - length, np.cumsum(start + size) - size
-    return np.stack([offset, length, crc, skip, np.maximum(size, padded), start, size]).T
+    table = fields[[0, 1, 2, 5, 4, 3, 4]]
+    if padded:
+        table[DECODED] = padded
+    if table.shape[1] > 1:  # from gaps to places
+        table[[OFFSET, START]] = np.cumsum(fields[[0, 3]] + fields[[1, 4]], axis=1) - fields[[1, 4]]
+    return table.T
 
 
 def decode_header(data: bytes, crc: int) -> tuple[Header, int]:

@@ -44,6 +44,8 @@ def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: s
     least = min(_SMALLEST_CHUNK * max(1, len(table.columns) + 1 - _FEW_COLUMNS), 8 * MIB)
     target = max(target, least, _SMALLEST_APPENDED * facts.is_appended)
     block = max(1, min(table.count, target * table.count // max(total, table.count)))
+    if target > max(_SMALLEST_CHUNK, total // _MIN_BLOCKS):  # of few blocks, a short last one would be mostly padding
+        block = -(-table.count // (table.count // block))
     output = Output(folder, name)
     arrays = find_format(format).write(output, table, block, codec)
     data, reference = index.encode_index(table.count, table.layout, arrays, output.files)

@@ -14,6 +14,7 @@ from shardstore import ShardDataset
 from shardstore.base.bitset import Bitset, set_bits
 from shardstore.base.permutations import derive_key, permutation
 from shardstore.files.local import LocalFolder
+from shardstore.plan.partition import CountedShares
 from shardstore.read.plan import ReadPlanner
 from shardstore.store.store import view_of
 from tests.stores import ids_of, numbered
@@ -103,3 +104,15 @@ def test_a_bitset_is_like_its_array(numbers, start, stop):
     assert (len(bits), bits[-1], bits[start:stop].tolist()) == (len(array), array[-1], array[start:stop].tolist())
     assert bits[positions].tolist() == array[positions].tolist()
     assert bits.searchsorted(np.arange(-1, 400)).tolist() == array.searchsorted(np.arange(-1, 400)).tolist()
+
+
+def test_each_resume_adds_the_same_work(tmp_path, monkeypatch):
+    store, starts, work = numbered(tmp_path, 300_000, width=1), calls_of(monkeypatch, CountedShares, "start"), []
+    leg = {"batch_size": 1, "batch_limit": {}, "tail": "even", "steps": 1}
+    for resumes in (10, 100):
+        data = ShardDataset(store, batch_size=2, shuffle=True, rank=3, world_size=128)
+        data.load_state_dict(data.state_dict() | {"legs": [leg | {"world_size": 128 - n % 7} for n in range(resumes)]})
+        starts.clear()
+        next(iter(data))
+        work.append(len(starts))
+    assert work[1] < 11 * work[0]

@@ -104,8 +104,9 @@ def _(untidy: bool, scale: int) -> Iterator[Any]:
 @case("Strings of all lengths", by_rows=True)
 def _(untidy: bool, scale: int) -> Any:
     lengths = np.minimum(rng().lognormal(3, 2, 50_000 * scale), 10**6).astype(int)
-    text = "".join(map(chr, rng().integers(97, 123, 2 * 10**6)))
-    return {"text": [text[n : n + (size if untidy else 148)] for n, size in enumerate(lengths)]}
+    ends = np.cumsum(lengths if untidy else np.full(len(lengths), int(lengths.mean())))
+    text = rng().integers(97, 123, ends[-1], np.uint8).tobytes().decode()
+    return {"text": [text[start:stop] for start, stop in zip([0, *ends.tolist()], ends.tolist())]}
 
 
 def in_parts(parts: int, columns: int, appended: bool) -> Fill:
