@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick pytest lint demo bench
+.PHONY: test quick pytest lint demo bench fuzz
 
 test: .venv/dev
 	$(MAKE) --no-print-directory -j 2 lint pytest
@@ -29,8 +29,16 @@ demo: .venv/base
 bench: .venv/dev
 	$(BIN)/python -m tools.bench
 
+# A copy of the package, with kernels that AddressSanitizer watches.
+fuzz: .venv/dev
+	rm -rf build/fuzz build/lib.* build/temp.*
+	CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1" $(INSTALL) --no-deps --target build/fuzz .
+	rm -rf build/lib.* build/temp.*
+	cd build/fuzz && PYTHONPATH=../.. LD_PRELOAD="$$(cc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+		../../$(BIN)/python -m tests.read.fuzz . 100000
+
 # torch goes in first, so that no other package chooses its version.
-.venv/base: pyproject.toml constraints.txt
+.venv/base: pyproject.toml constraints.txt setup.py shardstore/base/_kernels.c
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) -c constraints.txt -e .

@@ -43,3 +43,15 @@ def _scratch_folder_for_doctests(request):
 def format(request):
     """Run a test for each shard format."""
     return request.param
+
+
+@pytest.fixture(params=["native", "python"])
+def engine(request, monkeypatch):
+    """Run a test on each engine, also in the processes that it starts."""
+    from shardstore.base import engines
+
+    if request.param == "native" and not hasattr(engines, "kernels"):
+        pytest.skip("the compiled module is not in use")
+    monkeypatch.setattr(engines, "native", request.param == "native")
+    monkeypatch.setenv("SHARDSTORE_ENGINE", request.param)
+    return request.param

@@ -27,7 +27,7 @@ SIGNATURES = {
     "ShardDataset.set_epoch": "(self, epoch)",
     "ShardDataset.state_dict": "(self)",
     "ShardDataset.load_state_dict": "(self, state)",
-    "FullBatch": "(model, loss_fn, dataset, *, reduction, count=None, penalty=None, group=None)",
+    "FullBatch": "(model, loss_fn, dataset, *, reduction, count=None, penalty=None, group=None, keep_in_memory=None)",
     "FullBatch.closure": "(self)",
     "FullBatch.evaluate": "(self)",
     "FullBatch.minimize": "(self, max_iter=1000, until=None)",
@@ -38,6 +38,7 @@ ATTRIBUTES = [
     "Store.schema",
     "Store.skipped",
     "ShardDataset.num_samples",
+    "ShardDataset.stats",
     "ShardDataset.sampler",
     "ShardDataset.batch_sampler",
 ]

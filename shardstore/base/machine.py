@@ -36,9 +36,9 @@ def _statistic(path: Path, name: str) -> int | None:
     return None
 
 
-def usable_cores() -> int:
-    """Return how many cores this process can keep busy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(process: int = 0) -> int:
+    """Return how many cores this process can keep busy, or could if it were bound as another one is."""
+    cores = len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
             group / "cpu.cfs_period_us"

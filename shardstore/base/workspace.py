@@ -1,7 +1,7 @@
 """Where reading gets its memory and its threads."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,21 @@ R = TypeVar("R")
 
 
 class Workspace:
-    """Plain allocation, on the calling thread. Streaming overrides both."""
+    """Plain allocation, on the calling thread. Streaming overrides all of it."""
+
+    stop = bytearray(1)  # set when nobody wants the results any more
+
+    @property
+    def cores(self) -> int:
+        """The threads that a compiled kernel may use now."""
+        return 1
+
+    def count_read(self, size: int) -> None:
+        """Note bytes that were read from a store."""
+
+    def unlocked(self, kernel: Callable[..., R], *arguments: Any) -> R:
+        """Call a compiled kernel that may take long."""
+        return kernel(*arguments)
 
     def allocate(self, size: int) -> Array:
         """Return `size` uninitialised bytes that nothing else refers to."""

@@ -176,7 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--against", nargs="+", type=_path, metavar="SOURCE", help="also compare every value with these sources"
     )
 
-    bench = command("bench", "measure how fast a store streams, and where the time goes")
+    bench = command("bench", "measure how fast a store streams on this machine")
     flag = bench.add_argument
     flag("store", type=_path, metavar="STORE", help="a store's folder or URL")
     flag(

@@ -121,7 +121,7 @@ def _is_batched(node: Node) -> bool:
 
 
 def _is_small(leaf_type: LeafType) -> bool:
-    return leaf_type.family == "text" or not leaf_type.ndim
+    return leaf_type.family in ("text", "list") or not leaf_type.ndim
 
 
 class Assembler:

@@ -12,7 +12,7 @@ from ..base.sizes import KIB
 from ..base.values import Array, Path
 from ..tree.choices import Picks, Union, resolve
 from ..tree.flatten import Flat
-from ..tree.leaves import LeafType
+from ..tree.leaves import MIXED, LeafType, carrier, widest_by_place
 from ..tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
 from .column import Column
 from .layout import CHOICES, POOL, POOLED, STRUCTURE, ColumnSpec, Layout, Structure
@@ -22,8 +22,8 @@ from .slab import Slab
 from .table import Table
 
 _FEW_FIELDS = 128  # up to this many, every field that all samples have gets a column
-_TOP_LEVEL_FIELDS = 256  # and up to this many at the top level, or any number if there are _MANY_SAMPLES
-_MANY_SAMPLES = 128
+_TOP_LEVEL_FIELDS = 256  # and up to this many at the top level; with _MANY_SAMPLES, any number there, and all scalars
+_MANY_SAMPLES = 64
 _LARGE_FIELDS = 64  # and this many others, the largest first
 _NODE_COST = 400  # the memory that one node of a new structure takes here, roughly
 _MAX_SPARSE = 64
@@ -236,8 +236,9 @@ class TableBuilder:
     def _choose(self) -> list[_Pile]:
         piles = [pile for pile in self._piles.values() if pile.count]
         common = [pile for pile in piles if pile.count == self.count]
-        top = [pile for pile in common if len(pile.spec.path) <= 1]
-        is_table = len(top) <= _TOP_LEVEL_FIELDS or (self.count >= _MANY_SAMPLES and len(top) <= _MAX_MERGED)
+        is_long = self.count >= _MANY_SAMPLES
+        top = [pile for pile in common if len(pile.spec.path) <= 1 or (is_long and not pile.spec.type.ndim)]
+        is_table = len(top) <= _TOP_LEVEL_FIELDS or (is_long and len(top) <= _MAX_MERGED)
         chosen = set(common if len(common) <= _FEW_FIELDS else top if is_table else [])
         chosen.update(pile for pile in common if pile.from_rows)
         large = [
@@ -294,4 +295,5 @@ def _tally(spec: ColumnSpec, column: Column) -> Tally:
     if shape is None:
         lows, highs = column.all_shapes().min(axis=0).tolist(), column.all_shapes().max(axis=0).tolist()
         shape = tuple(low if low == high else None for low, high in zip(lows, highs))
-    return Tally(spec.path, spec.type, shape, column.count, len(column.data), _largest(column))
+    places = widest_by_place(column.data.view(carrier(MIXED)), column.all_shapes()[:, 0]) if spec.type == MIXED else ""
+    return Tally(spec.path, spec.type, shape, column.count, len(column.data), _largest(column), places)

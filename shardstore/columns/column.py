@@ -8,14 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from ..base.values import Array
+from .gather import Copy, gather, running_total
 
-# Below this many units a run, an index for every unit beats a slice for every run, which holds the interpreter lock.
-_SLICE_WORTHY = 100
-# numpy lets go of the interpreter lock for each copy, and passing that between cores takes longer than a small one.
-_UNLOCK_WORTHY = 1 << 17
-# An index takes up to 16 times what it picks. Choosing the way anew for so many runs keeps it under 2 MB.
-_RUNS_AT_ONCE = 1024
 _FILLED_BYTES = 32  # a rare value up to this size costs no more as zeros than as a ragged value's extent
+_FIRST = np.zeros(1, np.int64)
 
 
 class Allocator(Protocol):
@@ -26,48 +22,6 @@ class Allocator(Protocol):
 
 def _allocate(size: int, space: Allocator | None) -> Array:
     return np.empty(size, np.uint8) if space is None else space.allocate(size)
-
-
-def running_total(sizes: Array) -> Array:
-    """Return the n + 1 bounds of n consecutive segments."""
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.add.accumulate(sizes, dtype=np.int64, out=bounds[1:])
-    return bounds
-
-
-def expand_runs(starts: Array, counts: Array) -> Array:
-    """Return every number of these runs.
-
-    >>> expand_runs(np.array([7, 2]), np.array([2, 3])).tolist()
-    [7, 8, 2, 3, 4]
-    """
-    bounds = running_total(counts)
-    numbers = np.repeat(starts - bounds[:-1], counts)
-    numbers += np.arange(bounds[-1])
-    return numbers
-
-
-def copy_runs(source: Array, starts: Array, sizes: Array, out: Array) -> None:
-    """Copy runs of bytes into `out`, one after another."""
-    if not len(out):
-        return
-    if len(out) >= _UNLOCK_WORTHY * len(starts):
-        np.concatenate([source[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist())], out=out)
-        return
-    unit = math.gcd(np.gcd.reduce(starts), np.gcd.reduce(sizes))  # a node's features, say
-    units, done = source[: len(source) - len(source) % unit].reshape(-1, unit), 0
-    for first in range(0, len(starts), _RUNS_AT_ONCE):
-        these, lengths = starts[first : first + _RUNS_AT_ONCE], sizes[first : first + _RUNS_AT_ONCE]
-        total = len(out) if len(these) == len(starts) else int(lengths.sum())
-        if total < _SLICE_WORTHY * unit * len(these):
-            index = expand_runs(these // unit, lengths // unit)
-            units.take(index, 0, out[done : done + total].reshape(-1, unit), "clip")
-            done += total
-        else:
-            origin, target = source.data, out.data
-            for start, size in zip(these.tolist(), lengths.tolist()):
-                target[done : done + size] = origin[start : start + size]
-                done += size
 
 
 @dataclass(eq=False, slots=True)
@@ -134,21 +88,33 @@ class Column:
 
     def take(self, rows: Array | slice, space: Allocator | None = None) -> "Column":
         """Return a copy of these values."""
+        column, copy = self.plan_take(rows, space)
+        gather([copy])
+        return column
+
+    def plan_take(self, rows: Array | slice, space: Allocator | None) -> tuple["Column", Copy]:
+        """Return a column for these values, and the copy that will fill it."""
         if isinstance(rows, slice):
-            return join_columns([self.part(rows.start, rows.stop)], space)
+            part = self.part(rows.start, rows.stop)
+            source, part.data = part.data, _allocate(len(part.data), space)
+            part.shapes = None if part.shapes is None else part.shapes.copy()
+            return part, (source, _FIRST, len(source), part.data)
         if self.shapes is None:
             width = self.width
             data = _allocate(len(rows) * width, space)
-            if width:  # "clip" spares numpy a buffered copy
-                self.data.reshape(-1, width).take(rows, 0, data.reshape(-1, width), "clip")
-            return Column(data, self.itemsize, len(rows), self.shape)
+            copy = self.data, np.ascontiguousarray(rows, np.int64), width, data
+            return Column(data, self.itemsize, len(rows), self.shape), copy
         bounds = self.bounds()
-        starts = bounds[rows]
-        sizes = bounds[rows + 1] - starts
+        starts = bounds.take(rows)
+        sizes = bounds[1:].take(rows) - starts
         taken = running_total(sizes)
         data = _allocate(int(taken[-1]), space)
-        copy_runs(self.data, starts, sizes, data)
-        return Column(data, self.itemsize, len(rows), None, self.shapes[rows], taken)
+        return Column(data, self.itemsize, len(rows), None, self.shapes.take(rows, 0), taken), (
+            self.data,
+            starts,
+            sizes,
+            data,
+        )
 
 
 def join_columns(columns: Sequence[Column], space: Allocator | None = None) -> Column:

@@ -21,6 +21,7 @@ from .slab import Slab
 from .template import RowTemplate
 
 _SLAB_BYTES = 8 * MIB
+_FEW_ROWS = 256
 
 
 def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
@@ -31,13 +32,18 @@ def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
     check_disk(template.count * max(row_bytes, 16), room)  # an empty row is a sample too
     step = max(1, _SLAB_BYTES // max(1, row_bytes))
     for start in range(0, template.count, step):
-        stop = min(start + step, template.count)
-        slab = _slab(template, start, stop)
-        if slab is not None:
-            yield slab
-        else:
-            for row in range(start, stop):
-                yield flatten(template.fill([cut(column, row) for column in template.columns]))
+        yield from _some_rows(template, start, min(start + step, template.count))
+
+
+def _some_rows(template: RowTemplate, start: int, stop: int) -> Iterator[Slab | Flat]:
+    if (slab := _slab(template, start, stop)) is not None:
+        yield slab
+    elif stop - start > _FEW_ROWS:  # perhaps only a rare value needs a look
+        for first in range(start, stop, _FEW_ROWS):
+            yield from _some_rows(template, first, min(first + _FEW_ROWS, stop))
+    else:
+        for row in range(start, stop):
+            yield flatten(template.fill([cut(column, row) for column in template.columns]))
 
 
 def _row_bytes(column: Any) -> int:

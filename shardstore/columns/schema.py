@@ -9,7 +9,7 @@ from ..base.library import all_libraries
 from ..base.values import Fields, Path
 from ..tree.dtypes import parse_dtype
 from ..tree.fields import ATTRIBUTES, is_position, may_need
-from ..tree.leaves import LeafType
+from ..tree.leaves import LeafType, widest_of
 from ..tree.nodes import path_text
 
 # Stores whose keys are data have no end of fields. These keep the manifest small.
@@ -42,11 +42,12 @@ class Tally:
     samples: int
     nbytes: int
     largest: int
+    places: str = ""  # of mixed lists: see `widest_by_place`
 
     def __add__(self, other: "Tally") -> "Tally":
         shape = tuple(mine if mine == theirs else None for mine, theirs in zip(self.shape, other.shape))
         sums = (self.samples + other.samples, self.nbytes + other.nbytes, max(self.largest, other.largest))
-        return Tally(self.path, self.type, shape, *sums)
+        return Tally(self.path, self.type, shape, *sums, widest_of(self.places, other.places))
 
     def field(self) -> Field:
         family, dtype, _ = self.type
@@ -136,6 +137,7 @@ class Schema:
         fields = [
             {"path": t.path, "family": t.type.family, "dtype": t.type.dtype, "shape": t.shape}
             | {"samples": t.samples, "bytes": t.nbytes, "largest": t.largest}
+            | ({"places": t.places} if t.places else {})
             for t in self.tallies
         ]
         return {
@@ -153,7 +155,10 @@ class Schema:
                 tuple(map(str, t["path"])),
                 LeafType(str(t["family"]), str(t["dtype"]), len(t["shape"])),
                 tuple(t["shape"]),
-                *(int(t[name]) for name in ("samples", "bytes", "largest")),
+                int(t["samples"]),
+                int(t["bytes"]),
+                int(t["largest"]),
+                widest_of(str(t.get("places", ""))),
             )
             for t in fields["fields"]
         )

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..base.values import Array
 from .column import Allocator, Column, join_columns
+from .gather import gather
 from .layout import Layout
 
 
@@ -24,7 +25,9 @@ class Table:
     def take(self, rows: Array | slice, space: Allocator | None = None) -> "Table":
         """Return a copy of these samples."""
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        return Table(self.layout, count, {number: column.take(rows, space) for number, column in self.columns.items()})
+        planned = [column.plan_take(rows, space) for column in self.columns.values()]
+        gather([copy for _, copy in planned])
+        return Table(self.layout, count, {number: column for number, (column, _) in zip(self.columns, planned)})
 
 
 @dataclass(eq=False, slots=True)

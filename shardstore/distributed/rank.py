@@ -1,5 +1,6 @@
 """Which rank this process is, and how many cores are its own."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -9,8 +10,6 @@ from torch.utils.data import get_worker_info
 
 from ..base.machine import usable_cores
 from ..base.sizes import whole_number
-
-_MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter lock
 
 
 class Rank(NamedTuple):
@@ -75,5 +74,9 @@ def local_ranks() -> int:
 
 def decode_threads() -> int:
     """Return this process's share of the host's cores."""
-    worker = get_worker_info()
-    return max(1, min(_MAX_THREADS, usable_cores() // (local_ranks() * (worker.num_workers if worker else 1))))
+    worker, own = get_worker_info(), usable_cores()
+    # Ranks divide their launcher's cores. Where it has bound each to its part, that is not to be divided again.
+    pool = own
+    with contextlib.suppress(OSError):
+        pool = max(own, usable_cores(os.getppid())) if local_ranks() > 1 else own
+    return max(1, min(own, pool // local_ranks()) // (worker.num_workers if worker else 1))

@@ -55,9 +55,9 @@ class Folder(ABC):
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
         """Fill `out` from `start` on. False if the file turns out not to be `size` bytes long."""
 
-    def holding(self, file: StoredFile) -> contextlib.AbstractContextManager[None]:
-        """Keep a file open on this thread for several reads, where that helps."""
-        return contextlib.nullcontext()
+    def path_of(self, name: str) -> str | None:
+        """Return a shard file's path, if reading that is all that `fetch` does."""
+        return None
 
     def fetch(self, file: StoredFile, start: int, out: memoryview, use: Callable[[], T]) -> T:
         """Fill `out` from a shard's file, and return `use()`, which raises ValueError if the bytes are wrong."""

@@ -5,14 +5,11 @@ import errno
 import fcntl
 import os
 import shutil
-import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .folder import Bytes, Folder, StoredFile
-
-_held = threading.local()
+from .folder import Bytes, Folder
 
 # A lock on a folder of one of these may keep out only the writers on the same host.
 _SHARED_DISKS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "9p", "virtiofs", "wekafs", "panfs")
@@ -50,24 +47,10 @@ class LocalFolder(Folder):
             file.seek(start)
             return file.read(min(left, length))
 
-    @contextlib.contextmanager
-    def holding(self, file: StoredFile) -> Iterator[None]:
-        # Every system call passes the interpreter lock around, which costs more than the call.
-        if self.through is not None:
-            yield
-            return
-        descriptor = os.open(f"{self.path}/{file.name}", os.O_RDONLY)
-        try:
-            _held.file = (self.path, file.name, os.lseek(descriptor, 0, os.SEEK_END)), descriptor
-            yield
-        finally:
-            _held.file = (None, -1)
-            os.close(descriptor)
+    def path_of(self, name: str) -> str | None:
+        return f"{self.path}/{name}" if self.through is None else None
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
-        held, descriptor = getattr(_held, "file", (None, -1))
-        if held == (self.path, name, size):
-            return _fill(descriptor, start, out)
         descriptor = os.open(f"{self.path}/{name}", os.O_RDONLY)
         try:
             return _fill(descriptor, start, out) and os.lseek(descriptor, 0, os.SEEK_END) == size

@@ -16,7 +16,6 @@ from ..files import Bytes, Folder
 CHUNK_BYTES = 512 * KIB  # a chunk and its decoded bytes fit in a core's cache together
 MAX_CHUNK_BYTES = 16384 * KIB  # no writer comes near this; a reader refuses more
 MINOR_BYTES = 32 * KIB  # an array up to this size may be one chunk for all blocks, which a reader then keeps
-SPARE_BYTES = 4 * KIB  # a decoder's to use, before the bytes that were read
 
 
 class Chunk(NamedTuple):
@@ -33,8 +32,7 @@ class Chunk(NamedTuple):
 # The columns of a table of chunks, as reading has them. DECODED is a chunk's SIZE with its padding.
 OFFSET, LENGTH, CRC, SKIP, DECODED, START, SIZE = range(7)
 
-Rows = Sequence[Sequence[int]]  # each starts with a chunk's offset, length, checksum and skip
-Decode = Callable[[Array, int, Rows, Array], None]
+Decode = Callable[[Array, int, int, Array], None]
 
 
 @dataclass
@@ -82,6 +80,7 @@ class Format(Protocol):
     """A shard format: a module with these names."""
 
     CODECS: dict[str, tuple[int, range]]  # each one's default level and its levels; the first is the default
+    DEFLATED: bool  # which decoder the compiled engine takes in place of `decode`
 
     def write(self, output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:
         """Store each column and then, if any is ragged, the extents.
@@ -89,11 +88,8 @@ class Format(Protocol):
         No chunk spans blocks, but for a minor array's and those that are small beside one item.
         """
 
-    def decode(self, data: Array, shift: int, chunks: Rows, out: Array) -> None:
-        """Check chunks of one size, then decode them to fill `out` exactly. A ValueError says what is wrong.
-
-        `data` starts with `SPARE_BYTES`, and has each chunk at its offset plus `shift`.
-        """
+    def decode(self, stored: Array, crc: int, skip: int, out: Array) -> None:
+        """Check a chunk, then decode it to fill `out` exactly. A ValueError says what is wrong."""
 
 
 def make_extents(ragged: Sequence[tuple[Column, Array]]) -> Column:

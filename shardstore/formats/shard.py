@@ -31,6 +31,7 @@ class ChunkFile(NamedTuple):
     file: StoredFile
     decode: Decode
     index_name: str
+    is_deflated: bool  # or else its chunks are Blosc frames
 
 
 class Shard:
@@ -53,9 +54,9 @@ class Shard:
 
         self._index, self.header, text_size = self._from_index(0, size if size <= _SMALL_INDEX else header_size, parse)
         self.weight = 2048 + 6 * text_size + len(self._index)
-        decode = find_format(format).decode
+        kind = find_format(format)
         self._files = {
-            name: ChunkFile(folder, StoredFile(entry.name + name, *facts), decode, self.index_name)
+            name: ChunkFile(folder, StoredFile(entry.name + name, *facts), kind.decode, self.index_name, kind.DEFLATED)
             for name, facts in self.header.files.items()
         }
         self._page_starts = [[page.start for page in array.pages] for array in self.header.arrays]

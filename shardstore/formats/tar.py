@@ -4,6 +4,7 @@ A member's deflate stream is flushed in full between chunks, so each chunk also 
 readers have no use for goes in a side file, in chunks of the same kind.
 """
 
+import gzip
 import io
 import json
 import re
@@ -27,9 +28,10 @@ from ..columns.table import Table
 from ..tree.leaves import WORDS, LeafType, as_array, carrier
 from ..tree.leaves import decode as decode_leaf
 from ..tree.nodes import find_paths, path_text
-from .base import CHUNK_BYTES, Chunk, Codec, Output, Rows, StoredArray, block_bounds, make_extents, unique_names
+from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
 
 CODECS = {"gzip": (1, range(1, 10)), "none": (0, range(1))}
+DEFLATED = True
 
 _TAR, _SIDE = ".tar", ".side"
 _TINY_ROW = KIB  # a tar spends about this much on each member
@@ -64,27 +66,28 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     return arrays
 
 
-def decode(data: Array, shift: int, chunks: Rows, out: Array) -> None:
-    size = len(out) // len(chunks)
-    for number, (offset, length, crc, skip, *_) in enumerate(chunks):
-        stored = data[offset + shift : offset + shift + length]
-        if crc32c(stored) != crc:
-            raise ValueError("a chunk fails its checksum")
-        try:
-            raw = zlib.decompressobj(-15).decompress(stored.data[skip:], size)
-        except zlib.error as error:
-            raise ValueError("a chunk does not decompress") from error
-        if len(raw) != size:
-            raise ValueError("a chunk has the wrong size")
-        out.data[number * size : (number + 1) * size] = raw
+def decode(stored: Array, crc: int, skip: int, out: Array) -> None:
+    if crc32c(stored) != crc:
+        raise ValueError("a chunk fails its checksum")
+    try:
+        raw = zlib.decompressobj(-15).decompress(stored.data[skip:], len(out))
+    except zlib.error as error:
+        raise ValueError("a chunk does not decompress") from error
+    if len(raw) != len(out):
+        raise ValueError("a chunk has the wrong size")
+    out.data[:] = raw
 
 
 def _is_packed(table: Table) -> bool:
-    """Whether a member holds a block of samples: for tiny rows, whose arrays stack and whose text can be listed."""
+    """Whether a member holds a block of samples: for tiny rows, whose arrays stack and whose text can be listed.
+
+    With choices, one odd row makes a column ragged, which must not cost a member for every value.
+    """
     row_limit = max(_TINY_ROW, _TINY_ROW // 4 * len(table.columns))
     tiny = sum(len(column.data) for column in table.columns.values()) < row_limit * table.count
     return tiny and all(
-        spec.role in ("field", "choices") and (column.shape is not None or spec.type in _LISTED)
+        spec.role in ("field", "choices")
+        and (column.shape is not None or spec.type in _LISTED or table.layout.choices is not None)
         for spec, column in zip(table.layout.columns, table.columns.values())
     )
 
@@ -160,11 +163,14 @@ class _Entries:
             extension, header = "txt", b""
         else:
             if self.packed and part.shape is None:
-                shape = (len(part.data),)
+                shape = (len(part.data) // part.itemsize,)
             extension, header = "npy", _npy_header(carrier(spec.type), shape)
             if spec.type in _LISTED and self.packed:
                 texts = [decode_leaf(spec.type, part.value(row)[1]) for row in range(part.count)]
                 yield from _whole_member(f"{name}.json", json.dumps(texts).encode())
+            elif self.packed and part.shapes is not None:
+                shapes = _npy_header(np.dtype("<i8"), part.shapes.shape) + part.shapes.astype("<i8").tobytes()
+                yield from _whole_member(f"{name}.shapes.npy.gz", gzip.compress(shapes, 1, mtime=0))
         cuts = list(_cuts([0, len(part.data)]))
         segments = [_deflate(part.data[a:b], self.level) for a, b in cuts]
         lead = _GZIP_HEADER + (_deflate(header, 1) if header else b"")

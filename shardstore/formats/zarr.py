@@ -12,15 +12,17 @@ from google_crc32c import value as crc32c
 
 from ..base.sizes import KIB
 from ..base.values import TORCH_CARRIERS, Array
-from ..columns.column import Column, running_total
+from ..columns.column import Column
+from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec
 from ..columns.table import Table
 from ..tree.leaves import carrier
 from .base import CHUNK_BYTES, MINOR_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
-from .blosc import choose_settings, decode_frames
+from .blosc import choose_settings, decode_frame
 
 CODECS = {name: (5, range(1, 10)) for name in ("lz4", "lz4hc", "blosclz", "zlib")}
 CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
+DEFLATED = False
 
 _EXTENTS = "_extents"
 _SAFE_NAME = re.compile(r"(?!__|\.)[^\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?\"<>|#%]{1,60}(?<![. ])")
@@ -38,7 +40,7 @@ class _Grid(NamedTuple):
     ranges: list[tuple[int, int]]
 
 
-decode = decode_frames
+decode = decode_frame
 
 
 def write(output: Output, table: Table, block: int, codec: Codec) -> list[StoredArray]:

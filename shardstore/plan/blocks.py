@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base.bitset import Selection
 from ..base.values import Array
-from ..columns.column import running_total
+from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
 
 SLICE = 1 << 16  # blocks that are worked on at once

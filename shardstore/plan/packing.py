@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.permutations import derive_key
 from ..base.values import Array
-from ..columns.column import running_total
+from ..columns.gather import running_total
 from .orders.order import EpochOrder, Order
 from .partition import CountedShares, Interval, ListedShares, Partition, Remainder
 

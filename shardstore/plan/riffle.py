@@ -10,14 +10,17 @@ from functools import cached_property
 
 import numpy as np
 
+from ..base import engines
 from ..base.permutations import derive_key, hashes, permutation
 from ..base.values import Array
+from ..base.workspace import PLAIN, Workspace
 
 RIFFLED_FROM = 1 << 16  # rows: fewer are shuffled fast in any way
 
 _PILES = 256
 _ORDERS = 64  # of the piles. With a mask on top, each round picks one of 16,384.
 _ROUNDS_AT_ONCE = 128
+_ROOM_BYTES = 8 << 20  # each thread holds a copy of a pile
 
 
 class Riffle:
@@ -46,30 +49,26 @@ class Riffle:
         """One order for all piles, and where each pile is cut first. An order for each would cost more than moving."""
         return permutation(self.height, derive_key(self._key, "pile")), self._draw("cuts", _PILES, self.height)
 
-    def shuffle_piles(self, rows: Array) -> None:
-        """Do the first half of the work to an array of `count` rows, in place."""
+    def shuffle_piles(self, rows: Array, space: Workspace = PLAIN) -> None:
+        """Do the first half of the work to a contiguous array of `count` rows, in place."""
         (order, cuts), height = self._within, self.height
-        hand = np.empty_like(rows[:height])
+        if engines.native:
+            size = rows[:height].nbytes
+            room = space.allocate(size * max(1, min(space.cores, _ROOM_BYTES // size)))
+            space.unlocked(engines.kernels.shuffle_piles, rows, size // height, order, cuts, room)
+            return
         for number, cut in enumerate(cuts.tolist()):
             pile = rows[number * height : (number + 1) * height]
-            np.concatenate([pile[cut:], pile[:cut]], out=hand)
-            hand.take(order, 0, pile, "clip")
+            np.roll(pile, -cut, axis=0).take(order, 0, pile, "clip")
 
     def order(self, room: Array | None = None, shuffled_piles: bool = False) -> Array:
         """Return the row for each place: as it was, or after `shuffle_piles`. `room` is 8 * count bytes to use."""
         height, piled = self.height, self.height * _PILES
         order = np.empty(self.count, np.int64) if room is None else room.view(np.int64)
-        orders = self._bits("orders", _ORDERS * _PILES).reshape(_ORDERS, -1).argsort(stable=True)
+        orders = self._bits("orders", _ORDERS * _PILES).reshape(_ORDERS, -1).argsort()  # no two hashes are equal
         picks, masks = self._draw("picks", height, _ORDERS), self._draw("masks", height, _PILES)
-        for first in range(0, height, _ROUNDS_AT_ONCE):
-            rounds = np.arange(first, min(first + _ROUNDS_AT_ONCE, height))
-            piles = orders[picks[rounds]] ^ masks[rounds, None]
-            if shuffled_piles:
-                depths = rounds[:, None]
-            else:
-                depths = (self._within[0][rounds, None] + self._within[1][piles]) % height
-            piles *= height
-            np.add(piles, depths, out=order[first * _PILES :][: piles.size].reshape(piles.shape))
+        depths, cuts = (np.arange(height), np.zeros(_PILES, np.int64)) if shuffled_piles else self._within
+        (engines.kernels.deal if engines.native else _deal)(orders, picks, masks, depths, cuts, order)
         # The rows that are in no pile are neighbours. Each takes a place of its own, whose row moves to the end.
         spare = np.arange(self.count - piled)
         if len(spare):
@@ -78,3 +77,11 @@ class Riffle:
             order[piled:] = order[places]
             order[places] = piled + spare
         return order
+
+
+def _deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array) -> None:
+    for first in range(0, len(picks), _ROUNDS_AT_ONCE):
+        rounds = slice(first, first + _ROUNDS_AT_ONCE)
+        piles = orders[picks[rounds]] ^ masks[rounds, None]
+        below = (depths[rounds, None] + cuts[piles]) % len(picks) if cuts.any() else depths[rounds, None]
+        out[first * _PILES :][: piles.size] = (piles * len(picks) + below).ravel()

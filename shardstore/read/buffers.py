@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class BufferPool:
         self._mapped = self._slack = self._peak = self._batch_bytes = 0
         self._expecting = self._patient = False
         self._returned: deque[tuple[mmap.mmap, int]] = deque()
+        self._arrivals: SimpleQueue[None] = SimpleQueue()  # unlike a condition, it is safe to use in a finalizer
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
@@ -81,10 +83,10 @@ class BufferPool:
         self._tidy(anyway=True)
 
     def _await_return(self, size: int) -> None:
-        # By polling, as a buffer comes back in a finalizer, which must not wait for a condition's lock.
-        deadline = time.monotonic() + _PATIENCE
-        while not any(_fits(idle, size) for idle in self._idle[:]) and time.monotonic() < deadline:
-            time.sleep(0.0002)
+        with contextlib.suppress(Empty):
+            deadline = time.monotonic() + _PATIENCE
+            while not any(_fits(idle, size) for idle in self._idle[:]):
+                self._arrivals.get(timeout=max(0, deadline - time.monotonic()))
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
@@ -110,6 +112,8 @@ class BufferPool:
     def _release(self, memory: mmap.mmap, size: int) -> None:
         self._returned.append((memory, size))
         self._tidy()
+        if self._arrivals.empty():
+            self._arrivals.put(None)
 
     def _tidy(self, anyway: bool = False) -> None:
         # The garbage collector may call this on the very thread that holds the lock. With acquire(blocking=False),

@@ -1,86 +1,101 @@
-"""Running a plan: a ranged read, the checksums, then decoding in place. It is the same for all formats and disks.
+"""Running a plan: ranged reads, the checksums, then decoding in place. It is the same for all formats and disks.
 
-Each read and each decoding passes the interpreter lock around, which costs more than a small one takes. So adjacent
-chunks are read together, and decoded together where they can be.
+The compiled kernel only says which rows it has done. Python runs the others, and so has every error in its own words.
 """
 
 import mmap
+import os
 import threading
-from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from ..base.sizes import MIB
+from ..base import engines
+from ..base.sizes import KIB, MIB
 from ..base.values import Array
-from ..base.workspace import Workspace
-from ..formats.base import DECODED, LENGTH, OFFSET, SPARE_BYTES, Decode
+from ..base.workspace import PLAIN, Workspace
+from ..formats.base import DECODED, LENGTH, OFFSET
 from ..formats.damage import checking
-from .plan import AT, COUNT, FILE, TARGET, ReadPlan
+from .plan import FILE, TARGET, ReadPlan
 
-_JOB_BYTES = 2 * MIB  # decoded
-_RUN_CHUNKS = 64  # the most that are decoded together
+_READ_BYTES = 256 * KIB  # the kernel reads adjacent chunks together up to this
+_SHARED_BYTES = MIB // 2  # less is not worth another thread
+_ROOM_BYTES = 24 * MIB  # for the scratch space of all its threads, with Blosc's own
+_CALL_BYTES = 256 * MIB  # Ctrl-C waits for a call on the main thread
+
 _scratch = threading.local()
 
-Request = list[list[int]]  # rows of a plan, for adjacent chunks of one file
+Files = tuple[tuple[bytes | Array, int, int, bool], ...]
 
 
 def execute(plan: ReadPlan, space: Workspace) -> None:
     """Fill a plan's targets. A chunk that is not what was written is a CorruptStoreError."""
-    space.map(partial(_run_job, plan), _jobs(plan))
+    rows, paths = plan.rows, [one.folder.path_of(one.file.name) for one in plan.files]
+    if engines.native and all(paths):
+        files = tuple(
+            (os.fsencode(path or ""), 0, one.file.size, one.is_deflated) for path, one in zip(paths, plan.files)
+        )
+        rows = _natively(rows, files, plan.targets, space)
+    if len(rows):
+        space.count_read(sum(space.map(partial(_fetch, plan), _requests(plan, rows))))
+    for keep in plan.keepers:
+        keep()
 
 
-def _jobs(plan: ReadPlan) -> list[list[Request]]:
-    """Group the rows into requests, and those into a thread's jobs. Each request to a server is a job of its own."""
-    jobs: list[list[Request]] = []
-    file = start = last = end = in_job = -1
-    for row in plan.rows.tolist():
-        offset, stop, folder = row[OFFSET], row[OFFSET] + row[LENGTH], plan.files[row[FILE]].folder
-        if row[FILE] != file or (offset, stop) != (last, end):  # or it is one more part of the same chunk
-            same_job = row[FILE] == file and in_job < _JOB_BYTES
-            if not same_job or offset != end or stop - start > folder.request_bytes:
-                if not same_job or folder.concurrency:
-                    jobs.append([])
-                    in_job = 0
-                jobs[-1].append([])
-                start = offset
-            file, last, end, in_job = row[FILE], offset, stop, in_job + row[DECODED]
-        jobs[-1][-1].append(row)
-    return jobs
+def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Workspace) -> Array:
+    """Return the rows that were not done."""
+    largest, done = rows.max(axis=0).tolist(), np.zeros(len(rows), bool)
+    stored, decoded = max(_READ_BYTES, largest[LENGTH]), largest[DECODED]
+    threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, _ROOM_BYTES // (stored + 2 * decoded)))
+    room, step = _buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
+    for part in (slice(first, first + step) for first in range(0, len(rows), step)):
+        arguments = rows[part], files, targets, done[part], room, stored, decoded, space.stop
+        space.count_read(space.unlocked(engines.kernels.read_rows, *arguments))
+    return rows[:0] if 0 not in done.tobytes() else rows[~done]
 
 
-def _run_job(plan: ReadPlan, requests: list[Request]) -> None:
-    folder, file, decode, _ = plan.files[requests[0][0][FILE]]
-    with checking(folder, file.name), folder.holding(file) if len(requests) > 1 else nullcontext():
-        for rows in requests:
-            start = rows[0][OFFSET]
-            data = _buffer("stored", SPARE_BYTES + rows[-1][OFFSET] + rows[-1][LENGTH] - start)
-            folder.fetch(file, start, data.data[SPARE_BYTES:], partial(_decode, plan, decode, rows, data))
+def _requests(plan: ReadPlan, rows: Array) -> list[Array]:
+    """Group the rows of adjacent chunks."""
+    firsts: list[int] = []
+    file = start = last = end = -1
+    for number, (own, offset, length) in enumerate(rows[:, [FILE, OFFSET, LENGTH]].tolist()):
+        is_same_chunk = (offset, offset + length) == (last, end)
+        is_next_chunk = offset == end and offset + length - start <= plan.files[own].folder.request_bytes
+        if own != file or not (is_same_chunk or is_next_chunk):
+            firsts.append(number)
+            start = offset
+        file, last, end = own, offset, offset + length
+    return [rows[first:last] for first, last in pairwise([*firsts, len(rows)])]
 
 
-def _decode(plan: ReadPlan, decode: Decode, rows: Request, data: Array) -> None:
-    shift, number, at_hand = SPARE_BYTES - rows[0][OFFSET], 0, None
-    while number < len(rows):
-        offset, _, _, _, size, file, begin, count, target, at = rows[number]
-        out, last = plan.targets[target], number + 1
-        if count == size:  # straight into its place, with the whole chunks that follow it there
-            most = min(len(rows), number + _RUN_CHUNKS)
-            while last < most and _is_whole_at(rows[last], size, target, at + (last - number) * size):
-                last += 1
-            decode(data, shift, rows[number:last], out[at : at + (last - number) * size])
-            whole, at_hand = out[at : at + size], None
-        else:
-            if (offset, size) != at_hand:
-                whole, at_hand = _buffer("decoded", size), (offset, size)
-                decode(data, shift, rows[number:last], whole)
-            out.data[at : at + count] = whole.data[begin : begin + count]
-        if plan.keepers and (keep := plan.keepers.pop((file, offset), None)):
-            keep(whole.tobytes())
-        number = last
+def _fetch(plan: ReadPlan, rows: Array) -> int:
+    """Run one request, and return its length."""
+    folder, file, *_ = plan.files[rows.item(0, FILE)]
+    start = rows.item(0, OFFSET)
+    with checking(folder, file.name):
+        data = _buffer("stored", rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start)
+        folder.fetch(file, start, data.data, partial(_decode, plan, rows, data, start))
+    return len(data)
 
 
-def _is_whole_at(row: list[int], size: int, target: int, at: int) -> bool:
-    return row[COUNT] == row[DECODED] == size and row[AT] == at and row[TARGET] == target
+def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
+    _, file, decode, _, is_deflated = plan.files[rows.item(0, FILE)]
+    if engines.native:
+        rows = rows.copy()
+        used, rows[:, TARGET], rows[:, FILE] = *np.unique(rows[:, TARGET], return_inverse=True), 0
+        plan = plan._replace(targets=tuple(plan.targets[number] for number in used.tolist()))
+        rows = _natively(rows, ((data, start, file.size, is_deflated),), plan.targets, PLAIN)
+    at_hand = None
+    for offset, length, crc, skip, size, _, begin, count, target, at in rows.tolist():
+        stored, out = data[offset - start :][:length], plan.targets[target][at : at + count]
+        if count == size:
+            decode(stored, crc, skip, out)
+            continue
+        if (offset, size) != at_hand:
+            whole, at_hand = _buffer("room", size), (offset, size)
+            decode(stored, crc, skip, whole)
+        out.data[:] = whole.data[begin : begin + count]
 
 
 def _buffer(purpose: str, size: int) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..base.values import Array
 from ..base.workspace import Workspace
-from ..columns.column import Column, expand_runs, running_total
+from ..columns.column import Column
+from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import MixedTable, Samples, Table
 from ..formats.damage import damaged
@@ -33,6 +34,8 @@ class Shards(Protocol):
 
     entries: list[ShardEntry]
     bounds: Array
+
+    def opened(self, number: int) -> Shard | None: ...
 
     def shard(self, number: int) -> Shard: ...
 
@@ -81,11 +84,15 @@ class _Ranges:
 def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
     """Return the samples of these runs, in order, in memory that nothing else refers to."""
     spans = list(_split(catalog, starts, stops))
-    numbers = list(dict.fromkeys(number for number, _, _ in spans))
-    shards = dict(zip(numbers, space.map(catalog.shard, numbers)))
+    numbers = dict.fromkeys(number for number, _, _ in spans)
+    shards = {number: shard for number in numbers if (shard := catalog.opened(number))}
+    if closed := [number for number in numbers if number not in shards]:
+        shards.update(zip(closed, space.map(catalog.shard, closed)))
     pieces = [piece for number, start, stop in spans for piece in _pieces(shards[number], start, stop)]
     layouts: dict[Layout, int] = {}
-    group_of = {shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in shards.values()}
+    group_of = {
+        shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in map(shards.__getitem__, numbers)
+    }
     groups: list[list[_Piece]] = [[] for _ in layouts]
     for piece in pieces:
         groups[group_of[piece.shard]].append(piece)

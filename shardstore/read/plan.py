@@ -1,7 +1,6 @@
 """A load as columns of integers: which bytes of which files go where."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,8 +20,8 @@ class ReadPlan(NamedTuple):
 
     rows: Array
     files: Sequence[ChunkFile]
-    targets: Sequence[Array]  # of bytes
-    keepers: dict[tuple[int, int], Callable[[bytes], None]]  # by file and offset: each is given that whole chunk
+    targets: tuple[Array, ...]  # of bytes
+    keepers: Sequence[Callable[[], None]]  # to call once the targets are filled
 
 
 class ReadPlanner:
@@ -30,9 +29,9 @@ class ReadPlanner:
 
     def __init__(self, targets: Sequence[Array]) -> None:
         self.chunks = 0
-        self._targets = targets
+        self._targets = list(targets)
         self._files: dict[ChunkFile, int] = {}
-        self._keepers: dict[tuple[int, int], Callable[[bytes], None]] = {}
+        self._keepers: dict[tuple[Shard, int], Callable[[], None]] = {}
         self._found: list[Array] = []
         self._ranges: list[tuple[int, ...]] = []
 
@@ -43,10 +42,16 @@ class ReadPlanner:
         if (kept := shard.kept(array)) is not None and start + length <= len(kept):
             self._targets[target].data[at : at + length] = memoryview(kept)[start : start + length]
             return
+        self._add(shard, array, start, length, target, at)
+        if (shard, array) not in self._keepers and shard.is_minor(array):
+            whole = np.empty(shard.header.arrays[array].padded, np.uint8)
+            self._add(shard, array, 0, len(whole), len(self._targets), 0)
+            self._targets.append(whole)
+            self._keepers[shard, array] = lambda: shard.keep(array, whole.tobytes())
+
+    def _add(self, shard: Shard, array: int, start: int, length: int, target: int, at: int) -> None:
         found = shard.chunks(array, start, start + length)
         file = self._files.setdefault(shard.file_of(array), len(self._files))
-        if shard.is_minor(array):
-            self._keepers[file, int(found[0, OFFSET])] = partial(shard.keep, array)
         self._found.append(found)
         self._ranges.append((0, 0, 0, 0, 0, file, start, start + length, target, at - start))
         self.chunks += len(found)
@@ -68,8 +73,8 @@ class ReadPlanner:
         for found, wanted in zip(self._found, self._ranges):
             parts = list(islice(counts, len(found)))
             if sum(parts) != wanted[COUNT] - wanted[BEGIN] or min(parts) <= 0:
-                folder, _, _, index_name = files[wanted[FILE]]
-                raise damaged(folder, index_name, "it lists no chunk for some values")
+                file = files[wanted[FILE]]
+                raise damaged(file.folder, file.index_name, "it lists no chunk for some values")
         if len(files) < len(self._ranges):  # the chunks of one range are in order
             rows = rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
-        return ReadPlan(rows, files, self._targets, self._keepers)
+        return ReadPlan(rows, files, tuple(self._targets), list(self._keepers.values()))

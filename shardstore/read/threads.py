@@ -23,6 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _END = object()
+_PYTHON_THREADS = 8  # more would mostly wait for the interpreter lock
 
 
 class _Flag(threading.Event):
@@ -47,14 +48,19 @@ class _Flag(threading.Event):
 
 
 class ReadThreads(Workspace):
-    """A workspace with reused memory, `helpers` threads that share its loops, and threads that work ahead.
+    """A workspace with reused memory, threads that share its loops, and threads that work ahead.
 
-    With `borrowed`, one helper's core is the caller's. It helps only while the caller has to wait for its items.
+    It uses so many `cores`, and keeps so many `requests` to a server under way.
     """
 
-    def __init__(self, helpers: int, memory: int, remote: bool = False, borrowed: bool = False) -> None:
-        self._helpers, self._borrowed, self._buffers = helpers, borrowed, process_pool()
-        self._remote, self._closed = remote, _Flag()
+    def __init__(self, cores: int, memory: int, requests: int = 0, count_read: Callable[[int], Any] = id) -> None:
+        self._cores, self._helpers, self._buffers = (
+            cores,
+            max(min(cores, _PYTHON_THREADS), requests) - 1,
+            process_pool(),
+        )
+        self.stop, self._count_read = bytearray(1), count_read
+        self._remote, self._closed = requests > 0, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
         self._started = 0
         self._threads: list[threading.Thread] = []
@@ -62,12 +68,19 @@ class ReadThreads(Workspace):
         self._process = os.getpid()
         self._buffers.set_budget(self._closed, memory)
 
+    @property
+    def cores(self) -> int:
+        # A loop that has its batches in time is working, and should keep a core.
+        return max(1, self._cores - (bool(self._stages) and self._stages[-1].in_time))
+
+    def count_read(self, size: int) -> None:
+        self._count_read(size)
+
     def allocate(self, size: int) -> Array:
         return self._buffers.allocate(size)
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        resting = self._borrowed and any(stage.in_time for stage in self._stages)
-        wanted = min(self._helpers - resting, len(items) - 1)
+        wanted = min(self._helpers, len(items) - 1)
         loop = _Loop(work, items, wanted, self._closed)
         while self._started < wanted:
             self._started += 1
@@ -113,6 +126,7 @@ class ReadThreads(Workspace):
         if os.getpid() != self._process:  # a forked child has none of the threads, and perhaps their locks
             return
         self._closed.set()
+        self.stop[0] = 1
         self._loops.put(None)
         for stage in self._stages:
             stage.stop()

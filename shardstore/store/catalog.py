@@ -10,7 +10,7 @@ import numpy as np
 from ..base.lru import Lru
 from ..base.sizes import KIB, MIB
 from ..base.values import Array
-from ..columns.column import running_total
+from ..columns.gather import running_total
 from ..errors import CorruptStoreError
 from ..files import Folder
 from ..formats.shard import Shard
@@ -54,6 +54,10 @@ class Catalog:
     def has_small_blocks(self) -> bool:
         blocks = sum(-(-entry.samples // entry.block) for entry in self.entries)
         return sum(entry.bytes for entry in self.entries) < 16 * KIB * blocks
+
+    def opened(self, number: int) -> Shard | None:
+        """Return a shard, if that takes no reading."""
+        return self._cache.peek(number)
 
     def shard(self, number: int) -> Shard:
         def open_shard() -> tuple[Shard, int]:

@@ -13,7 +13,7 @@ from ..base.library import library_of
 from ..base.values import Array, Path
 from ..base.workspace import PLAIN
 from ..columns.assemble import Assembler, Recipe, chosen_in, pooled_columns
-from ..columns.column import running_total
+from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec, Layout
 from ..columns.table import Table
 from ..errors import printable

@@ -12,7 +12,7 @@ from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
 from ..columns.assemble import Assembler
-from ..columns.column import expand_runs
+from ..columns.gather import expand_runs
 from ..columns.layout import Layout
 from ..columns.table import Samples, join_samples
 from ..read.load import Choice, load_runs

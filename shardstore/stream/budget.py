@@ -11,16 +11,19 @@ from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.orders.order import Order
 from ..store.view import GROUP_BYTES, View
+from ..tree.leaves import WORDS
 
 DEFAULT_MEMORY = 256 * MIB
 
 _LOADS_AHEAD = 2  # more only evens out a slow disk's hiccups
 _BATCHES_AHEAD = 4
 _THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed between threads
+_CUT_BYTES, _CUT_STEPS = 128 * KIB, 128
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _PLACE_BYTES = 9  # of a sample in a window's permutation
 _OBJECT_BYTES = 400  # of one Python value with its tensor
 _TEXT_BYTES = 100  # of a string in a batch, besides its text
+_WORD_GROWTH, _LIST_GROWTH = 24, 4  # a list in Python over its stored bytes: of the shortest words, and of numbers
 _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
@@ -46,6 +49,7 @@ class MemoryBudget:
 
     memory: int
     steps_per_load: int  # 0 where there are windows
+    steps_per_cut: int  # small batches are cut from a load several at a time
     loads_ahead: int
     batches_ahead: int  # 0: batches are cut when they are asked for
     requests: int  # under way at once, for remote stores
@@ -72,6 +76,8 @@ class _Sizes:
         self.uniform &= not any("choices" in entry.requires for entry in entries)
         self.ragged = any(None in tally.shape for tally in tallies)
         self.texts = sum(tally.type.family == "text" for tally in tallies)
+        self.words = sum(tally.largest for tally in tallies if tally.type == WORDS)  # at most, in one sample
+        self.listed = sum(tally.largest for tally in tallies if tally.type.family == "list") - self.words
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
         self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered
@@ -135,6 +141,9 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     rearranged = not sizes.uniform or (sizes.ragged and not demand.single and not demand.collated)
     total += batch * (cut + 2 * rearranged + demand.copies)
     built = demand.collated or sizes.structured
+    total += (
+        _WORD_GROWTH * min(batch, samples * sizes.words) + _LIST_GROWTH * min(batch, samples * sizes.listed) * built
+    )
     return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
 
 
@@ -201,4 +210,6 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     spare -= more * request
     threaded = load.steps != 1 and not demand.single and batch >= _THREAD_WORTHY
     batches = 1 + min(_BATCHES_AHEAD - 1, spare // batch) if threaded else 0
-    return MemoryBudget(memory, load.steps, loads, batches, requests + more)
+    stacked = sizes.uniform and not (sizes.ragged or demand.single or demand.collated or demand.copies > 1)
+    together = min(_CUT_STEPS, _CUT_BYTES // max(1, batch)) if stacked and load.steps != 1 else 1
+    return MemoryBudget(memory, load.steps, max(1, together), loads, batches, requests + more)

@@ -1,6 +1,7 @@
 """The loader."""
 
 import contextlib
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
 from .options import Options, parse_device, parse_limits, parse_rank
 from .pipeline import Pipeline
+from .stats import Stats
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -89,7 +91,7 @@ class ShardDataset(IterableDataset[Any]):
         self._progress = Progress(shuffle)
         self._worker_progress: WorkerProgress | None = None
         self._inherited: Rank | None = None
-        self._warned = False
+        self._warned, self._stats = False, Stats()
         self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
         self._refuse_empty_epochs(world := (self._options.rank or group_rank() or Rank(0, 1)).world)
@@ -104,6 +106,12 @@ class ShardDataset(IterableDataset[Any]):
     def num_samples(self) -> int:
         """The samples of all ranks."""
         return len(self._view)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """This rank's current or last pass: its `batches`, `samples` and `bytes_read`, the seconds that the loop
+        `waited` for batches, and the `engine`: "native" or "python"."""
+        return self._stats.to_dict()
 
     @property
     def sampler(self) -> "_Sampler":
@@ -151,6 +159,8 @@ class ShardDataset(IterableDataset[Any]):
 
     def _stream(self, worker: WorkerProgress | None, made_at: int) -> Iterator[Any]:
         # This is a generator, so a pass takes its ranks, epoch and position at its first next().
+        asked, stats = time.perf_counter(), Stats()
+        self._stats = stats
         rank = self._rank()
         refuse_second_sharding(rank)
         if not self._options.single:
@@ -166,13 +176,18 @@ class ShardDataset(IterableDataset[Any]):
             self._warn_of_repeats(steps)
             if worker is not None:
                 self._seed_worker(steps, rank)
-            with contextlib.closing(self._pipeline.batches(steps.schedule, steps.numbers)) as batches:
+            with contextlib.closing(self._pipeline.batches(steps.schedule, steps.numbers, stats)) as batches:
+                last, size = steps.numbers[-1:], steps.schedule.size
                 for step in steps.numbers:
                     ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
-                    if step == steps.numbers[-1]:
+                    if step in last:
                         batches.close()  # callers that know the length never come back
                     steps.hand_out(step)
+                    stats.batches += 1
+                    stats.samples += size(step)
+                    stats.waited += time.perf_counter() - asked
                     yield ready.pop()
+                    asked = time.perf_counter()
             steps.end()
 
     def _plan(self, rank: Rank) -> Plan:
@@ -276,13 +291,24 @@ class FullPass:
         if not isinstance(dataset, ShardDataset):
             raise TypeError(f"dataset must be a ShardDataset, not a {type(dataset).__name__}: use ShardDataset(store)")
         self.options, self.identity, self.samples = dataset._options, dataset._view.identity, dataset.num_samples
-        self._pipeline = dataset._unshuffled(any_order)
+        self._dataset, self._pipeline = dataset, dataset._unshuffled(any_order)
 
-    def share(self, rank: Rank) -> Generator[tuple[Any, int], None, None]:
-        """Yield each of a rank's batches with its number of samples."""
+    def share(self, rank: Rank, first: int = 0, watched: bool = False) -> Generator[tuple[Any, int], None, None]:
+        """Return a rank's batches from step `first` on, each with its number of samples. See `Pipeline.batches`."""
         schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(rank.world, "exact"), rank.number)
         # It has no epochs. As a DataLoader does, it takes its workers' seed from the global generator.
         seed = int(torch.randint(2**62, (), device="cpu")) if self.options.workers else 0
-        with contextlib.closing(self._pipeline.batches(schedule, range(schedule.steps), seed=seed)) as batches:
-            for step in range(schedule.steps):
-                yield _next(batches, self._pipeline.view), schedule.size(step)
+        stats = self._dataset._stats = Stats()
+        steps = range(first, schedule.steps)
+
+        def counted() -> Generator[tuple[Any, int], None, None]:
+            with contextlib.closing(self._pipeline.batches(schedule, steps, stats, seed, watched)) as batches:
+                for step in steps:
+                    asked = time.perf_counter()
+                    ready = [_next(batches, self._pipeline.view)]
+                    stats.batches += 1
+                    stats.samples += schedule.size(step)
+                    stats.waited += time.perf_counter() - asked
+                    yield ready.pop(), schedule.size(step)
+
+        return counted()

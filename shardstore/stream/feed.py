@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base.sizes import MIB
 from ..base.values import Array
-from ..columns.column import running_total
+from ..columns.gather import running_total
 from ..columns.table import Samples, Table, join_samples
 from ..distributed.rank import decode_threads
 from ..plan.blocks import SLICE
@@ -16,6 +16,7 @@ from ..plan.planner import Schedule
 from ..read.threads import ReadThreads
 from ..store.view import View
 from .budget import MemoryBudget
+from .stats import Stats
 
 _NARROW_BYTES = 256  # a wider value takes longer to copy than the cache miss that finds it
 _PILE_BYTES = 2 * MIB  # each thread holds a copy of one
@@ -27,6 +28,7 @@ class StepSamples(NamedTuple):
     step: int
     samples: Samples
     row: int | None = None
+    sizes: list[int] | None = None  # if the table holds several small steps, from `step` on
 
 
 class _Load(NamedTuple):
@@ -38,21 +40,20 @@ class _Load(NamedTuple):
 
 
 def feed(
-    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, threads: ReadThreads | None = None
+    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, stats: Stats
 ) -> Iterator[StepSamples]:
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
-    count = 1 if threads else decode_threads()
-    cutter = budget.batches_ahead > 0 and count > 1
-    helpers, remote = max(count - 1 - cutter, budget.requests - 1), budget.requests > 0
-    threads = threads or ReadThreads(helpers, budget.memory, remote, borrowed=not remote and not cutter)
+    cores = decode_threads()
+    cutter = budget.batches_ahead > 0 and cores > 1
+    threads = ReadThreads(cores, budget.memory, budget.requests, stats.count_read)
     try:
         if schedule.windowed:
             loads = _windows(view, schedule, steps, threads)
         else:
             loads = _stretches(view, schedule, steps, budget.steps_per_load, threads)
-        direct = budget.steps_per_load == 1
+        direct, together = budget.steps_per_load == 1, budget.steps_per_cut
         loads = threads.ahead(loads, budget.loads_ahead, lent=not direct)
-        cut = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, threads)
+        cut = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, together, threads)
         yield from threads.ahead(cut, budget.batches_ahead, lent=False) if cutter and not direct else cut
     finally:
         try:
@@ -69,7 +70,8 @@ def _load(view: View, span: Span, threads: ReadThreads) -> _Load:
     narrow: list[Array] = []
     if span.riffle:
         narrow = _narrow_columns(samples, span.riffle.height)
-        threads.map(span.riffle.shuffle_piles, narrow)
+        for rows in narrow:
+            span.riffle.shuffle_piles(rows, threads)
     return _Load(span.length, samples, span.rows and span.rows(threads.allocate(8 * samples.count), bool(narrow)))
 
 
@@ -119,11 +121,12 @@ def _whole(loads: Iterator[_Load], steps: range) -> Iterator[StepSamples]:
 
 
 def _cut(
-    loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, threads: ReadThreads
+    loads: Iterator[_Load], schedule: Schedule, steps: range, single: bool, together: int, threads: ReadThreads
 ) -> Iterator[StepSamples]:
     load, used = None, 0
-    for step in range(steps.start, steps[-1] + 1):
-        missing, wanted, parts = 1 if single else schedule.size(step), step in steps, []
+    for step in range(steps.start, steps[-1] + 1, together):
+        sizes = list(map(schedule.size, range(step, min(step + together, steps[-1] + 1)))) if not single else [1]
+        missing, wanted, parts = sum(sizes), step in steps, []
         while missing:
             if load is None or used == load.length:
                 load = None  # its memory must be free before the next is read into it
@@ -136,7 +139,7 @@ def _cut(
                 parts.append(load.samples.take(part if load.rows is None else load.rows[part], threads))
             missing, used = missing - count, used + count
         if parts:
-            yield StepSamples(step, _drained(parts, threads))
+            yield StepSamples(step, _drained(parts, threads), None, sizes if together > 1 else None)
 
 
 def _drained(parts: list[Samples], threads: ReadThreads) -> Samples:

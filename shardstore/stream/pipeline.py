@@ -6,14 +6,16 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from ..base.generators import Generators
 from ..base.permutations import derive_key
 from ..base.values import Array
 from ..columns.assemble import Assembler
@@ -22,7 +24,6 @@ from ..plan.orders.registry import make_order
 from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner, Schedule
 from ..plan.position import Position
-from ..read.threads import ReadThreads
 from ..store.measure import measure
 from ..store.view import View
 from .batch.collate import Collator
@@ -31,6 +32,7 @@ from .budget import Demand, plan_budget
 from .feed import StepSamples, feed
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
+from .stats import Stats
 from .workers import in_workers
 
 _MANY_TIMES = 3
@@ -65,17 +67,48 @@ class _BatchMaker:
         return _BatchMaker, (self.assembler, self.variants, self.single, self.collate, self.transform)
 
     def __call__(self, part: StepSamples) -> Any:
-        _, samples, row = part
-        try:
-            if self.single:
-                batch = self.assembler.sample(samples, row or 0, tensors=True, copy=row is not None)
-            elif self.collate is None:
-                batch = self._stack(samples)
-            else:
-                batch = self.collate([self.assembler.sample(samples, i, tensors=True) for i in range(samples.count)])
-            return batch if self.transform is None else self.transform(batch)
-        except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError("the transform or collate function raised StopIteration") from error
+        _, samples, row, _ = part
+        if self.single:
+            return self._transformed(self.assembler.sample(samples, row or 0, tensors=True, copy=row is not None))
+        if self.collate is None:
+            return self._transformed(self._stack(samples))
+        built = [self.assembler.sample(samples, i, tensors=True) for i in range(samples.count)]
+        batch = _call(self.collate, built)
+        del built
+        return self._transformed(batch)
+
+    def each(self, part: StepSamples) -> Iterator[Any]:
+        """Return the batches of a part that holds several steps."""
+        batches = self._stack.several(part.samples, part.sizes or [part.samples.count])
+        return batches if self.transform is None else map(self._transformed, batches)
+
+    def _transformed(self, batch: Any) -> Any:
+        return batch if self.transform is None else _call(self.transform, batch)
+
+
+def _call(function: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return function(argument)
+    except StopIteration as error:  # it would pass for the end of the epoch
+        raise RuntimeError("the transform or collate function raised StopIteration") from error
+
+
+class _Watched:
+    """Gives each batch with whether making it drew a random number."""
+
+    def __init__(self, make: _BatchMaker) -> None:
+        self._make = make
+
+    @cached_property
+    def _generators(self) -> Generators:
+        return Generators((self._make.transform, self._make.collate))
+
+    def __call__(self, part: StepSamples) -> tuple[Any, bool]:
+        if self._make.transform is None and self._make.collate is None:
+            return self._make(part), False
+        is_first, before = "_generators" not in vars(self), self._generators.peek()
+        batch = self._make(part)
+        return batch, before != self._generators.peek() or (is_first and self._generators.adopt_late())
 
 
 class Pipeline:
@@ -146,39 +179,42 @@ class Pipeline:
                 f"this subset's indices are not sorted, so to keep their order each pass reads its blocks about "
                 f"{times:,.0f} times. Sort the indices, pass shuffle=True to the stream, raise memory=, or copy the "
                 "subset in its order with shardstore.convert(subset, ...).",
-                stacklevel=2,
+                stacklevel=4,
             )
 
     def batches(
-        self, schedule: Schedule, steps: range, threads: ReadThreads | None = None, seed: int = 0
+        self, schedule: Schedule, steps: range, stats: Stats, seed: int = 0, watched: bool = False
     ) -> Generator[Any, None, None]:
-        """Yield the batches of these steps. No batch is kept once it has been handed out."""
+        """Yield the batches of these steps, or if `watched` each with whether it is random. None is kept afterwards."""
         if not self._warned:
             self._warn_of_rereading()
-        batches = self._batches(schedule, steps, threads, seed)
+        batches = self._batches(schedule, steps, stats, seed, watched)
         _passes.add(batches)
         return batches
 
     def _batches(
-        self, schedule: Schedule, steps: range, threads: ReadThreads | None, seed: int
+        self, schedule: Schedule, steps: range, stats: Stats, seed: int, watched: bool
     ) -> Generator[Any, None, None]:
         if not steps:
             return
-        options = self.options
+        options, make = self.options, _Watched(self._make) if watched else self._make
+        budget = replace(self.budget, steps_per_cut=1) if watched or steps.step > 1 else self.budget
         with contextlib.ExitStack() as stack:
 
             def stage(items: Any) -> Iterator[Any]:
                 return stack.enter_context(contextlib.closing(items))
 
-            parts = stage(feed(self.view, schedule, steps, self.budget, options.single, threads))
+            parts = stage(feed(self.view, schedule, steps, budget, options.single, stats))
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
                 key = derive_key(
                     torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
                 )
-                batches = stage(in_workers(self._make, parts, min(options.workers, len(steps)), key))
+                batches = stage(in_workers(make, parts, min(options.workers, len(steps)), key))
+            elif budget.steps_per_cut > 1:
+                batches = chain.from_iterable(map(self._make.each, parts))
             else:
-                batches = map(self._make, parts)
+                batches = map(make, parts)
             if (device := options.fixed_device()) is not None:
                 batches = stage(to_device(batches, device, self.view.assembler.classes))
             process = os.getpid()

@@ -1,17 +1,22 @@
-"""Batches to a device. For CUDA they go through reused pinned buffers and a side stream, one step ahead."""
+"""Batches to a device. For CUDA they go through pinned buffers and a side stream, on a thread, a step ahead."""
 
 from collections.abc import Container, Iterator
 from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..base.sizes import MIB
+from ..read.threads import ReadThreads
 from ..record import map_movable
 
 _SEGMENT_BYTES = 4 * MIB  # a power of two, to which pinned allocations are rounded up
 _SEGMENTS = 4
 PINNED_BYTES = _SEGMENTS * _SEGMENT_BYTES
+
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # bytes on the host, and their place on the device
 
 
 @cache
@@ -33,7 +38,7 @@ class CudaLink:
 
     def empty(self, like: torch.Tensor) -> torch.Tensor:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            return torch.empty(like.shape, dtype=like.dtype, device=self.device)
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self.device)
 
     def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """Start a copy on the side stream."""
@@ -76,53 +81,65 @@ class Stager:
         self._used += len(room)
         return room
 
-    def _send(self, tensor: torch.Tensor, sent: list[torch.Tensor]) -> torch.Tensor:
-        plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-        if not plain or tensor.device.type != "cpu" or tensor.is_nested or tensor.grad_fn or not tensor.numel():
-            return tensor.to(self._link.device)
-        moved = self._link.empty(tensor)
-        flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        source, target = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (flat, moved))
-        done = 0
-        while done < len(source):
-            room = self._room(len(source) - done)
-            room.copy_(source[done : done + len(room)])
-            self._link.copy(room, target[done : done + len(room)])
-            done += len(room)
-        sent.append(moved)
-        return moved.requires_grad_() if tensor.requires_grad else moved
+    def _send(self, pairs: Pairs) -> Any:
+        """Copy bytes to the device, and return the event that follows them. This runs on the thread."""
+        with torch.inference_mode():  # which may write to any tensor, in whatever mode the caller made it
+            for source, target in pairs:
+                done = 0
+                while done < len(source):
+                    room = self._room(len(source) - done)
+                    np.copyto(room.numpy(), source[done : done + len(room)].numpy())  # torch would start more threads
+                    self._link.copy(room, target[done : done + len(room)])
+                    done += len(room)
+        return self._link.mark()
 
-    def _start(self, batch: Any) -> tuple[Any, Any, list[torch.Tensor]]:
-        sent: list[torch.Tensor] = []
-
-        def move(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return self._send(value, sent)
+    def _place(self, value: Any, pairs: Pairs) -> Any:
+        """Return what a value will be on the device, and note the copy that is to fill it."""
+        plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+        if not plain or value.device.type != "cpu" or value.is_nested or value.grad_fn or not value.numel():
             return value.to(self._link.device)
-
-        return map_movable(batch, move, self._classes), self._link.mark(), sent
-
-    def _finish(self, batch: Any, event: Any, sent: list[torch.Tensor]) -> Any:
-        self._link.hand_over(event, sent)
-        return batch
+        dense = value.detach().resolve_conj().resolve_neg()
+        if not dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True)).is_contiguous():
+            dense = dense.clone()  # as `to` does, this keeps the order of the axes in memory
+        moved = self._link.empty(dense)
+        source, target = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in (dense, moved.data))
+        pairs.append((source, target))
+        return moved.requires_grad_() if value.requires_grad else moved
 
     def run(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield each batch on the device, once the next one's copy has been started."""
-        started = map(self._start, batches)
-        pending = []
+        jobs: SimpleQueue[Pairs | None] = SimpleQueue()
+        threads = ReadThreads(1, 0)
+        events = threads.ahead(map(self._send, iter(jobs.get, None)), 2, lent=False)
+
+        def start() -> tuple[Any, list[torch.Tensor]]:
+            pairs: Pairs = []
+            batch = map_movable(next(batches), partial(self._place, pairs=pairs), self._classes)
+            jobs.put(pairs)
+            return batch, [target for _, target in pairs]
+
+        def finish(batch: Any, targets: list[torch.Tensor], event: Any) -> Any:
+            self._link.hand_over(event, targets)
+            return batch
+
+        pending: list[tuple[Any, list[torch.Tensor]]] = []
         try:
             while True:
+                # Before the next is made: a transform may use the same buffer again.
+                event = next(events) if pending else None
                 try:
-                    pending.append(next(started))
+                    pending.append(start())
                 except Exception as error:  # the end, or an error that waits for its turn
                     if pending:
-                        yield self._finish(*pending.pop())
+                        yield finish(*pending.pop(), event)
                     if isinstance(error, StopIteration):
                         return
                     raise
                 if len(pending) == 2:
-                    yield self._finish(*pending.pop(0))
+                    yield finish(*pending.pop(0), event)
         finally:
+            jobs.put(None)
+            threads.close()
             self._link.wait(self._link.mark())  # the pinned memory is about to be given back
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.sizes import whole_number
+from ..base.sizes import parse_size, whole_number
 from ..stream.dataset import FullPass, ShardDataset
 from .caller import find_caller
 from .minimize import minimize, not_finite_at_start
@@ -28,6 +28,7 @@ class FullBatch:
         count: By default the batch's rows. It is required for pre-made batches, and where a batch has no one length.
         penalty: Returns a term that is added once, such as a weight decay.
         group: The ranks that share the work; by default all.
+        keep_in_memory: Keeps so much of this rank's finished batches between evaluations, and streams the rest.
 
     Attributes:
         metrics: The last evaluation's global terms. A line search may have rejected that point.
@@ -43,6 +44,7 @@ class FullBatch:
         count: Callable[[Any], Any] | None = None,
         penalty: Callable[[], Any] | None = None,
         group: Any = None,
+        keep_in_memory: int | str | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -59,11 +61,12 @@ class FullBatch:
                 'reduction="mean" over pre-made batches needs count=, a function that returns how many values a '
                 "batch's mean is over. If each sample counts once, pass count=lambda batch: 1."
             )
+        keep = 0 if keep_in_memory in (None, 0) else parse_size(keep_in_memory, "keep_in_memory")
         self.metrics: dict[str, float] = {}
         tensors = [*model.parameters(), *model.buffers()]
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy parameters: run one batch through it first")
-        shares = Shares(data, group, tensors[0].device if tensors else data.options.device)
+        shares = Shares(data, group, tensors[0].device if tensors else data.options.device, keep)
         shapes = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
         shares.ranks.check_same(
             "models, reductions or penalties", (shapes, reduction, penalty is None), "Build the same on each."

@@ -4,6 +4,7 @@ import math
 import struct
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ _TEXT_TYPES = {cls: LeafType("text", spelling.name, 1) for cls, spelling in SPEL
 
 WORDS, MIXED = LeafType("list", "str", 1), LeafType("list", "mixed", 1)
 MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
+_MAX_PLACES = 4096  # later places of a mixed list are batched as floats
 _MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])
 
 
@@ -177,3 +179,21 @@ def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:
     elif dtype.metadata or dtype.names:
         array = array.view(dtype)
     return array[()] if family == "scalar" else array
+
+
+def widest_by_place(items: Array, lengths: Array) -> str:
+    """For mixed lists end to end: "b", "i" or "f" for each place, by the widest type of number that it has."""
+    places = np.arange(len(items)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    widest = np.full(min(int(lengths.max(initial=0)), _MAX_PLACES), "b")
+    for cls, letter in ((int, "i"), (float, "f")):
+        widest[places[(items["kind"] == MIXED_KINDS[cls]) & (places < _MAX_PLACES)]] = letter
+    return "".join(widest)
+
+
+def widest_of(*places: str) -> str:
+    """Join such results.
+
+    >>> widest_of("bif", "ib")
+    'iif'
+    """
+    return "".join(max(letters, key="bif".index) for letters in zip_longest(*places, fillvalue="b"))

@@ -1,56 +1,16 @@
-"""Chunks that are decoded together, and minor arrays that are read once."""
-
-import struct
+"""Minor arrays that are read once, and items larger than a chunk."""
 
 import numpy as np
 import pytest
 import zarr
-from google_crc32c import value as crc32c
-from numcodecs import blosc
 
 import shardstore
 from shardstore import CorruptStoreError
-from shardstore.formats.base import MAX_CHUNK_BYTES, SPARE_BYTES, Chunk
-from shardstore.formats.blosc import decode_frames
+from shardstore.formats.base import MAX_CHUNK_BYTES
 from tests.stores import assert_same, write
 from tools.bench.plan import counting_reads
 
-
-def framed(parts, compressor="lz4", shuffle=1, block=0):
-    """Return the arguments that decode these parts, but for the destination."""
-    data, chunks = bytes(SPARE_BYTES), []
-    for part in parts:
-        frame = blosc.compress(part, compressor.encode(), 5, shuffle, block, 4)
-        chunks.append(Chunk(len(data) + 1000, len(frame) + 4, crc32c(frame), 0, part.nbytes))
-        data += frame + struct.pack("<I", crc32c(frame))
-    return np.frombuffer(bytearray(data), np.uint8), -1000, chunks
-
-
-@pytest.mark.parametrize("compressor", ["lz4", "lz4hc", "blosclz", "zlib", "zstd"])
-@pytest.mark.parametrize("shuffle", [0, 1, 2])
-@pytest.mark.parametrize(("items", "block"), [(3, 0), (1001, 0), (65_536, 0), (65_536, 256), (70_001, 4096)])
-@pytest.mark.parametrize("highs", [(9, 9, 9), (9, 2**32, 1), (2**32, 2**32)])
-def test_frames_decode_together_as_they_do_apart(compressor, shuffle, items, block, highs):
-    parts = [np.random.default_rng(n).integers(0, high, items, np.uint32) for n, high in enumerate(highs)]
-    data, shift, chunks = framed(parts, compressor, shuffle, block)
-    before, out = data[SPARE_BYTES:].tobytes(), np.empty(4 * items * len(parts), np.uint8)
-    decode_frames(data, shift, chunks, out)
-    assert out.tobytes() == np.concatenate(parts).tobytes()
-    assert data[SPARE_BYTES:].tobytes() == before, "a cache stores these bytes afterwards"
-
-
-def test_a_run_takes_one_call_and_each_chunk_of_it_is_checked(monkeypatch):
-    data, shift, chunks = framed([np.arange(n, n + 4096, dtype=np.uint32) for n in range(5)])
-    calls, out = [], np.empty(5 * 4 * 4096, np.uint8)
-    monkeypatch.setattr(blosc, "decompress", lambda *arguments: calls.append(arguments))
-    decode_frames(data, shift, chunks, out)
-    assert len(calls) == 1
-    for chunk in chunks:
-        damaged = data.copy()
-        damaged[chunk.offset + shift + chunk.length // 2] ^= 1
-        with pytest.raises(ValueError, match="checksum"):
-            decode_frames(damaged, shift, chunks, out)
-    assert len(calls) == 1
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def scans():

@@ -13,6 +13,8 @@ from shardstore.plan.spread import spread_at
 from tests.golden import content
 from tests.stores import assert_same
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 FOLDER = Path(__file__).parent / "v1"
 
 

@@ -11,6 +11,8 @@ from shardstore.tree.flatten import flatten
 from tests.golden.untidy import SAMPLES
 from tests.stores import assert_same
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 FOLDER = Path(__file__).parent
 
 

@@ -10,6 +10,8 @@ from tests.stores import assert_same, write
 
 from .samples import Molecule, Point, kinds, python_values
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 KINDS = kinds() | {"python values": python_values()}
 
 

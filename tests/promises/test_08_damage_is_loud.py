@@ -11,6 +11,8 @@ from tests.cli.run import run
 from tests.conversion.legacy import dump, files_of
 from tests.stores import assert_same
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def make(folder, format, seed):
     """Two shards, with fixed, ragged and pooled values and two structures in each."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardstore
-from shardstore.read import buffers, engine
+from shardstore.read import buffers, load
 from shardstore.read.buffers import BufferPool
 
 SIZE = 1 << 20
@@ -75,7 +75,7 @@ def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_pa
     with shardstore.Writer(tmp_path) as writer:
         for number in range(6):
             writer.add(np.full(32 * SIZE, number, np.uint8))
-    made, fresh, run, slow = [], BufferPool._map, engine._run_job, threading.Event()
+    made, fresh, run, slow = [], BufferPool._map, load.execute, threading.Event()
 
     def tracked(pool, size):
         made.append(weakref.ref(memory := fresh(pool, size)))
@@ -89,7 +89,7 @@ def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_pa
         run(*job)
 
     monkeypatch.setattr(BufferPool, "_map", tracked)
-    monkeypatch.setattr(engine, "_run_job", read)
+    monkeypatch.setattr(load, "execute", read)
     monkeypatch.setattr(buffers, "_RESTING", 0)
     data = shardstore.ShardDataset(tmp_path, **options)
     gc.disable()

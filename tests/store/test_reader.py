@@ -12,6 +12,8 @@ from shardstore.base.sizes import parse_size
 from tests import strategies
 from tests.stores import assert_same, numbered, write
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 def ids(store):
     return [int(sample["id"]) for sample in store]

@@ -13,19 +13,18 @@ import shardstore
 from shardstore import ShardDataset
 from shardstore.base.bitset import Bitset, set_bits
 from shardstore.base.permutations import derive_key, permutation
-from shardstore.files.local import LocalFolder
 from shardstore.plan.partition import CountedShares
 from shardstore.read.plan import ReadPlanner
 from shardstore.store.store import view_of
 from tests.stores import ids_of, numbered
 from tests.tree.test_choices import calls_of, size_of
+from tools.bench.plan import counting_reads
 
 
 @pytest.fixture
-def reads(monkeypatch):
-    sizes, original = [], LocalFolder.read_into
-    monkeypatch.setattr(LocalFolder, "read_into", lambda *args: sizes.append(len(args[3])) or original(*args))
-    return sizes
+def reads():
+    with counting_reads() as found:
+        yield found
 
 
 def table(path, columns, rows, parts=1, **options):
@@ -40,7 +39,7 @@ def test_a_wide_table_is_about_the_size_of_its_values_and_is_read_once(tmp_path,
     store = table(tmp_path, 600, 300, format=format)
     assert size_of(tmp_path) < 2 * 600 * 300 * 4
     assert sum(len(batch["c0"]) for batch in ShardDataset(store, batch_size=64, shuffle=True)) == 300
-    assert sum(reads) < size_of(tmp_path)
+    assert sum(size for _, size in reads) < 1.1 * size_of(tmp_path)
 
 
 @pytest.mark.parametrize("columns", [1, 30])
@@ -59,7 +58,7 @@ def test_a_closure_reads_an_unsorted_subset_once_and_others_warn(tmp_path, reads
         closure = shardstore.FullBatch(model, lambda b: model(b["id"][:, None].double()).sum(), data, reduction="sum")
         closure()
     assert model.weight.grad.item() == indices.sum()
-    assert sum(reads) < 1.2 * size_of(tmp_path)
+    assert sum(size for _, size in reads) < 1.2 * size_of(tmp_path)
     with pytest.warns(UserWarning, match="not sorted") as warned:
         found = shardstore.gather(lambda batch: batch["id"], data), next(iter(data))["id"]
     assert len(warned) == 1

@@ -16,6 +16,8 @@ import shardstore
 from shardstore import Record, ShardDataset
 from tests.stores import assert_same, write
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 Point = namedtuple("Point", "x y")
 
 

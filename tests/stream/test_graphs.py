@@ -14,6 +14,8 @@ from shardstore import ShardDataset
 from shardstore.libraries.dgl.parts import import_dgl
 from tests.stores import assert_same, write
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 SIZES = [(3, 5), (1, 0), (0, 0), (4, 9), (2, 2), (0, 0), (0, 0), (5, 1), (3, 0), (6, 40), (2, 3)]  # nodes and edges
 
 

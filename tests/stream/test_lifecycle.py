@@ -6,10 +6,14 @@ import itertools
 import sys
 import threading
 
+import pytest
+
 import shardstore
 from tests import launch
 from tests.stores import numbered
 from tools import servers
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 FORKS_AND_THREADS = """
 import multiprocessing, sys, threading, torch, shardstore

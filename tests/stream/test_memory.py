@@ -16,7 +16,10 @@ from tools import servers
 
 MIB = 1 << 20
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc"),
+    pytest.mark.usefixtures("engine"),
+]
 
 
 def least_for(store, **options):

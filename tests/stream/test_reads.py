@@ -9,6 +9,8 @@ from tests.stores import write
 from tests.stream.jobs import ranks, take
 from tools.bench.plan import bytes_read, counting_reads, index_only, peak_bytes, plan_epoch
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 ROWS = 60_001
 
 

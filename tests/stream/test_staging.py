@@ -1,5 +1,6 @@
 """The staging logic on the CPU, over a link whose copies happen as late as CUDA's rules allow."""
 
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -19,13 +20,14 @@ class LazyLink:
 
     def __init__(self):
         self.copies, self.done, self.buffers, self.made, self.recorded = [], 0, 0, [], []
+        self.lock = threading.Lock()
 
     def pinned(self, size):
         self.buffers += 1
         return torch.empty(size, dtype=torch.uint8)
 
     def empty(self, like):
-        self.made.append(torch.zeros(like.shape, dtype=like.dtype))
+        self.made.append(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).zero_())
         return self.made[-1]
 
     def copy(self, source, target):
@@ -35,9 +37,10 @@ class LazyLink:
         return len(self.copies)
 
     def wait(self, event):
-        for source, target in self.copies[self.done : event]:
-            target.copy_(source)
-        self.done = max(self.done, event)
+        with self.lock, torch.inference_mode():
+            for source, target in self.copies[self.done : event]:
+                target.copy_(source)
+            self.done = max(self.done, event)
 
     def hand_over(self, event, tensors):
         self.wait(event)
@@ -65,7 +68,7 @@ def test_batches_arrive_whole_through_reused_buffers(segment):
         assert batch["record"].fps["H"].is_leaf
         assert any(batch["pair"][0].left is tensor for tensor in link.made)
     assert (seed, link.buffers) == (11, 4)
-    assert list(map(id, link.recorded)) == list(map(id, link.made))
+    assert list(map(torch.Tensor.data_ptr, link.recorded)) == list(map(torch.Tensor.data_ptr, link.made))
 
 
 def test_graphs_are_staged_and_still_unbatch():
@@ -96,9 +99,8 @@ def test_closing_waits_for_copies_under_way():
     link = LazyLink()
     staged = Stager(link, ()).run(map(make_batch, range(5)))
     next(staged)
-    assert link.done < len(link.copies)
     staged.close()
-    assert link.done == len(link.copies)
+    assert link.done == len(link.copies) > 0
 
 
 def test_another_device_gets_every_tensor(tmp_path):
@@ -123,3 +125,20 @@ def test_a_bare_cuda_stays_the_gpu_of_the_first_pass(tmp_path, monkeypatch):
     data = shardstore.ShardDataset(numbered(tmp_path / "s", 4), batch_size=4, shuffle=True, device="cuda")
     list(data), list(data), shardstore.gather(lambda batch: batch["id"], data)
     assert used == [torch.device("cuda", 1)] * 3
+
+
+def test_copies_run_on_another_thread_and_keep_the_order_of_axes():
+    link, threads = LazyLink(), set()
+    link.copy = lambda *pair: threads.add(threading.get_ident()) or link.copies.append(pair)
+    images = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    with torch.inference_mode():
+        (batch,) = Stager(link, (), 64).run(iter([[images, images[:, :, ::2], torch.ones(1).expand(3)]]))
+    assert_same(batch, [images, images[:, :, ::2], torch.ones(3)])
+    assert all(one.is_contiguous(memory_format=torch.channels_last) for one in batch[:2])
+    assert len(threads - {threading.get_ident()}) == len(threads) == 1
+
+
+def test_a_transform_may_use_one_buffer_again():
+    buffer = torch.empty(100_000)
+    staged = Stager(LazyLink(), (), 1000).run(buffer.fill_(n) for n in range(9))
+    assert [batch.unique().tolist() for batch in staged] == [[n] for n in range(9)]

@@ -17,6 +17,7 @@ import shardstore
 from shardstore import ShardDataset
 from shardstore.columns import assemble, rows
 from shardstore.conversion.compare import Comparison
+from shardstore.stream.batch.collate import Collator
 from tests.stores import assert_same, write
 
 NUMBERS = st.integers(-(2**64), 2**64) | st.integers(0, 3) | st.floats() | st.booleans()
@@ -120,3 +121,51 @@ def test_optional_fields_in_any_combination_need_no_structures(tmp_path):
     assert_same(list(write(tmp_path, samples)), samples)
     names = {path.name for path in tmp_path.glob("shards/*.zarr/*")}
     assert names == {*"abcdefghijkl", "_choices", "zarr.json"}
+
+
+@pytest.mark.parametrize("odd", [[0, True, 0.5], [2**60, 1, 1], [2**70, True, 0.5]])
+def test_each_place_of_a_list_has_one_dtype(tmp_path, odd):
+    lists = [[3, True, 0.5], [7, False, 1], [1, True, 2], [2, False, 3], [4, True, 1], odd]
+    batches = list(ShardDataset(write(tmp_path, [{"box": one} for one in lists]), batch_size=2))
+    flag = torch.bool if odd[1] is True else torch.int64
+    for batch in batches[: 2 if odd[0] == 2**70 else 3]:
+        assert [place.dtype for place in batch["box"]] == [torch.int64, flag, torch.float64]
+    assert [[place[row] for place in batch["box"]] for batch in batches for row in (0, 1)] == lists
+
+
+def test_nested_lists_of_ints_and_floats_share_one_recipe(tmp_path, monkeypatch):
+    pairs = np.random.default_rng(0).choice(np.array([0, 0.5], object), (300, 8, 2)).tolist()
+    store, compiled = write(tmp_path, pairs), calls_of(monkeypatch, assemble.Assembler, "_compile")
+    (batch,) = ShardDataset(store, batch_size=300)
+    assert torch.stack([torch.stack(pair) for pair in batch]).permute(2, 0, 1).tolist() == pairs
+    assert len(compiled) < 5
+
+
+def test_a_wide_table_with_stray_ints_is_tried_in_few_batches(tmp_path, monkeypatch):
+    cells = np.random.default_rng(0).random((150, 50)).tolist()
+    store = write(tmp_path, [{f"c{n}": 0 if cell < 0.02 else cell for n, cell in enumerate(row)} for row in cells])
+    tried = calls_of(monkeypatch, Collator, "__call__")
+    ShardDataset(store, batch_size=64, shuffle=True)
+    assert 0 < len(tried) < 4
+
+
+def test_fields_that_the_schema_has_no_room_for_batch_alike(tmp_path):
+    wide = {f"c{n}": 0.5 for n in range(501)}
+    rows = [{"n": 1 if row < 64 else 0.5, "t": None if row < 64 else "a", **wide} for row in range(128)]
+    batches = list(ShardDataset(write(tmp_path, rows), batch_size=64))
+    assert [(batch["n"].dtype, batch["t"][0]) for batch in batches] == [(torch.float64, None), (torch.float64, "a")]
+
+
+@pytest.mark.parametrize("odd", [{"v": [0, 0.5]}, {"rare": np.ones(20)}])
+def test_one_odd_row_leaves_a_tar_in_blocks(tmp_path, odd):
+    rows = [{"v": [n / 7, 0.5]} | (odd if n == 7 else {}) for n in range(1000)]
+    assert_same(list(write(tmp_path, rows, format="webdataset")), rows)
+    assert size_of(tmp_path) < 60_000
+    block, *_ = webdataset.WebDataset([str(next(tmp_path.glob("shards/*.tar")))], shardshuffle=False).decode()
+    assert "rare" not in odd or block["rare.shapes.npy.gz"][6:9].tolist() == [[0], [20], [0]]
+
+
+def test_the_budget_counts_each_word_of_a_batch(tmp_path):
+    store = write(tmp_path, [{"w": ["word"] * 2000}] * 1000)
+    with pytest.raises(ValueError, match="the least that works"):
+        ShardDataset(store, batch_size=1000, memory="64MiB")

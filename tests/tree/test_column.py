@@ -3,10 +3,13 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardstore.columns.column import copy_runs, running_total
+from shardstore.columns.gather import gather, running_total
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @given(
@@ -19,7 +22,7 @@ def test_runs_are_copied_in_order(unit, longest, runs, seed):
     rng, longest = np.random.default_rng(seed), min(longest, 2_000_000 // unit // max(1, runs))
     starts, sizes = unit * rng.integers(0, 500, runs), unit * rng.integers(0, longest + 1, runs)
     source, out = rng.integers(0, 256, unit * (500 + longest) + 1, np.uint8), np.empty(sizes.sum(), np.uint8)
-    copy_runs(source, starts, sizes, out)
+    gather([(source, starts, sizes, out)])
     assert out.tobytes() == b"".join(source[start : start + size].tobytes() for start, size in zip(starts, sizes))
 
 
@@ -30,7 +33,7 @@ def test_one_long_run_among_many_short_ones_gets_no_index():
     source, out = np.resize(np.arange(251, dtype=np.uint8), bounds[-1]), np.empty(bounds[-1], np.uint8)
     tracemalloc.start()
     try:
-        copy_runs(source, bounds[:-1], sizes, out)
+        gather([(source, bounds[:-1], sizes, out)])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -7,6 +7,7 @@ Without stores of those two workloads, it writes them to a temporary folder firs
 
 import argparse
 import contextlib
+import os
 import tempfile
 import time
 import tracemalloc
@@ -17,7 +18,10 @@ from unittest import mock
 
 import shardstore
 from shardstore.files import LocalFolder, Location, folder_at
+from shardstore.formats.base import LENGTH, OFFSET
 from shardstore.plan.position import Position
+from shardstore.read import engine
+from shardstore.read.plan import FILE
 from shardstore.store import manifest
 from shardstore.stream.dataset import pipeline_of
 from tools import workloads
@@ -39,7 +43,17 @@ def counting_reads():
         reads.append((name, len(out)))
         return read_into(folder, name, start, out, *arguments)
 
-    with mock.patch.multiple(LocalFolder, read=counted_read, read_into=counted_read_into):
+    def counted_natively(rows, files, *arguments):
+        if isinstance(files[0][0], bytes):
+            for file, _, length in dict.fromkeys(map(tuple, rows[:, [FILE, OFFSET, LENGTH]].tolist())):
+                reads.append(("shards/" + os.fsdecode(files[file][0]).rpartition("/shards/")[2], length))
+        return natively(rows, files, *arguments)
+
+    natively = engine._natively
+    with (
+        mock.patch.multiple(LocalFolder, read=counted_read, read_into=counted_read_into),
+        mock.patch.object(engine, "_natively", counted_natively),
+    ):
         yield reads
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...base.values import Array, Foreign
-from ...columns.column import running_total
+from ...columns.gather import running_total
 from ...stream.batch.members import Members
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import split_shapes, tensor_maker

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...base import engines
 from ...base.extras import require
 from ...base.values import Array, FindClass
-from ...columns.column import Column, running_total
+from ...columns.column import Column
+from ...columns.gather import running_total
 from ...stream.batch.members import Members, Numbers
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import split_shapes, tensor_maker
@@ -59,33 +61,35 @@ class _Attribute:
             return None
         lengths, others = split
         bounds = running_total(lengths)
-        if last:
-            array = _side_by_side(column.data.view(self._dtype), lengths, others, bounds[-1])
+        if len(self.shifts) == 2:
+            if others != [2]:
+                return None
+            shifts = np.stack([firsts[key][:-1] for key in self.shifts])
+            added = np.ascontiguousarray(shifts.T[:, :, None])
+        else:
+            added = firsts[None][:-1].copy() if self.shifts else np.zeros(count, np.int64)
+            shifts = added if self.shifts else added[:0]
+        if last or self.shifts:  # not in place: if a later attribute is left to PyG, it starts from the columns
+            array = _side_by_side(column.data.view(self._dtype), lengths, others, shifts)
         else:
             array = np.ndarray((bounds[-1], *others), self._dtype, column.data)
-        if not self.shifts:
-            added = np.zeros(count, np.int64)
-        elif len(self.shifts) == 1:
-            added = firsts[None][:-1].copy()
-            # Not in place on the column: if a later attribute is left to PyG, it starts from the columns.
-            array = np.add(array, added.repeat(lengths), out=array if last else None, dtype=self._dtype)
-        elif others == [2]:
-            ends = np.stack([firsts[key][:-1] for key in self.shifts])
-            array += ends.repeat(lengths, 1)
-            added = np.ascontiguousarray(ends.T[:, :, None])
-        else:
-            return None
         return self._finish(array), bounds, torch.from_numpy(added)
 
 
-def _side_by_side(flat: Array, lengths: Array, others: list[int], total: int) -> Array:
-    """Join C-order arrays along their last axis."""
+def _side_by_side(flat: Array, lengths: Array, others: list[int], shifts: Array) -> Array:
+    """Join C-order arrays along their last axis. `shifts` is empty, or is added: to each array, or to each row."""
     rows = math.prod(others)
-    row_of = np.frombuffer(bytes(range(rows)) * len(lengths), np.uint8).repeat(lengths.repeat(rows))
-    array = np.empty((rows, total), flat.dtype)
-    for row in range(rows):
-        array[row] = flat[row_of == row]
-    return array.reshape(*others, total)
+    array = np.empty((rows, len(flat) // rows if rows else lengths.sum()), flat.dtype)
+    if engines.native and rows:
+        source, out = flat.view(np.uint8), array.view(np.uint8)
+        engines.kernels.side_by_side(source, flat.itemsize, rows, np.ascontiguousarray(lengths), shifts, out)
+    else:
+        row_of = np.tile(np.arange(rows, dtype=np.uint8), len(lengths)).repeat(lengths.repeat(rows))
+        for row in range(rows):
+            array[row] = flat[row_of == row]
+        if shifts.size:
+            array += shifts.repeat(lengths, -1).astype(flat.dtype, copy=False)
+    return array.reshape(*others, array.shape[1])
 
 
 def _join_events(events: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...base.values import Array, Foreign, TensorData
-from ...columns.column import running_total
+from ...columns.gather import running_total
 from ...errors import SourceError
 from ...tree.objects import lighten
 from ..graphs import array_of, misfit, strays

@@ -14,7 +14,7 @@ import numpy as np
 from ...base.bitset import Selection
 from ...base.permutations import derive_key, permutation, permutation_at
 from ...base.values import Array
-from ...columns.column import running_total
+from ...columns.gather import running_total
 from ...formats.entry import ShardEntry
 from ..blocks import SLICE, Blocks, Runs
 from ..partition import Interval

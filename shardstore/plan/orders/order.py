@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...base.bitset import Selection
 from ...base.values import Array
-from ...columns.column import expand_runs
+from ...columns.gather import expand_runs
 from ...formats.entry import ShardEntry
 from ..blocks import Runs
 from ..partition import Interval, Partition, Remainder

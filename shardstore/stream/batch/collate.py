@@ -1,7 +1,8 @@
 """Samples to a batch of the same structure."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ...base.library import library_of, plugins
@@ -11,15 +12,16 @@ from ...base.values import Path
 from ...columns.assemble import Assembler, Recipe
 from ...columns.layout import Layout
 from ...columns.table import Samples, Table
-from ...tree.leaves import carrier
+from ...tree.leaves import LeafType, carrier
 from ...tree.nodes import Node, Nodes, branches
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
 from .members import Members, Numbers, RowGroup, find_groups
-from .stacking import Maker, Promotion, leaf_maker, ragged, stack_lists
+from .stacking import Maker, Promotion, Stack, leaf_maker, ragged, stack_lists
 from .variants import Variants
 
 _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
+_LISTED_TEXTS = (LeafType("text", "str", 1), LeafType("text", "int", 1))
 
 
 class Collator:
@@ -47,6 +49,16 @@ class Collator:
                 self._last = (samples.layout, recipes[0], plan)
         batch = plan.make(Members(self._assembler, samples, groups))
         return self._assembler.narrowed(batch) if plan.late else batch
+
+    def several(self, samples: Samples, sizes: list[int]) -> Iterator[Any]:
+        """Yield consecutive batches of these sizes. Where all is stacked, each is a copy of a part of one stack."""
+        (_, first), *rest = pairwise([0, *accumulate(sizes)])
+        yield self(samples.take(slice(0, first)))
+        last = self._last
+        if last and type(samples) is Table and samples.layout is last[0] and last[2].can_divide(samples):
+            yield from last[2].divide(Members(self._assembler, samples, [RowGroup(samples, last[1])]), rest)
+        else:
+            yield from (self(samples.take(slice(*bounds))) for bounds in rest)
 
 
 def _batcher(node: Node) -> Any:
@@ -95,7 +107,7 @@ def _is_plain_list(nodes: Nodes, node: Node) -> bool:
         return node.meta.family == "list"
     items = [nodes[number] for number in node.values]
     return node.kind == "list" and all(
-        one.kind == "none" or (one.kind == "leaf" and (one.meta.family == "python" or one.meta[:2] == ("text", "str")))
+        one.kind == "none" or (one.kind == "leaf" and (one.meta.family == "python" or one.meta in _LISTED_TEXTS))
         for one in items
     )
 
@@ -139,6 +151,20 @@ class _BatchLayout:
             return {name: maker(members) for name, maker in zip(self._names, self._makers)}
         return self._builder.build([maker(members) for maker in self._makers])[0]
 
+    def can_divide(self, table: Table) -> bool:
+        is_stacked = all(type(maker) is Stack for maker in self._makers)
+        return is_stacked and not self.late and all(column.shapes is None for column in table.columns.values())
+
+    def divide(self, members: Members, bounds: list[tuple[int, int]]) -> Iterator[Any]:
+        stacks = [(maker.finish, maker.array(members)) for maker in self._makers if type(maker) is Stack]
+        if self._names is not None:
+            named = [(name, *stack) for name, stack in zip(self._names, stacks)]
+            for start, stop in bounds:
+                yield {name: finish(array[start:stop].copy()) for name, finish, array in named}
+        else:
+            for start, stop in bounds:
+                yield self._builder.build([finish(array[start:stop].copy()) for finish, array in stacks])[0]
+
     def _refer(self, numbers: tuple[int, ...], path: Path | None) -> int:
         """Return the batch's node for these nodes. Without a path, the first group's is copied, as keys are."""
         identity = numbers if path is not None else (-1, *numbers)
@@ -177,6 +203,9 @@ class _BatchLayout:
             return maker(refined)
         if all(_is_opaque(node, self._classes) for node in nodes):
             return members.values(numbers)
+        if all(node.kind == "list" or (node.kind == "leaf" and node.meta.family == "list") for node in nodes):
+            leaves, source = (own, refined) if all(node.kind == "leaf" for node in nodes) else (numbers, members)
+            return stack_lists(nodes, leaves, path, self._variants.places.get(stored, ""), source)
         raise _unlike(nodes, path)
 
     def _merge(self, numbers: tuple[int, ...], path: Path) -> Node | Maker:
@@ -192,7 +221,7 @@ class _BatchLayout:
         if (batcher := _batcher(first)) and all(_batcher(node) is batcher for node in nodes):
             return batcher(self._structures, numbers, path, self._classes)
         if any(node.kind == "leaf" for node in nodes) and all(map(_is_plain_list, self._structures, nodes)):
-            return partial(stack_lists, nodes, numbers, path)
+            return partial(stack_lists, nodes, numbers, path, self._variants.places.get(stored, ""))
         if any(node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta) for node in nodes):
             raise _unlike(nodes, path)
         return self._merge_children(nodes, path)

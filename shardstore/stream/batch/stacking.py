@@ -1,7 +1,10 @@
 """One leaf's values to one value of a batch. Stacking a column is a change of view, not a copy."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from ...tree.nodes import Node, path_text
 from .members import Members, Numbers
 
 Maker = Callable[[Members], Any]
+
+_PLACE_TYPES = {"b": np.bool_, "i": np.int64, "f": np.float64}
 
 
 def ragged(path: Path, cause: str) -> ValueError:
@@ -55,7 +60,7 @@ def leaf_maker(types: list[LeafType], elsewhere: list[LeafType], numbers: Number
         return None
     grad = all("+grad" in one.family for one in types)
     if len(set(map(_dtype_name, every))) == 1:
-        return partial(_stack, carrier(first), _finisher(first, grad), numbers, path)
+        return Stack(carrier(first), _finisher(first, grad), numbers, path)
     if is_numeric(first):
         common = _common_dtype(set(map(_dtype_name, every)))
         finish = _finisher(LeafType("list" if first.family == "list" else "torch", common, first.ndim), grad)
@@ -122,19 +127,24 @@ def _kept(path: Path, own: Array, cast: Array, changed: Array) -> Array:
     return cast
 
 
-def stack_lists(nodes: list[Node], numbers: Numbers, path: Path, members: Members) -> list[Any]:
-    """For lists of strings, or of numbers of several types. As torch's collate does, give a list of their places."""
+def stack_lists(nodes: list[Node], numbers: Numbers, path: Path, places: str, members: Members) -> list[Any]:
+    """For lists of strings, or of numbers of several types. As torch's collate does, give a list of their places.
+
+    `places` has the widest type of number that each has in any sample.
+    """
     types = [node.meta if node.kind == "leaf" else None for node in nodes]
-    if all(one and (one == MIXED or one.dtype in ("<f8", "<i8", "|b1")) for one in types):
+    dtypes = chain(map(_PLACE_TYPES.__getitem__, places), repeat(np.float64 if places else np.bool_))
+    if places and all(one and (one == MIXED or one.dtype in ("<f8", "<i8", "|b1")) for one in types):
         parts = members.parts(numbers)
         kinds = (part.data.view(carrier(MIXED))["kind"] for part, one in zip(parts, types) if one == MIXED)
         if not any((own == MIXED_KINDS[type(None)]).any() for own in kinds):
-            finish = _finisher(LeafType("list", "<f8", 1), False)
-            return list(_stack_promoted([node.meta for node in nodes], _cast_items, finish, numbers, path, members))
+            with suppress(Unfit):  # an int that is too large for a float may be in a place of ints
+                array = _stack_promoted([node.meta for node in nodes], _cast_items, np.asarray, numbers, path, members)
+                return [torch.from_numpy(place.astype(dtype)) for place, dtype in zip(array.T, dtypes)]
     lists = members.plain(nodes, numbers) if all(types) else members.values(numbers)
     if len(set(map(len, lists))) > 1:
         raise ragged(path, "its length differs between samples")
-    return [_stack_place(list(place), (*path, str(at))) for at, place in enumerate(zip(*lists))]
+    return [_stack_place(list(place), (*path, str(at)), next(dtypes)) for at, place in enumerate(zip(*lists))]
 
 
 def _cast_items(leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
@@ -143,14 +153,15 @@ def _cast_items(leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
     )
 
 
-def _stack_place(values: list[Any], path: Path) -> Any:
+def _stack_place(values: list[Any], path: Path, least: Any) -> Any:
     types = set(map(type, values))
     if types <= {str, type(None)}:
         return values if str in types else None
     if not types <= {bool, int, float, complex}:
         raise ragged(path, f"it has the types {sorted(cls.__name__ for cls in types)}")
     array = np.array(values)
-    inexact = array.dtype.kind in "fc" and any(type(value) is int and abs(value) > 2**53 for value in values)
+    array = array.astype(np.result_type(array, least))
+    inexact = array.dtype.kind in "fcOu" and any(type(value) is int and abs(value) > 2**53 for value in values)
     return values if inexact else torch.from_numpy(array)
 
 
@@ -174,8 +185,20 @@ def _as_one_array(column: Column, dtype: np.dtype[Any], path: Path) -> Array:
     return np.ndarray((column.count, *shape), dtype, column.data)
 
 
-def _stack(dtype: np.dtype[Any], finish: Callable[[Array], Any], numbers: Numbers, path: Path, members: Members) -> Any:
-    return finish(_as_one_array(members.column(numbers), dtype, path))
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Stacks leaves of one dtype."""
+
+    dtype: np.dtype[Any]
+    finish: Callable[[Array], Any]
+    numbers: Numbers
+    path: Path
+
+    def array(self, members: Members) -> Array:
+        return _as_one_array(members.column(self.numbers), self.dtype, self.path)
+
+    def __call__(self, members: Members) -> Any:
+        return self.finish(self.array(members))
 
 
 def _stack_promoted(

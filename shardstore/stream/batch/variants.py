@@ -2,21 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...base.values import Array, Path
+from ...columns.layout import Structure
 from ...columns.schema import Tally
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure, types_in
 from ...store.view import View
-from ...tree.leaves import LeafType
+from ...tree.leaves import LeafType, widest_of
 from ...tree.nodes import find_paths
 
 _MAX_LAYOUTS = 16
+_DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}
+_LETTERS = {dtype: letter for letter, dtype in _DTYPES.items()}
+_TRIAL_BYTES = 8 << 20
 _GLANCE = 1024  # samples: most that cannot be batched show it early
 # The column of a DataFrame's unnamed index, which a frame with the default one does not get.
 _INDEX_NAME, _INDEX_TYPE = re.compile(r"index(\.\d+)?"), LeafType("scalar", "<i8", 0)
@@ -34,12 +38,46 @@ def _stack_alike(view: View, stack: Callable[[Samples], Any]) -> bool:
     return True
 
 
+def _unlisted(view: View) -> Iterator[Tally]:
+    """Yield a tally without counts for each type of field in the shards' forms that the schema had no room for."""
+    catalog = view.catalog
+    kinds = {entry.layout or number: number for number, entry in enumerate(catalog.entries)}
+    known = {(tally.path, tally.type) for tally in catalog.schema.tallies}
+    for number in kinds.values():
+        layout = catalog.shard(number).header.layout
+        found = [(spec.path, spec.type) for spec in layout.columns if spec.role == "field"]
+        if layout.pool is not None and layout.form:
+            nodes = Structure.parse(layout.form).nodes
+            found += [(path, nodes[n].meta) for n, path in find_paths(nodes).items() if nodes[n].kind == "leaf"]
+        for key in found:
+            if key not in known:
+                known.add(key)
+                yield Tally(*key, (), len(catalog), 0, 0)
+
+
+def _places(tallies: dict[Path, list[Tally]]) -> dict[Path, str]:
+    """Return the widest number at each place of mixed lists, with the other lists at their paths."""
+    found = {}
+    for path, own in tallies.items():
+        if places := widest_of(*(tally.places for tally in own)):
+            whole = (_LETTERS.get(tally.type.dtype, "b") * len(places) for tally in own)
+            apart = (  # as a list with other items is stored, and as 0.1.0 stored these
+                "b" * at + _LETTERS.get(tally.type.dtype, "b")
+                for at in range(len(places))
+                for tally in tallies.get((*path, str(at)), ())
+            )
+            found[path] = widest_of(places, *whole, *apart)
+    return found
+
+
 class Variants:
-    """By stored path: the `types` where there are several, the `texts`, and what is `dropped` from every batch."""
+    """By stored path: the `types` where there are several, the `texts`, the `places` of mixed lists, and what is
+    `dropped` from every batch."""
 
     def __init__(self, view: View) -> None:
-        tallies: dict[Path, list[Tally]] = defaultdict(list)
-        for tally in view.catalog.schema.selected(view.assembler.fields):
+        schema, tallies = view.catalog.schema, defaultdict[Path, list[Tally]](list)
+        schema = schema if schema.complete else replace(schema, tallies=(*schema.tallies, *_unlisted(view)))
+        for tally in schema.selected(view.assembler.fields):
             tallies[tally.path].append(tally)
         layouts = {"" if "choices" in entry.requires else entry.layout for entry in view.catalog.entries}
         every = len(view.catalog) if len(layouts) > 1 or "" in layouts else 0
@@ -48,6 +86,11 @@ class Variants:
         self.types: dict[Path, list[LeafType]] = {p: [t.type for t in own] for p, own in tallies.items() if own[1:]}
         if self.types and len(view) < len(view.catalog):  # a sample that was left out has no say
             self.types = types_in(view, list(self.types))
+        self.places = _places(tallies)
+        for path, places in self.places.items():
+            for at, letter in enumerate(places):
+                if apart := tallies.get(place := (*path, str(at))):
+                    self.types[place] = [*(tally.type for tally in apart), LeafType("python", _DTYPES[letter], 0)]
         self.texts = {path for path, own in tallies.items() if any(tally.type.family == "text" for tally in own)}
         self.dropped = {
             path
@@ -69,7 +112,18 @@ class Variants:
         nodes = first_structure(view)
         opaque = {path for number, path in find_paths(nodes).items() if nodes[number].kind == "foreign"}
         paths = [path for path in uneven if not any(path[:end] in opaque for end in range(len(path) + 1))]
+        step = max(1, _TRIAL_BYTES // max(1, *(2 * max(entry.sizes)[0] for entry in view.catalog.entries)))
         for part in (view.subset(range(min(len(view), _GLANCE))), view):
-            for positions in changes(part, paths) if paths else ():
-                for position in positions[share_a_batch(positions)][:1].tolist():
-                    stack(view.load_range(position - 1, position + 1))
+            found = changes(part, paths) if paths else ()
+            suspects = sorted({at for positions in found for at in positions[share_a_batch(positions)][:1].tolist()})
+            for first in range(0, len(suspects), step):
+                _try_pairs(view, stack, np.array(suspects[first : first + step]))
+
+
+def _try_pairs(view: View, stack: Callable[[Samples], Any], positions: Array) -> None:
+    """Stack each of these samples with the one before. A wide table has many, so first try all at once."""
+    try:
+        stack(view.load(positions - 1, positions + 1))
+    except ValueError:
+        for position in positions.tolist():
+            stack(view.load_range(position - 1, position + 1))

@@ -1,0 +1,34 @@
+"""Arrays are C-contiguous, and those of numbers are int64. Arguments that do not fit are a ValueError."""
+
+from collections.abc import Sequence
+
+from .values import Array
+
+def read_rows(
+    rows: Array,
+    files: tuple[tuple[bytes | Array, int, int, bool], ...],
+    targets: tuple[Array, ...],
+    done: Array,
+    room: Array,
+    stored_bytes: int,
+    decoded_bytes: int,
+    stop: bytearray,
+    /,
+) -> int:
+    """Run the rows of a read plan, set the byte in `done` of each that succeeds, and return the bytes read from paths.
+
+    A file is its path or some of its bytes, where those start, its size, and whether its chunks are deflated. A thread
+    takes `stored_bytes + decoded_bytes` of `room`, and as many run as fit. They give up once `stop[0]` is set.
+    """
+
+def gather(copies: Sequence[tuple[Array, Array, Array | int, Array]], /) -> None:
+    """Carry out a list of the copies that columns/gather.py describes."""
+
+def shuffle_piles(rows: Array, width: int, order: Array, cuts: Array, room: Array, /) -> None:
+    """Cut each pile of rows, and put it in this order. As many threads run as `room` holds piles."""
+
+def deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array, /) -> None:
+    """In each round, take from the piles `orders[pick] ^ mask` the row that lies `depth` below each one's cut."""
+
+def side_by_side(source: Array, itemsize: int, rows: int, lengths: Array, shifts: Array, out: Array, /) -> None:
+    """Join arrays of `rows` rows along their last axis. `shifts` is empty, or is added: to each array, or each row."""
