@@ -345,21 +345,24 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
 
 /* Gathering. */
 
-#define LOOK_AHEAD 16
+#define LOOK_AHEAD 64
 
 /* A copy of `width` bytes as two of `piece`, which may overlap. A constant size needs no call. */
-#define TAKE_BY(piece)                                                                      \
-    for (i64 number = 0; number < count; number++, out += width) {                          \
-        if ((uint64_t)rows[number] >= height) return 0;                                     \
-        const u8 *from = source.at + rows[number] * width;                                  \
-        if (number + LOOK_AHEAD < count)                                                    \
-            __builtin_prefetch((void *)((uintptr_t)source.at + (uintptr_t)rows[number + LOOK_AHEAD] * width)); \
-        memcpy(out, from, piece);                                                           \
-        if (width > (piece)) memcpy(out + width - (piece), from + width - (piece), piece);  \
+#define TAKE_BY(piece)                                                                                  \
+    for (i64 number = 0; number < count; number++, out += width) {                                      \
+        if ((uint64_t)rows[number] >= height) return 0;                                                 \
+        const u8 *from = source.at + rows[number] * width;                                              \
+        if (is_far && number + LOOK_AHEAD < count) {                                                    \
+            uintptr_t later = (uintptr_t)source.at + (uintptr_t)rows[number + LOOK_AHEAD] * width;      \
+            __builtin_prefetch((void *)later), __builtin_prefetch((void *)(later + (width < 64 ? width : 64) - 1)); \
+        }                                                                                               \
+        memcpy(out, from, piece);                                                                       \
+        if (width > (piece)) memcpy(out + width - (piece), from + width - (piece), piece);              \
     }
 
 static int take(Bytes source, i64 width, const i64 *rows, i64 count, u8 *out) {
     uint64_t height = source.size / width;
+    int is_far = source.size > 1 << 20; /* from the cache */
     if (width > 64) TAKE_BY(width)
     else if (width > 32) TAKE_BY(32)
     else if (width >= 16) TAKE_BY(16)

@@ -1,7 +1,7 @@
 """Where reading gets its memory and its threads."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,10 +23,6 @@ class Workspace:
 
     def count_read(self, size: int) -> None:
         """Note bytes that were read from a store."""
-
-    def unlocked(self, kernel: Callable[..., R], *arguments: Any) -> R:
-        """Call a compiled kernel that may take long."""
-        return kernel(*arguments)
 
     def allocate(self, size: int) -> Array:
         """Return `size` uninitialised bytes that nothing else refers to."""

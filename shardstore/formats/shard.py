@@ -42,6 +42,7 @@ class Shard:
         self.index_name = entry.name + index.SUFFIX
         size, header_size, crc = entry.index
         self._file = StoredFile(self.index_name, size, f"{header_size} {crc}")
+        self._key = repr(self._file)  # a string keeps its hash
 
         def parse(data: bytes) -> tuple[bytes, index.Header, int]:
             header, text_size = index.decode_header(data[:header_size], crc)
@@ -70,6 +71,8 @@ class Shard:
 
     def _page(self, array: int, number: int) -> tuple[memoryview, Array]:
         """Return where each of a page's chunks starts, and the table of them."""
+        if held := self._cache.peek((self._key, array, number)):
+            return held
         page, padded = self.header.arrays[array].pages[number], self.header.arrays[array].padded
 
         def parse(data: bytes) -> Array:
@@ -88,11 +91,15 @@ class Shard:
                 chunks = self._from_index(start, page.length, parse)
             return (chunks[:, START].data, chunks), chunks.nbytes + 512
 
-        return self._cache.get((self._file, array, number), load)
+        return self._cache.get((self._key, array, number), load)
 
     def chunks(self, array: int, start: int, stop: int) -> Array:
         """Return the table of the chunks that hold a range of an array's bytes."""
         page_starts, found = self._page_starts[array], []
+        if len(page_starts) == 1 and page_starts[0] <= start and stop <= 2**60:  # as most arrays have
+            starts, chunks = self._page(array, 0)
+            if first := bisect_right(starts, start):
+                return chunks[first - 1 : bisect_right(starts, stop - 1, first)]
         for number in range(max(0, bisect_right(page_starts, start) - 1), bisect_right(page_starts, stop - 1)):
             starts, chunks = self._page(array, number)
             found.append(chunks[max(0, bisect_right(starts, start) - 1) : bisect_right(starts, stop - 1)])
@@ -112,11 +119,11 @@ class Shard:
         return len(starts) == 1 and (starts[0], chunks.item(0, SIZE)) == (0, padded)
 
     def keep(self, array: int, content: bytes) -> None:
-        self._cache.get((self._file, array), lambda: (content, len(content) + 256))
+        self._cache.get((self._key, array), lambda: (content, len(content) + 256))
 
     def kept(self, array: int) -> bytes | None:
         """Return a minor array's bytes, if they are at hand."""
-        return self._cache.peek((self._file, array)) if 0 < self.header.arrays[array].padded <= MINOR_BYTES else None
+        return self._cache.peek((self._key, array)) if 0 < self.header.arrays[array].padded <= MINOR_BYTES else None
 
     def problems(self) -> Iterator[CorruptStoreError]:
         """Check every byte of every file, and yield an error for each bad one."""

@@ -55,7 +55,7 @@ class Riffle:
         if engines.native:
             size = rows[:height].nbytes
             room = space.allocate(size * max(1, min(space.cores, _ROOM_BYTES // size)))
-            space.unlocked(engines.kernels.shuffle_piles, rows, size // height, order, cuts, room)
+            engines.kernels.shuffle_piles(rows, size // height, order, cuts, room)
             return
         for number, cut in enumerate(cuts.tolist()):
             pile = rows[number * height : (number + 1) * height]

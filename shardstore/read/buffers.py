@@ -88,6 +88,11 @@ class BufferPool:
             while not any(_fits(idle, size) for idle in self._idle[:]):
                 self._arrivals.get(timeout=max(0, deadline - time.monotonic()))
 
+    @property
+    def _spare(self) -> int:
+        """The bytes to keep beyond need. Buffers of many sizes take more, if the budgets leave room."""
+        return max(_SLACK, min(self._peak, (self._limit - self._peak) // 3))
+
     def _reuse(self, size: int) -> mmap.mmap | None:
         memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
         if memory is None or not _fits(memory, size):
@@ -96,7 +101,7 @@ class BufferPool:
         self._mapped -= len(memory)
         self._expecting &= size <= len(memory)
         try:
-            if not size <= len(memory) <= size + _SLACK // 2 - self._slack:
+            if not size <= len(memory) <= size + self._spare // 2 - self._slack:
                 memory.resize(size)
         except (BufferError, OSError, SystemError):  # its array is still being destroyed, or there is no mremap
             return None
@@ -138,7 +143,9 @@ class BufferPool:
                 self._mapped -= len(self._idle.pop(0))
             self._peak = self._mapped
         while (
-            self._limit and self._idle and self._mapped > min(self._limit * (1 + self._expecting), self._peak + _SLACK)
+            self._limit
+            and self._idle
+            and self._mapped > min(self._limit * (1 + self._expecting), self._peak + self._spare)
         ):
             self._mapped -= len(self._idle.pop(0))
 

@@ -20,7 +20,7 @@ from ..formats.damage import checking
 from .plan import FILE, TARGET, ReadPlan
 
 _READ_BYTES = 256 * KIB  # the kernel reads adjacent chunks together up to this
-_SHARED_BYTES = MIB // 2  # less is not worth another thread
+_SHARED_BYTES = MIB  # less is not worth another thread
 _ROOM_BYTES = 24 * MIB  # for the scratch space of all its threads, with Blosc's own
 _CALL_BYTES = 256 * MIB  # Ctrl-C waits for a call on the main thread
 
@@ -50,8 +50,8 @@ def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Work
     threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, _ROOM_BYTES // (stored + 2 * decoded)))
     room, step = _buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
     for part in (slice(first, first + step) for first in range(0, len(rows), step)):
-        arguments = rows[part], files, targets, done[part], room, stored, decoded, space.stop
-        space.count_read(space.unlocked(engines.kernels.read_rows, *arguments))
+        read = engines.kernels.read_rows(rows[part], files, targets, done[part], room, stored, decoded, space.stop)
+        space.count_read(read)
     return rows[:0] if 0 not in done.tobytes() else rows[~done]
 
 

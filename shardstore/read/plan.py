@@ -1,7 +1,6 @@
 """A load as columns of integers: which bytes of which files go where."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -31,35 +30,39 @@ class ReadPlanner:
         self.chunks = 0
         self._targets = list(targets)
         self._files: dict[ChunkFile, int] = {}
-        self._keepers: dict[tuple[Shard, int], Callable[[], None]] = {}
+        self._keepers: list[Callable[[], None]] = []
         self._found: list[Array] = []
-        self._ranges: list[tuple[int, ...]] = []
+        self._ranges: list[int] = []
+        self._arrays: dict[tuple[Shard, int], tuple[int, bytes | None]] = {}  # each one's file, and its bytes if kept
 
     def add(self, shard: Shard, array: int, start: int, length: int, target: int, at: int) -> None:
         """Have `length` bytes of an array, from `start` on, go to `at` in a target."""
         if not length:
             return
-        if (kept := shard.kept(array)) is not None and start + length <= len(kept):
+        file, kept = self._arrays.get((shard, array)) or self._meet(shard, array)
+        if kept is not None and start + length <= len(kept):
             self._targets[target].data[at : at + length] = memoryview(kept)[start : start + length]
             return
-        self._add(shard, array, start, length, target, at)
-        if (shard, array) not in self._keepers and shard.is_minor(array):
-            whole = np.empty(shard.header.arrays[array].padded, np.uint8)
-            self._add(shard, array, 0, len(whole), len(self._targets), 0)
-            self._targets.append(whole)
-            self._keepers[shard, array] = lambda: shard.keep(array, whole.tobytes())
-
-    def _add(self, shard: Shard, array: int, start: int, length: int, target: int, at: int) -> None:
-        found = shard.chunks(array, start, start + length)
-        file = self._files.setdefault(shard.file_of(array), len(self._files))
-        self._found.append(found)
-        self._ranges.append((0, 0, 0, 0, 0, file, start, start + length, target, at - start))
+        self._found.append(found := shard.chunks(array, start, start + length))
+        self._ranges += (file, start, start + length, target, at - start)
         self.chunks += len(found)
+
+    def _meet(self, shard: Shard, array: int) -> tuple[int, bytes | None]:
+        file = self._files.setdefault(shard.file_of(array), len(self._files))
+        _, kept = self._arrays[shard, array] = file, shard.kept(array)
+        if kept is None and shard.is_minor(array):
+            self._targets.append(whole := np.empty(shard.header.arrays[array].padded, np.uint8))
+            self.add(shard, array, 0, len(whole), len(self._targets) - 1, 0)
+            self._keepers.append(lambda: shard.keep(array, whole.tobytes()))
+        return file, kept
 
     def finish(self) -> ReadPlan:
         """Return the plan, unless an index leaves a gap in a range."""
         files, chunks = list(self._files), np.concatenate(self._found)
-        rows = np.array(self._ranges).repeat([len(found) for found in self._found], axis=0)
+        lengths = np.fromiter(map(len, self._found), np.int64, len(self._found))
+        ranges = np.empty((len(lengths), AT + 1), np.int64)
+        ranges[:, FILE:] = np.fromiter(self._ranges, np.int64, len(self._ranges)).reshape(len(lengths), -1)
+        rows = ranges.repeat(lengths, axis=0)
         starts, begin, count, at = chunks[:, START], rows[:, BEGIN], rows[:, COUNT], rows[:, AT]
         # So far those three are a range's start, its stop, and where byte 0 of its array would go.
         np.maximum(begin, starts, out=begin)
@@ -69,12 +72,11 @@ class ReadPlanner:
         begin -= starts
         rows[:, :FILE] = chunks[:, :FILE]
         # Chunks do not overlap, so their parts add up to a range only if nothing is missing.
-        counts = iter(count.tolist())
-        for found, wanted in zip(self._found, self._ranges):
-            parts = list(islice(counts, len(found)))
-            if sum(parts) != wanted[COUNT] - wanted[BEGIN] or min(parts) <= 0:
-                file = files[wanted[FILE]]
-                raise damaged(file.folder, file.index_name, "it lists no chunk for some values")
-        if len(files) < len(self._ranges):  # the chunks of one range are in order
+        firsts = np.cumsum(lengths) - lengths
+        is_whole = np.add.reduceat(count, firsts) == ranges[:, COUNT] - ranges[:, BEGIN]
+        if not (is_whole := is_whole & (np.minimum.reduceat(count, firsts) > 0)).all():
+            file = files[ranges[is_whole.argmin(), FILE]]
+            raise damaged(file.folder, file.index_name, "it lists no chunk for some values")
+        if len(ranges) > 1:  # the chunks of one range are in order
             rows = rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
-        return ReadPlan(rows, files, tuple(self._targets), list(self._keepers.values()))
+        return ReadPlan(rows, files, tuple(self._targets), self._keepers)

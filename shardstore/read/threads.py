@@ -11,13 +11,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from itertools import cycle
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..base.values import Array
 from ..base.workspace import Workspace
 from ..files import give_up_at
-from .buffers import BufferPool, process_pool
+from .buffers import process_pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,7 +63,7 @@ class ReadThreads(Workspace):
         self.stop, self._count_read = bytearray(1), count_read
         self._remote, self._closed = requests > 0, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
-        self._started = 0
+        self._started, self._loaders = 0, 1
         self._threads: list[threading.Thread] = []
         self._stages: list[_Ahead] = []
         self._process = os.getpid()
@@ -71,7 +72,7 @@ class ReadThreads(Workspace):
     @property
     def cores(self) -> int:
         # A loop that has its batches in time is working, and should keep a core.
-        return max(1, self._cores - (bool(self._stages) and self._stages[-1].in_time))
+        return max(1, (self._cores - any(stage.in_time for stage in self._stages[-self._loaders :])) // self._loaders)
 
     def count_read(self, size: int) -> None:
         self._count_read(size)
@@ -95,9 +96,19 @@ class ReadThreads(Workspace):
             del loop
         self._loops.put(None)
 
-    def ahead(self, items: Iterator[T], depth: int, *, lent: bool) -> Iterator[T]:
+    def load_ahead(self, loads: Sequence[Iterator[T]], depth: int, *, lent: bool) -> Iterator[T]:
+        """Take from each of these in turn. They are made on a thread each, and at most `depth` exist in all."""
+        self._loaders = len(loads)
+        # Where only one load fits the budget, so does no idle buffer beside the one that the caller holds.
+        expect = self._buffers.expect if depth == 1 and not lent else id
+        stages = [self.ahead(own, depth // len(loads), lent, expect) for own in loads]
+        return map(next, cycle(stages))
+
+    def ahead(
+        self, items: Iterator[T], depth: int, lent: bool = False, expect: Callable[[bool], Any] = id
+    ) -> Iterator[T]:
         """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
-        stage = _Ahead(items, depth, lent, self._closed, self._buffers)
+        stage = _Ahead(items, depth, lent, self._closed, expect)
         self._stages.append(stage)
         self._start("shardstore-prefetch", stage.run)
         return stage
@@ -179,10 +190,11 @@ class _Loop:
 class _Ahead:
     """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
 
-    def __init__(self, items: Iterator[Any], depth: int, lent: bool, closed: _Flag, pool: BufferPool) -> None:
+    def __init__(
+        self, items: Iterator[Any], depth: int, lent: bool, closed: _Flag, expect: Callable[[bool], Any]
+    ) -> None:
         self._items, self._lent, self._closed = items, lent, closed
-        # Where only one item fits the budget, so does no idle buffer beside the one that the caller holds.
-        self._expect = pool.expect if depth == 1 and not lent else lambda _: None
+        self._expect = expect
         self._permits: SimpleQueue[bool] = SimpleQueue()
         for _ in range(depth):
             self._permits.put(True)

@@ -15,7 +15,7 @@ from ..tree.leaves import WORDS
 
 DEFAULT_MEMORY = 256 * MIB
 
-_LOADS_AHEAD = 2  # more only evens out a slow disk's hiccups
+_LOADS_AHEAD = 2  # for each loading thread: more only evens out a slow disk's hiccups
 _BATCHES_AHEAD = 4
 _THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed between threads
 _CUT_BYTES, _CUT_STEPS = 128 * KIB, 128
@@ -204,7 +204,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
         larger = _stretch(view, sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
     spare = memory - least_with(load)
-    loads = 1 + min(_LOADS_AHEAD - 1, spare // max(1, load.nbytes))
+    loads = 1 + min(_LOADS_AHEAD * (1 + (load.steps == 1)) - 1, spare // max(1, load.nbytes))
     spare -= (loads - 1) * load.nbytes
     more = min(view.catalog.concurrency - requests, spare // request)
     spare -= more * request

@@ -1,6 +1,8 @@
 """A schedule to the samples of each step: one thread reads ahead, and another cuts large batches."""
 
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -47,14 +49,18 @@ def feed(
     cutter = budget.batches_ahead > 0 and cores > 1
     threads = ReadThreads(cores, budget.memory, budget.requests, stats.count_read)
     try:
+        direct = budget.steps_per_load == 1
         if schedule.windowed:
-            loads = _windows(view, schedule, steps, threads)
-        else:
-            loads = _stretches(view, schedule, steps, budget.steps_per_load, threads)
-        direct, together = budget.steps_per_load == 1, budget.steps_per_cut
-        loads = threads.ahead(loads, budget.loads_ahead, lent=not direct)
-        cut = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, together, threads)
-        yield from threads.ahead(cut, budget.batches_ahead, lent=False) if cutter and not direct else cut
+            made = [_windows(view, schedule, steps, threads)]
+        else:  # where each step is a load, one can be planned while another is read
+            count, lock = min(2, cores, budget.loads_ahead) if direct and not budget.requests else 1, threading.Lock()
+            made = [
+                _stretches(view, schedule, steps[first::count], budget.steps_per_load, threads, lock)
+                for first in range(min(count, len(steps)))
+            ]
+        loads = threads.load_ahead(made, budget.loads_ahead, lent=not direct)
+        cut = _whole(loads, steps) if direct else _cut(loads, schedule, steps, single, budget.steps_per_cut, threads)
+        yield from threads.ahead(cut, budget.batches_ahead) if cutter and not direct else cut
     finally:
         try:
             threads.close()
@@ -107,10 +113,18 @@ def _windows(view: View, schedule: Schedule, steps: range, threads: ReadThreads)
         yield _load(view, span, threads)
 
 
-def _stretches(view: View, schedule: Schedule, steps: range, together: int, threads: ReadThreads) -> Iterator[_Load]:
+def _stretches(
+    view: View,
+    schedule: Schedule,
+    steps: range,
+    together: int,
+    threads: ReadThreads,
+    lock: AbstractContextManager[bool],
+) -> Iterator[_Load]:
     """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
     for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
-        spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
+        with lock:  # an order keeps what it last worked out
+            spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
         starts, stops = map(np.concatenate, zip(*(span.runs for span in spans)))
         yield _Load(sum(span.length for span in spans), view.load(starts, stops, threads), None)
 

@@ -110,7 +110,7 @@ class Stager:
         """Yield each batch on the device, once the next one's copy has been started."""
         jobs: SimpleQueue[Pairs | None] = SimpleQueue()
         threads = ReadThreads(1, 0)
-        events = threads.ahead(map(self._send, iter(jobs.get, None)), 2, lent=False)
+        events = threads.ahead(map(self._send, iter(jobs.get, None)), 2)
 
         def start() -> tuple[Any, list[torch.Tensor]]:
             pairs: Pairs = []

@@ -60,6 +60,7 @@ _TEXT_TYPES = {cls: LeafType("text", spelling.name, 1) for cls, spelling in SPEL
 
 WORDS, MIXED = LeafType("list", "str", 1), LeafType("list", "mixed", 1)
 MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
+_CARRIED = {name for name, dtype in TORCH_CARRIERS.items() if dtype.name != name}  # numpy lacks these
 _MAX_PLACES = 4096  # later places of a mixed list are batched as floats
 _MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])
 
@@ -153,7 +154,7 @@ def to_tensor(array: Array, dtype: str, requires_grad: bool = False, parameter: 
     import torch
 
     tensor = torch.from_numpy(array)
-    if TORCH_CARRIERS[dtype].name != dtype:
+    if dtype in _CARRIED:
         tensor = tensor.view(getattr(torch, dtype))
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)

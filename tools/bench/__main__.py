@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from shardstore.base import engines
+
 from . import chart, system
 from .peers import peers_python, versions
 from .process import ROOT, Failed
@@ -66,6 +68,7 @@ def _measure(options: argparse.Namespace, results: dict[str, Any], file: Path) -
     peers = None if options.no_peers else peers_python(options.peers.absolute())
     results["setup"] |= {
         "Machine": system.hardware(),
+        "Engine": engines.name(),
         "shardstore and baselines": versions(sys.executable, _OUR_PACKAGES),
     }
     if peers:

@@ -17,6 +17,8 @@ from .samples import legacy_files, unpickle
 
 
 class Streamed:
+    KEEP: str | None = None
+
     def __init__(self, rank: int, world: int) -> None:
         torch.set_num_threads(1)
         self._rank, self._world, self.model = rank, world, force_field()
@@ -32,7 +34,9 @@ class Streamed:
 
     def closure(self, folder: str, memory: str | None) -> Callable[[], float]:
         data = ShardDataset(shardstore.open(folder), memory=memory)
-        return FullBatch(self.model, partial(force_field_loss, self.model), data, reduction="sum")
+        return FullBatch(
+            self.model, partial(force_field_loss, self.model), data, reduction="sum", keep_in_memory=self.KEEP
+        )
 
     def evaluate(self) -> dict[str, float]:
         started = time.perf_counter()
@@ -48,6 +52,10 @@ class OneCore(Streamed):
     def __init__(self, rank: int, world: int) -> None:
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
         super().__init__(rank, world)
+
+
+class OneCoreKept(OneCore):
+    KEEP = "2GB"
 
 
 class InRam(Streamed):

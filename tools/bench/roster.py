@@ -23,6 +23,7 @@ INDEX_SELECT = Entry("index_select in RAM", "baselines:IndexSelect", "baseline",
 PER_ROW = Entry("per-row DataLoader in RAM", "baselines:PerRow", "baseline", "legacy", "rows", False, True)
 PYG = Entry("PyG DataLoader in RAM", "baselines:PygLoader", "baseline", "legacy", "samples", False, True)
 PICKLE = Entry("pickle.load", "baselines:Pickles", "baseline", "legacy", "samples", False)
+PICKLE_KEPT = PICKLE._replace(name="pickle.load, malloc keeping freed memory", target="baselines:PicklesInKeptMemory")
 ZARR = Entry("zarr-python", "zarr:Zarr", "peer", "zarr", "samples")
 LITDATA = Entry("litdata", "litdata:Litdata", "peer", "litdata", "chunks, then samples in a chunk")
 MOSAIC = Entry("Mosaic streaming", "mosaic:Mosaic", "peer", "mosaic", "samples, across shards", False)
@@ -48,7 +49,7 @@ ROSTER = {
         *(entry._replace(shuffles=_BATCHES) for entry in (ZARR, _TENSORSTORE, LITDATA, MOSAIC, _WEBDATASET)),
         _LANCE._replace(shuffles="whole blocks of 4,000 rows"),
     ],
-    "fingerprints": [PICKLE, _OURS_LARGE, FLOOR, LITDATA, MOSAIC, _WEBDATASET, _LANCE],
+    "fingerprints": [PICKLE, PICKLE_KEPT, _OURS_LARGE, FLOOR, LITDATA, MOSAIC, _WEBDATASET, _LANCE],
     "graphs": [
         PYG,
         OURS,

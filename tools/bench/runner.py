@@ -3,7 +3,8 @@
 import gc
 import shutil
 import time
-from itertools import islice
+from collections.abc import Iterable
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ from . import system
 from .content import digest, touch
 from .process import load
 from .samples import legacy_files
+
+
+def _spin(batches: Iterable[Any], turns: int) -> float:
+    started = time.perf_counter()
+    for _ in batches:
+        for _turn in repeat(None, turns):
+            pass
+    return time.perf_counter() - started
 
 
 class Runner:
@@ -63,6 +72,15 @@ class Runner:
         each = (time.perf_counter() - started - first) / rest if rest else first / head
         later = first + each * (self._contender.count() - head)
         return {"later": later, "batch": each * self._contender.batch_size} | self._footprint()
+
+    def busy(self, seconds: float) -> dict[str, float]:
+        """Time a later epoch whose steps each spin for about so long, and the steps alone before and after it."""
+        self._start_afresh()
+        self._open()
+        steps = range(sum(1 for _ in self._contender.epoch()))
+        turns = int(100_000 * seconds / min(_spin([None], 100_000) for _ in range(9)))
+        before, epoch, after = _spin(steps, turns), _spin(self._contender.epoch(), turns), _spin(steps, turns)
+        return {"epoch": epoch, "alone": (before + after) / 2}
 
     def digest(self) -> list[int]:
         return digest(self._workload, self._contender.epoch())

@@ -7,16 +7,29 @@ from functools import partial
 from typing import NamedTuple
 
 from .figures import median, number
-from .roster import INDEX_SELECT, LITDATA, MOSAIC, OURS, OURS_WHOLE, PEER_ROWS, PER_ROW, PICKLE, PYG, ROSTER, ZARR
+from .roster import (
+    INDEX_SELECT,
+    LITDATA,
+    MOSAIC,
+    OURS,
+    OURS_WHOLE,
+    PEER_ROWS,
+    PER_ROW,
+    PICKLE,
+    PICKLE_KEPT,
+    PYG,
+    ROSTER,
+    ZARR,
+)
 from .run import Results
-from .sections.closure import IN_RAM, ONE_CORE, ONE_RANK, TWO_RANKS
+from .sections.closure import IN_RAM, KEPT, ONE_CORE, ONE_RANK, TWO_RANKS
 from .sections.scaling import FACTORS, label
 
 _SPEEDUPS = {
-    "table": [(INDEX_SELECT, 1.0), (PER_ROW, 150)],
-    "graphs": [(PYG, 3)],
-    "fingerprints": [(PICKLE, 1.2)],
-    "volumes": [(ZARR, 3)],
+    "table": [(INDEX_SELECT, 3.5), (PER_ROW, 150)],
+    "graphs": [(PYG, 10)],
+    "fingerprints": [(PICKLE, 1.2), (PICKLE_KEPT, 1.2)],
+    "volumes": [(ZARR, 5)],
 }
 
 
@@ -73,8 +86,21 @@ def _epochs(workload: str, results: Results) -> Iterator[Target]:
 
 def _closure(_: str, results: Results) -> Iterator[Target]:
     yield Target("closure's time against all batches in RAM", _ratio(results, "seconds", ONE_RANK, IN_RAM), most=1.15)
+    yield Target("the same on one core, with `keep_in_memory`", _ratio(results, "seconds", KEPT, IN_RAM), most=1.3)
     yield Target("closure's speed on 2 ranks against 1", _ratio(results, "seconds", ONE_RANK, TWO_RANKS), 1.7)
     yield Target("the same with one core for each rank", _ratio(results, "seconds", ONE_CORE, TWO_RANKS), 1.7)
+
+
+def _busy(_: str, results: Results) -> Iterator[Target]:
+    pairs = zip(*(results[OURS.name].get(figure, [math.nan]) for figure in ("epoch", "alone")))
+    yield Target(
+        "time of an epoch of busy steps, against the steps alone", statistics.median(a / b for a, b in pairs), most=1.15
+    )
+
+
+def _small(workload: str, results: Results) -> Iterator[Target]:
+    if workload == "table":
+        yield Target(f"speed at batch 32 against {INDEX_SELECT.name}", _ratio(results, "batch", INDEX_SELECT.name), 1)
 
 
 def _convert(_: str, results: Results) -> Iterator[Target]:
@@ -101,7 +127,15 @@ def _scaling(_: str, results: Results) -> Iterator[Target]:
 
 def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
     """Yield the workload, the work, the target, the measured value and the verdict."""
-    judges = {"epochs": _epochs, "closure": _closure, "convert": _convert, "startup": _startup, "scaling": _scaling}
+    judges = {
+        "epochs": _epochs,
+        "small": _small,
+        "closure": _closure,
+        "busy": _busy,
+        "convert": _convert,
+        "startup": _startup,
+        "scaling": _scaling,
+    }
     for section, judge in judges.items():
         for workload, results in sections.get(section, {}).items():
             yield from ([workload, *target.row()] for target in judge(workload, results))

@@ -1,5 +1,6 @@
 """What people do today: hold everything in RAM, or unpickle the files again in each epoch."""
 
+import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,3 +55,12 @@ class Pickles(Contender):
         for numbers in self.shuffled(len(self._files), self.batch_size or 1):
             loaded = [unpickle(self._files[number]) for number in numbers]
             yield collate(self.workload, list(map(flatten, loaded))) if self.batch_size else loaded[0]
+
+
+class PicklesInKeptMemory(Pickles):
+    """Most of pickle's time is page faults, which a process that has trained for a while may no longer have."""
+
+    def preload(self, folder: Path) -> None:
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        if not (mallopt(trim_threshold, 1 << 30) and mallopt(mmap_threshold, 32 << 20)):
+            raise OSError("mallopt failed: this contender needs glibc")

@@ -1,10 +1,11 @@
 """One module for each kind of measurement, with `WORKLOADS`, `measure(run, workload)` and `details(results)`."""
 
-from . import closure, convert, epochs, latency, scaling, small, startup
+from . import busy, closure, convert, epochs, latency, scaling, small, startup
 
 SECTIONS = {
     "epochs": epochs,
     "closure": closure,
+    "busy": busy,
     "convert": convert,
     "startup": startup,
     "scaling": scaling,

@@ -12,6 +12,7 @@ from ..run import Contest, Results, Run
 WORKLOADS = ("fingerprints",)
 IN_RAM, ONE_RANK, TWO_RANKS = "plain loop, all batches in RAM", "FullBatch, 1 rank", "FullBatch, 2 ranks"
 ONE_CORE = "FullBatch, 1 rank held to one core"
+KEPT = 'the same with keep_in_memory="2GB"'
 _CHECKED = ("loss", "gradient")
 _TURNS = 3  # for each round: they are short, and the targets are narrower than their noise
 
@@ -47,6 +48,7 @@ def measure(run: Run, workload: str) -> Results:
         contest.enter(IN_RAM, ranks(run, "InRam"))
         contest.enter(ONE_RANK, ranks(run, "Streamed"))
         contest.enter(ONE_CORE, ranks(run, "OneCore"))
+        contest.enter(KEPT, ranks(run, "OneCoreKept"))
         contest.enter(TWO_RANKS, ranks(run, "Streamed", world=2))
         results = contest.take_turns(lambda _, processes: evaluate(processes))
         for name, result in results.items():
