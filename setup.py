@@ -1,5 +1,6 @@
 """Builds the kernels against the static library in Blosc's wheel. Where that fails, reading stays in Python."""
 
+import sys
 from importlib.metadata import files
 
 from setuptools import Extension, setup
@@ -11,7 +12,8 @@ kernels = Extension(
     include_dirs=[str(path.parent) for name, path in blosc.items() if name == "blosc.h"],
     extra_objects=[str(path) for name, path in blosc.items() if name == "libblosc.a"],
     # numcodecs exports another copy of Blosc, and Python has its own zlib.
-    extra_link_args=["-Wl,--exclude-libs,ALL", "-pthread"],
+    extra_link_args=["-Wl,-exported_symbol,_PyInit__kernels" if sys.platform == "darwin" else "-Wl,--exclude-libs,ALL"],
+    libraries=["pthread"],
     py_limited_api=True,
     optional=True,
 )
