@@ -21,11 +21,25 @@ import shardstore
 RANKS, BATCHES = 2, 48
 IMAGES, ATOMS, NEIGHBOURS, FEATURES = 8, 160, 32, 16  # of a batch
 ENERGY_GOAL, FORCE_GOAL = 0.02, 0.5
+OFFSET = 30.0  # of the raw fingerprints, which would saturate the network
 
 
-def force_field(seed):
+class Normalise(torch.nn.Module):
+    """It is part of the model, so that forces are derivatives by the raw fingerprints."""
+
+    def __init__(self, mean, std):
+        super().__init__()
+        self.register_buffer("mean", torch.as_tensor(mean))
+        self.register_buffer("std", torch.as_tensor(std))
+
+    def forward(self, fingerprints):
+        return (fingerprints - self.mean) / self.std
+
+
+def force_field(seed, mean=OFFSET, std=1.0):
     torch.manual_seed(seed)
-    return torch.nn.Sequential(torch.nn.Linear(FEATURES, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1)).double()
+    layers = torch.nn.Linear(FEATURES, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1)
+    return torch.nn.Sequential(Normalise(mean, std), *layers).double()
 
 
 def predict(model, batch):
@@ -42,7 +56,7 @@ def write_pickles(folder):
     truth = force_field(seed=0)
     for number in range(BATCHES):
         batch = SimpleNamespace(
-            fingerprints=torch.randn(ATOMS, FEATURES).double(),
+            fingerprints=torch.randn(ATOMS, FEATURES).double() + OFFSET,
             derivatives=torch.randn(ATOMS, FEATURES, NEIGHBOURS, 3).double(),
             neighbours=torch.randint(ATOMS, (ATOMS * NEIGHBOURS,)),
         )
@@ -73,7 +87,8 @@ def say(text):
 
 
 def fit(name, store, device, checkpoint):
-    model = force_field(seed=1).to(device)
+    inputs = shardstore.moments(lambda batch: batch.fingerprints, shardstore.ShardDataset(store, device=device))
+    model = force_field(1, inputs.mean, inputs.std).to(device)
     closure = make_closure(model, store, device)
 
     def done(metrics):
@@ -92,7 +107,7 @@ def fit(name, store, device, checkpoint):
     else:
         closure.minimize(max_iter=250, until=done)
 
-    restored = force_field(seed=2).to(device)
+    restored = force_field(2, inputs.mean, inputs.std).to(device)
     if dist.get_rank() == 0:  # FullBatch copies rank 0's parameters to the others
         restored.load_state_dict(torch.load(checkpoint))
     metrics = make_closure(restored, store, device).evaluate()

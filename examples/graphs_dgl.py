@@ -29,7 +29,7 @@ def write_pickles(folder, rng):
     folder.mkdir()
     for number in range(5):
         pairs = []
-        for nodes in rng.lognormal(4.3, 1.4, 100).clip(4, LARGEST).astype(int).tolist():
+        for nodes in rng.lognormal(4.3, 1.4, 100).clip(4, 2 * LARGEST).astype(int).tolist():
             graph = dgl.add_self_loop(dgl.graph(tuple(torch.randint(nodes, (2, 4 * nodes))), num_nodes=nodes))
             label = int(rng.integers(2))
             graph.ndata["x"] = torch.randn(nodes, FEATURES) + 0.3 * (label - 0.5)
@@ -89,6 +89,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         write_pickles(Path(name, "pickles"), np.random.default_rng(0))
         store = shardstore.convert(Path(name, "pickles"), Path(name, "graphs.store"), split="items")
+        store = store.subset(store.sizes("nodes") <= LARGEST)  # a larger graph would be a batch over the limit
         fixed = shardstore.ShardDataset(store, batch_size=8, shuffle=True, device=device)
         limited = shardstore.ShardDataset(store, batch_limit={"nodes": LARGEST}, shuffle=True, device=device)
         train("batch_size=8", fixed, device)

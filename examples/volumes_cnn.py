@@ -18,17 +18,19 @@ from torch import nn
 
 import shardstore
 
-RANKS, EPOCHS, EDGE = 2, 5, 96
+RANKS, EPOCHS, EDGE, SCANS, SEED = 2, 5, 96, 39, 1
 
 
 def write_pickles(folder, count, rng):
-    """Scans of noisy tissue. Each has a spot, which tends to be brighter where the label is 1."""
+    """Two scans of noisy tissue for each patient. Each has a spot, which tends to be brighter where the label is 1."""
     folder.mkdir()
     for number in range(count):
         image = rng.integers(-100, 100, (1, EDGE, EDGE, EDGE)).astype(np.float32)
         z, y, x = rng.integers(0, EDGE - 24, 3)
         image[0, z : z + 24, y : y + 24, x : x + 24] += rng.integers(0, 60) + 30 * (number % 2)
-        (folder / f"scan_{number}.pkl").write_bytes(pickle.dumps({"image": image, "label": number % 2}))
+        (folder / f"scan_{number}.pkl").write_bytes(
+            pickle.dumps({"image": image, "label": number % 2, "patient": f"p{number // 2}"})
+        )
 
 
 class Network(nn.Module):
@@ -70,7 +72,8 @@ def train(rank, folder, devices_per_rank):
     model = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    data = shardstore.ShardDataset(folder / "train.store", batch_size=2, shuffle=True, device=first)
+    training, store = shardstore.open(folder / "scans.store").random_split([0.6, 0.4], seed=SEED, by="patient")
+    data = shardstore.ShardDataset(training, batch_size=2, shuffle=True, device=first)
     for _ in range(EPOCHS):
         before, sizes = bytes_read(), []
         for batch in data:
@@ -87,7 +90,6 @@ def train(rank, folder, devices_per_rank):
     for buffer in network.buffers():  # each rank's BatchNorm has seen a last batch of its own
         dist.broadcast(buffer, 0)
     network.eval()
-    store = shardstore.open(folder / "validation.store")
     with torch.no_grad():
         validation = shardstore.ShardDataset(store, batch_size=2, device=first)
         scores, labels = shardstore.gather(lambda batch: (network(batch["image"]), batch["label"]), validation)
@@ -105,11 +107,10 @@ def main():
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for part, count in (("train", 23), ("validation", 15)):
-            write_pickles(folder / part, count, rng)
-            shardstore.convert(folder / part, folder / f"{part}.store")
-        size = sum(path.stat().st_size for path in (folder / "train.store").rglob("*") if path.is_file())
-        print(f"training store: {size / 1e6:.1f} MB", flush=True)
+        write_pickles(folder / "pickles", SCANS, rng)
+        shardstore.convert(folder / "pickles", folder / "scans.store")
+        size = sum(path.stat().st_size for path in (folder / "scans.store").rglob("*") if path.is_file())
+        print(f"store: {size / 1e6:.1f} MB", flush=True)
         torch.multiprocessing.spawn(train, (folder, 2 if options.two_devices else 1), nprocs=RANKS)
 
 

@@ -9,13 +9,16 @@ if TYPE_CHECKING:
     from .record import Record
     from .store.store import Store, open
     from .store.writer import Writer
+    from .stream.batch.pad import Pad
     from .stream.dataset import ShardDataset
     from .train.closure import FullBatch
     from .train.gathering import gather
+    from .train.statistics import moments
 
 __all__ = [
     "CorruptStoreError",
     "FullBatch",
+    "Pad",
     "Record",
     "ShardDataset",
     "ShardstoreError",
@@ -24,6 +27,7 @@ __all__ = [
     "Writer",
     "convert",
     "gather",
+    "moments",
     "open",
 ]
 
@@ -31,6 +35,7 @@ __all__ = [
 _HOMES = {
     "CorruptStoreError": "errors",
     "FullBatch": "train.closure",
+    "Pad": "stream.batch.pad",
     "Record": "record",
     "ShardDataset": "stream.dataset",
     "ShardstoreError": "errors",
@@ -39,6 +44,7 @@ _HOMES = {
     "Writer": "store.writer",
     "convert": "conversion.run",
     "gather": "train.gathering",
+    "moments": "train.statistics",
     "open": "store.store",
 }
 

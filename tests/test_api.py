@@ -19,22 +19,28 @@ SIGNATURES = {
     "Writer.add_rows": "(self, tree)",
     "open": "(url, *, fields=None, classes=(), cache_dir=None, cache_size=None, storage_options=None)",
     "Store.subset": "(self, indices)",
-    "Store.random_split": "(self, lengths, seed=0)",
+    "Store.random_split": "(self, lengths, seed=0, *, by=None)",
+    "Store.column": "(self, path)",
+    "Store.sizes": "(self, name)",
     "Store.verify": "(self)",
     "ShardDataset": "(store_or_url, *, batch_size=None, batch_limit=None, shuffle=False, seed=0, "
     "shuffle_window='64MiB', tail='even', memory=None, transform=None, collate=None, num_workers=0, device=None, "
-    "rank=None, world_size=None)",
+    "rank=None, world_size=None, with_index=False, weights=None, epoch_size=None, global_batch_size=None, "
+    "sample_transform=None)",
+    "Pad": "(*, values=0, multiple=1, masks=None, bucket=None)",
+    "moments": "(fn, dataset, *, group=None)",
     "ShardDataset.set_epoch": "(self, epoch)",
     "ShardDataset.state_dict": "(self)",
     "ShardDataset.load_state_dict": "(self, state)",
     "FullBatch": "(model, loss_fn, dataset, *, reduction, count=None, penalty=None, group=None, keep_in_memory=None)",
     "FullBatch.closure": "(self)",
     "FullBatch.evaluate": "(self)",
-    "FullBatch.minimize": "(self, max_iter=1000, until=None)",
+    "FullBatch.minimize": "(self, max_iter=1000, until=None, *, options=None)",
     "gather": "(fn, dataset, *, group=None)",
     "Record.to": "(self, *args, **kwargs)",
 }
 ATTRIBUTES = [
+    "Store.indices",
     "Store.schema",
     "Store.skipped",
     "ShardDataset.num_samples",

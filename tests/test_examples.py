@@ -72,14 +72,14 @@ def test_graphs_lightning(run):
 
 def test_volumes_cnn(run):
     figures = run("volumes_cnn.py", "--two-devices")
-    [[store]] = figures("training store: # MB")
+    store = figures("store: # MB")[0][0] * 23 / 39  # the training part
     reads, last_sizes = zip(*figures(r"read # MB for batches of \[2, 2, 2, 2, \d, #\]"))
     assert len(reads) == 2
     assert 1 in last_sizes
     if sys.platform == "linux":
         assert all(0.4 * store < read < 0.6 * store for read in reads)
     [[volumes, gathered, alone]] = figures("AUC of # volumes: # through gather, # in a single process")
-    assert volumes == 15
+    assert volumes == 16
     assert gathered == alone > 0.6
 
 
@@ -107,3 +107,13 @@ def test_tall_table(run):
     assert rows == 4_000_000
     assert loss < 0.01
     figures("DataLoader: # rows/s")
+
+
+def test_language_model(run):
+    figures = run("language_model.py")
+    before, after = figures("# ranks: # steps, loss #, #% real")
+    assert (before[0], after[0]) == (2, 3)
+    assert after[2] < 2
+    assert min(before[3], after[3]) >= 85
+    assert figures("# samples, # of them") == [[5000, 3500]]
+    assert figures("# skipped, # repeated") == [[0, 0]]

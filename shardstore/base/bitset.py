@@ -1,6 +1,6 @@
 """Many ascending numbers in little memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,5 +68,53 @@ def set_bits(words: Array, numbers: Array) -> None:
         words[first : first + len(bits) // 64] |= np.packbits(bits, bitorder="little").view("<u8")
 
 
+class Chain:
+    """Stands in for ascending selections end to end, each raised by a shift."""
+
+    def __init__(self, parts: Sequence["range | Bitset | Chain | Array"], shifts: Sequence[int]) -> None:
+        self._parts, self._shifts = parts, shifts
+        self._bounds = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self[np.arange(*index.indices(len(self)))]
+        if not np.ndim(index):
+            return self[np.array([index % len(self)])][0]
+        found, owners = np.empty(len(index), np.int64), self._bounds.searchsorted(index, "right") - 1
+        for number in np.flatnonzero(np.bincount(owners)).tolist():
+            own = owners == number
+            found[own] = numbers_at(self._parts[number], index[own] - self._bounds[number]) + self._shifts[number]
+        return found
+
+    def searchsorted(self, numbers: Any) -> Array:
+        """Return how many of its numbers are below each of these."""
+        return np.asarray(
+            sum(count_below(part, np.subtract(numbers, shift)) for part, shift in zip(self._parts, self._shifts))
+        )
+
+    def slices(self) -> Iterator[Array]:
+        """Yield all its numbers, some at a time."""
+        for start in range(0, len(self), 64 * _SLICE):
+            yield self[start : start + 64 * _SLICE]
+
+    def describe(self) -> str | None:
+        """Return a short text that only equal chains have, if all parts are ranges."""
+        return repr((self._parts, self._shifts)) if all(isinstance(part, range) for part in self._parts) else None
+
+
 # The catalog's number for each of a view's samples.
-Selection = range | Bitset | Array
+Selection = range | Bitset | Chain | Array
+
+
+def numbers_at(selection: Selection, positions: Array) -> Array:
+    return positions + selection.start if isinstance(selection, range) else selection[positions]
+
+
+def count_below(selection: Selection, numbers: Array) -> Array:
+    """Return how many numbers of an ascending selection are below each of these."""
+    if isinstance(selection, range):
+        return np.clip(numbers - selection.start, 0, len(selection))
+    return selection.searchsorted(numbers)

@@ -41,7 +41,7 @@ def measure(store: Store, batch_size: int | None, shuffle: bool, memory: str | N
     except ValueError as error:  # the budget, whose advice is for a program
         raise ValueError(f"{error} The flags for that are --memory, --batch-size and --no-shuffle.") from None
     next(iter(ShardDataset(store[:1], **options)))  # imports the samples' library, which is not part of an epoch
-    before, budget, started = peak_memory(), pipeline_of(dataset).budget.memory, time.process_time()
+    before, budget, started = peak_memory(), pipeline_of(dataset).budget(1).memory, time.process_time()
     for _ in dataset:
         if dataset._stats.waited > seconds:
             break

@@ -1,12 +1,13 @@
 """The blocks that hold a dataset's samples: the unit of reading, and so of any order that is cheap to read."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..base.bitset import Selection
+from ..base.bitset import Selection, count_below
 from ..base.values import Array
 from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
@@ -57,10 +58,7 @@ class Blocks:
         shards = self._firsts.searchsorted(numbers, "right") - 1
         starts = self._bounds[shards] + (numbers - self._firsts[shards]) * self._block[shards]
         stops = np.minimum(starts + self._block[shards], self._bounds[shards + 1])
-        if isinstance(self._selection, range):
-            starts, stops = (np.clip(edge - self._selection.start, 0, self.samples) for edge in (starts, stops))
-        else:
-            starts, stops = self._selection.searchsorted(starts), self._selection.searchsorted(stops)
+        starts, stops = count_below(self._selection, starts), count_below(self._selection, stops)
         sizes = (stops - starts) * self._largest[shards]
         if not self._repeats:
             listed = self._large.searchsorted(numbers)
@@ -78,3 +76,19 @@ class Blocks:
             largest = max(largest, int(sizes.max()))
             smallest = (sizes[counts > 0] / counts[counts > 0]).min(initial=smallest)
         return largest, smallest
+
+    @cached_property
+    def kinds(self) -> tuple[Array, Array, Array]:
+        """The samples and the weight of each kind of block, and how many there are of it."""
+        if self.single:
+            counts = np.diff(count_below(self._selection, self._bounds))
+            return np.ones_like(counts), self._largest + _ROW_BYTES, counts
+        found: Counter[tuple[int, int]] = Counter()
+        for first in range(0, self.count, SLICE):
+            runs, sizes = self.at(np.arange(first, min(first + SLICE, self.count)))
+            pairs, times = np.unique((runs.stops - runs.starts) + 1j * sizes, return_counts=True)
+            found.update(
+                {(int(pair.real), int(pair.imag)): count for pair, count in zip(pairs.tolist(), times.tolist())}
+            )
+        samples, weights = np.array(list(found)).T
+        return samples, weights, np.array(list(found.values()))

@@ -23,13 +23,25 @@ _ATTEMPTS, _STRICT_ATTEMPTS = 16, 8
 
 
 class Packer:
-    """Partitions an order among `world` ranks. `sizes` has a row for each of the `limits`."""
+    """Partitions an order among `world` ranks. `sizes` has a row for each of the `limits`.
 
-    def __init__(self, sizes: Array, limits: Array, world: int) -> None:
-        self._sizes, self._limits, self._world = sizes, limits, world
+    Where batches are `padded`, each of their samples counts as much as the largest.
+    """
+
+    def __init__(self, sizes: Array, limits: Array, world: int, padded: bool) -> None:
+        self._sizes, self._limits, self._world, self._padded = sizes, limits, world, padded
+
+    def pack(self, slices: Iterable[Array]) -> Array:
+        """Return the bounds of the batches that these samples fill in turn."""
+        return (pack_padded if self._padded else pack)(slices, self._sizes, self._limits)
+
+    def usual_batch(self) -> int:
+        """Return about how many samples a batch has."""
+        totals, count = self._sizes.sum(axis=1).tolist(), self._sizes.shape[1]
+        return min(count, *(limit * count // max(1, total) for limit, total in zip(self._limits.tolist(), totals)))
 
     def _pack(self, order: EpochOrder, intervals: Sequence[Interval]) -> Array:
-        return pack(order.samples(intervals), self._sizes, self._limits)
+        return self.pack(order.samples(intervals))
 
     def partition(self, order: EpochOrder, remainder: Remainder) -> Partition:
         """Pack all that is left, in as few steps as that allows."""
@@ -105,6 +117,32 @@ def pack(slices: Iterable[Array], sizes: Array, limits: Array) -> Array:
     return np.array(bounds, np.int64)
 
 
+def pack_padded(slices: Iterable[Array], sizes: Array, limits: Array) -> Array:
+    """Do as `pack` does, with each sample of a batch as large as its largest.
+
+    >>> pack_padded([np.arange(5)], np.array([[3, 4, 9, 1, 2]]), np.array([8])).tolist()
+    [0, 2, 3, 5]
+    """
+    bounds, room = array.array("q", [0]), np.empty(0, np.int64)
+    for samples in slices:
+        # How many samples a batch may have if it holds this one.
+        room = np.append(room, (limits[:, None] // np.maximum(sizes[:, samples], 1)).min(axis=0))
+        counts, ahead = np.arange(1, len(room) + 1), 64
+        while len(room):
+            fits = np.minimum.accumulate(room[:ahead]) >= counts[: min(ahead, len(room))]
+            if not fits[-1]:
+                size = max(1, int(fits.argmin()))
+                bounds.append(bounds[-1] + size)
+                room, ahead = room[size:], 2 * size + 16
+            elif ahead < len(room):
+                ahead *= 4
+            else:
+                break
+    if len(room):
+        bounds.append(bounds[-1] + len(room))
+    return np.array(bounds, np.int64)
+
+
 def divide(bounds: Array, batches: int) -> Array:
     """Halve the batches with the most samples until there are this many. There must be enough samples.
 
@@ -124,11 +162,12 @@ def divide(bounds: Array, batches: int) -> Array:
     return np.sort(np.append(bounds, np.array(added, np.int64)))
 
 
-def most_in_a_batch(values: Array, sizes: Array, limits: Array) -> int:
+def most_in_a_batch(values: Array, sizes: Array, limits: Array, copies: int = 1) -> int:
     """Return a bound on the sum of `values` over any batch: what the samples with the most of it per size reach."""
-    bound = int(values.sum())
-    for row, limit in zip(sizes, limits):
+    bound = int(values.sum()) * copies
+    for row, limit in zip(sizes, limits.tolist()):
         best = np.argsort(row / np.maximum(values, 1e-9), kind="stable")
-        fitting = int(np.cumsum(row[best]).searchsorted(limit, "right"))
-        bound = min(bound, int(values[best[: fitting + 1]].sum()))
+        fitting = int(np.cumsum(row[best]).searchsorted(limit // copies, "right"))
+        partly = (int(values[one]) * min(copies, limit // int(row[one]) + 1) for one in best[fitting : fitting + 1])
+        bound = min(bound, int(values[best[:fitting]].sum()) * copies + sum(partly))
     return max(bound, int(values.max(initial=0)))

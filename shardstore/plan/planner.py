@@ -1,83 +1,18 @@
 """An order, a position and a rank to the samples of each remaining step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
 from ..base.permutations import derive_key
 from ..base.values import Array
-from .orders.order import EpochOrder, Order, Span
+from .orders.bucketed import Bucketed
+from .orders.order import EpochOrder, Order
 from .packing import Packer
-from .partition import CountedShares, Interval, Partition, Remainder
+from .partition import CountedShares, Partition, Remainder
 from .position import Batching, Position, Segment
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """One rank's steps from `first` on."""
-
-    order: EpochOrder
-    remainder: Remainder
-    partition: Partition
-    batching: Batching
-    rank: int
-    origin: Position  # without the current segment
-    first: int
-
-    @cached_property
-    def _short(self) -> bool:
-        """Whether the partition leaves this rank's last step empty."""
-        return self.partition.steps > 0 and not self.partition.size(self.rank, self.partition.steps - 1)
-
-    @cached_property
-    def steps(self) -> int:
-        return self.partition.steps - (self._short and self.batching.tail == "exact")
-
-    @cached_property
-    def fewest_steps(self) -> int:
-        """Those of the rank that has the fewest."""
-        last, ranks = self.partition.steps - 1, range(self.batching.world if self.batching.tail == "exact" else 0)
-        return last + (last < 0 or all(self.partition.size(rank, last) for rank in ranks))
-
-    @property
-    def windowed(self) -> bool:
-        return self.order.order.windowed
-
-    @property
-    def repeats(self) -> int:
-        """How many samples all ranks together hand out twice."""
-        spare = self.partition.steps * self.batching.world - self.remainder.count
-        return max(0, spare) if self.batching.tail == "even" else 0
-
-    def size(self, step: int) -> int:
-        return self.partition.size(self.rank, step) or 1
-
-    def intervals(self, first: int, last: int) -> Sequence[Interval]:
-        """Return the order's offsets from one step up to another."""
-        taken = self.partition.taken(self.rank, first, last)
-        if self._short and first < last == self.partition.steps:
-            # A sample of its own where it has any, so that it reads no other rank's.
-            again = self.partition.taken(self.rank, 0, 1)[0][0] if last > 1 else self.rank % self.remainder.count
-            taken.append((again, again + 1))
-        return self.remainder.offsets(taken)
-
-    def spans(self, first: int, last: int) -> Iterator[Span]:
-        """Yield what to read from one step up to another."""
-        return self.order.spans(self.intervals(first, last))
-
-    def position(self, steps: int) -> Position:
-        """Return the position once every rank has taken this many steps."""
-        epoch, earlier, _ = self.origin
-        if steps >= self.partition.steps:
-            return Position(epoch, (), True)
-        return Position(epoch, (*earlier, Segment(self.batching, steps)) if steps else earlier)
-
-    @property
-    def end(self) -> Position:
-        return self.position(self.partition.steps)
+from .schedule import GlobalSchedule, Schedule
 
 
 class Planner:
@@ -100,6 +35,8 @@ class Planner:
         earlier = list(position.segments)
         current = earlier.pop() if earlier and earlier[-1].batching == batching else Segment(batching, 0)
         segments = [*earlier, current]
+        if self.order.options.global_size:
+            return self._global(position, earlier, current, rank)
         remainder = Remainder([] if position.ended else [(0, self.order.length)])
         order, partition = self._begin(position.epoch, segments[0].batching, remainder)
         for before, segment in pairwise(segments):
@@ -108,13 +45,33 @@ class Planner:
         origin = Position(position.epoch, tuple(earlier))
         return Schedule(order, remainder, partition, batching, rank, origin, current.steps)
 
+    def _global(self, position: Position, earlier: list[Segment], current: Segment, rank: int) -> Schedule:
+        batching, length, done = current.batching, self.order.length, sum(segment.steps for segment in earlier)
+        drop = batching.tail == "drop"
+        whole = CountedShares(length, 1, batching.size, drop)
+        start = length if position.ended or done >= whole.steps else whole.start(0, done)
+        left, origin = CountedShares(length - start, 1, batching.size, drop), Position(position.epoch, tuple(earlier))
+        order = self.order.draw(position.epoch, self._key(position.epoch))
+        return GlobalSchedule(order, Remainder([(start, length)]), left, batching, rank, origin, current.steps, done)
+
+    def _key(self, epoch: int) -> int:
+        return derive_key("epoch", self.order.options.seed, epoch)
+
+    def _order(self, batching: Batching) -> Order:
+        """Return the order of an epoch that begins with this batching."""
+        options = self.order.options
+        if not Bucketed.serves(options):
+            return self.order
+        lengths = self.measure((options.bucket or "",))[0]
+        return Bucketed(self.order, lengths, self._packer(batching) if batching.limits else None, batching.size)
+
     def _begin(self, epoch: int, batching: Batching, whole: Remainder) -> tuple[EpochOrder, Partition]:
         """Return an epoch's order, separated into shares for its first segment, and that segment's partition."""
         if whole.count and batching.limits and self.order.redraws:
             if steps := self._fixed_steps(batching):
-                return self._packer(batching).fit(self.order, epoch, steps)
+                return self._packer(batching).fit(self._order(batching), epoch, steps)
             batching = batching._replace(size=1, limits=())
-        order = self.order.draw(epoch, derive_key("epoch", self.order.options.seed, epoch))
+        order = self._order(batching).draw(epoch, self._key(epoch))
         if not batching.limits:
             shares = _counted(whole, batching)
             order.separate([shares.start(rank, 0) for rank in range(1, batching.world + 1)])
@@ -123,20 +80,18 @@ class Planner:
         return order, self._partition(order, whole, batching)
 
     def _partition(self, order: EpochOrder, remainder: Remainder, batching: Batching) -> Partition:
-        if own := order.partition(remainder, batching):
-            return own
         return self._packer(batching).partition(order, remainder) if batching.limits else _counted(remainder, batching)
 
     def _packer(self, batching: Batching) -> Packer:
         names, limits = zip(*batching.limits)
-        return Packer(self.measure(names), np.array(limits, np.int64), batching.world)
+        return Packer(self.measure(names), np.array(limits, np.int64), batching.world, bool(self.order.options.padding))
 
     def _fixed_steps(self, batching: Batching) -> int:
         """Return the steps to which each epoch is fitted by drawing it again, or 0 where that is not done."""
         if not (batching.limits and self.order.redraws and self.order.length):
             return 0
         if batching not in self._fixed:
-            self._fixed[batching] = self._packer(batching).steps_for_all_epochs(self.order)
+            self._fixed[batching] = self._packer(batching).steps_for_all_epochs(self._order(batching))
         return self._fixed[batching] if self._fixed[batching] * batching.world <= self.order.length else 0
 
 

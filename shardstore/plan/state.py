@@ -7,6 +7,7 @@ from ..base.sizes import whole_number
 from .position import TAILS, Batching, Position, Segment
 
 VERSION = 1
+OPTIONAL_SETTINGS = ("weights", "epoch_size", "global_batch_size", "pad_multiple", "bucket")  # absent where unused
 
 
 def batching_to_json(batching: Batching) -> dict[str, Any]:
@@ -48,8 +49,9 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
         raise ValueError(f"this is not a state from ShardDataset.state_dict() ({error!r})") from error
     if version > VERSION:
         raise ValueError(f"this state has version {version}, from a later release. Upgrade shardstore.")
+    settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
     if not any(segment.batching.limits for segment in position.segments):  # only limits count what the fields hold
-        settings = {name: value for name, value in settings.items() if name != "fields"}
+        settings = {name: value for name, value in settings.items() if name not in ("fields", "pad_multiple")}
     unnamed = {"order": "block_shuffle" if state.get("shuffle") else "sequential"}  # as 0.1.0 wrote it
     if changed := differences({**unnamed, **state}, settings):
         raise ValueError(

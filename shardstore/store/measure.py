@@ -27,13 +27,13 @@ _STEP_BYTES = 1 << 22
 _MAX_WAYS = 8  # more than these are inside of a value that a batch only lists
 
 
-def measure(view: View, names: Sequence[str]) -> Array:
+def measure(view: View, names: Sequence[str], asker: str = "batch_limit") -> Array:
     """Return a row for each name, with each sample's size."""
     sizes, found = _scan(view, [partial(_AlikeRows.measure, name=name) for name in names])
     if len(view) and (unknown := [name for row, name in enumerate(names) if row not in found]):
         fields = [name for name, field in view.catalog.schema.fields(view.assembler.fields).items() if field.shape]
         raise ValueError(
-            f'batch_limit cannot count {unknown[0]!r} in {printable(view.catalog.name)}. It counts "nodes" and "edges" '
+            f'{asker} cannot count {unknown[0]!r} in {printable(view.catalog.name)}. It counts "nodes" and "edges" '
             f'of graphs, "bytes", or the length of a field: {fields[:30]}.'
         )
     return sizes

@@ -6,12 +6,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from ..base.bitset import numbers_at
 from ..base.permutations import derive_key, parts_of_permutation
 from ..base.sizes import parse_size, whole_number
+from ..base.values import Array
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
 from ..errors import printable
@@ -22,9 +25,11 @@ from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.skeleton import fields_are_in_values, skeleton
 from .catalog import Catalog, damage_report
+from .field import owners_by, read_field
 from .manifest import read_manifest
+from .measure import measure
 from .records import Skipped
-from .view import View
+from .view import View, joined
 
 
 class Store:
@@ -69,6 +74,23 @@ class Store:
         """The files that conversion left out, as (source, reason). One that a later append took is not listed."""
         return self._view.catalog.skipped()
 
+    @property
+    def indices(self) -> Array:
+        """Each sample's position in the store that `open` returned."""
+        view = self._view
+        return numbers_at(view.selection if view.origin is None else view.origin, np.arange(len(view)))
+
+    def column(self, path: str | int) -> Array | list[Any]:
+        """Return one field of every sample, by its dotted `path`: an array, or a list where shapes differ.
+
+        Text, and a field that some samples lack, give an array of objects with None in the gaps.
+        """
+        return read_field(self._view, str(path))
+
+    def sizes(self, name: str) -> Array:
+        """Return each sample's size, for any `name` that `batch_limit` takes. No values are read."""
+        return measure(self._view, [name], "sizes")[0]
+
     def subset(self, indices: Iterable[int] | slice) -> "Store":
         """Return these samples, in this order. `indices` may also be a slice or a mask."""
         count = len(self)
@@ -87,20 +109,33 @@ class Store:
             raise IndexError(f"index {wrong} is out of range for {count:,} samples")
         return Store(self._view.subset(positions.astype(np.int64) % max(1, count)))
 
-    def random_split(self, lengths: Sequence[float], seed: int = 0) -> list["Store"]:
+    def random_split(self, lengths: Sequence[float], seed: int = 0, *, by: str | int | None = None) -> list["Store"]:
         """Split at random, as `seed` decides. Each part keeps the store's order.
 
-        `lengths` are fractions that sum to 1, or counts.
+        `lengths` are fractions that sum to 1, or counts. With `by`, a field's path, they are fractions, and samples
+        with one value of that field land in one part, which depends only on the value, `seed` and the fractions.
         """
         if not isinstance(lengths, Iterable):
             raise TypeError(f"lengths must give every part, as in [0.9, 0.1], not {lengths!r}")
         count, sizes = len(self), list(lengths)
-        exact = all(hasattr(size, "__index__") for size in sizes) and sum(sizes) == count
+        exact = by is None and all(hasattr(size, "__index__") for size in sizes) and sum(sizes) == count
         if not sizes or min(sizes) < 0 or not (exact or math.isclose(sum(sizes), 1)):
-            raise ValueError(f"lengths must be fractions that sum to 1 or counts that sum to {count}, not {sizes}")
+            counts = f" or counts that sum to {count}" if by is None else " when by= is given"
+            raise ValueError(f"lengths must be fractions that sum to 1{counts}, not {sizes}")
+        if by is not None:
+            return self._split_by(str(by), sizes, derive_key("split by", whole_number(seed, "seed")))
         bounds = np.cumsum(sizes)[:-1] * (1 if exact else count)
         key, cuts = derive_key("split", whole_number(seed, "seed")), np.rint(bounds).astype(np.int64)
         return list(map(Store, self._view.divided(parts_of_permutation(count, key, cuts), len(sizes))))
+
+    def _split_by(self, path: str, fractions: list[float], key: int) -> list["Store"]:
+        parts = self._view.divided(owners_by(self._view, path, np.cumsum(fractions)[:-1], key), len(fractions))
+        if not all(map(len, parts)):
+            raise ValueError(
+                f"splitting by {path!r} gives parts of {list(map(len, parts))} samples: the field has too few values "
+                f"for the fractions {fractions}. Try another seed, or choose the samples with subset() and column()."
+            )
+        return list(map(Store, parts))
 
     def verify(self) -> None:
         """Check every byte of every file. One CorruptStoreError names all the bad ones."""
@@ -148,25 +183,23 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
         raise ValueError(printable(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {known}."))
 
 
-def _store_paths(url: Any) -> Sequence[PathLike]:
+def _listed(url: Any) -> Sequence[PathLike | Store]:
     urls = url if isinstance(url, list | tuple) else [url]
     if not urls:
         raise ValueError("the list of stores is empty")
     for one in urls:
-        if isinstance(one, Store):
-            raise TypeError("a Store is open already. To open stores anew, or several as one, pass their paths.")
         if isinstance(getattr(one, "dataset", None), Store):
             raise TypeError(
                 f"pass the Store itself, not torch's {type(one).__name__} of it. "
                 "For a part of one, use store.subset() or store.random_split()."
             )
-        if not isinstance(one, str | os.PathLike):
+        if not isinstance(one, str | os.PathLike | Store):
             raise not_a_path("a store is given by its path or URL, or several by a list of them", one)
     return urls
 
 
 def open(
-    url: PathLike | Sequence[PathLike],
+    url: PathLike | Store | Sequence[PathLike | Store],
     *,
     fields: Iterable[Any] | None = None,
     classes: Iterable[type] | Mapping[str, type] = (),
@@ -177,7 +210,7 @@ def open(
     """Open a store, or a list of stores as one.
 
     Args:
-        url: A store's folder or URL, or a list of them.
+        url: A store's folder or URL, or a list of them. The list may also hold open stores and subsets.
         fields: The top-level fields to keep, in this order. No others are read.
         classes: Restored as pickle would, without `__init__`: a list, or a mapping from stored name to class.
             Objects of any other class come back as a `Record`.
@@ -185,18 +218,25 @@ def open(
         cache_size: The most that the cache may hold. By default, what its disk has room for.
         storage_options: For fsspec.
     """
-    urls = _store_paths(url)
-    names = field_names(fields)
-    folders = [folder_at(Location(one, storage_options)) for one in urls]
+    urls, names = _listed(url), field_names(fields)
     if cache_size is not None and cache_dir is None:
         raise ValueError("cache_size needs a cache_dir")
     limit = None if cache_size is None else parse_size(cache_size, "cache_size")
-    stores = [(folder, read_manifest(folder)) for folder in folders]
+    parts = [one._view if isinstance(one, Store) else _whole(Location(one, storage_options)) for one in urls]
+    stores = [store for part in parts for store in part.catalog.stores]
     if cache_dir is not None:
         cache = Cache(cache_dir, limit)
-        stores = [(with_cache(folder, cache), manifest) for folder, manifest in stores]
+        stores = [(with_cache(folder.uncached(), cache), manifest) for folder, manifest in stores]
     catalog = Catalog(stores)
     if names:
         _check_fields(catalog, names)
-    assembler = Assembler(names, Classes(classes, catalog.schema.classes), catalog.name)
-    return Store(View(catalog, range(len(catalog)), assembler))
+    elif len(chosen := {repr(part.assembler.fields): part.assembler.fields for part in parts}) > 1:
+        raise ValueError(f"the stores were opened with different fields: {', '.join(chosen)}. Pass fields= for all.")
+    known = Classes(classes, catalog.schema.classes) or reduce(operator.or_, (p.assembler.classes for p in parts))
+    return Store(joined(catalog, parts, Assembler(names or parts[0].assembler.fields, known, catalog.name)))
+
+
+def _whole(location: Location) -> View:
+    folder = folder_at(location)
+    catalog = Catalog([(folder, read_manifest(folder))])
+    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))

@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
-from ..base.bitset import Bitset, Selection, set_bits
+from ..base.bitset import Bitset, Chain, Selection, numbers_at, set_bits
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
@@ -29,6 +30,8 @@ class View:
     catalog: Catalog
     selection: Selection
     assembler: Assembler
+    origin: Selection | None = None  # each one's position in what `open` returned, where that is another number
+    parts: tuple["View", ...] = ()  # that were opened as this one
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -40,8 +43,11 @@ class View:
             whole = len(self) == len(self.catalog)
             return self.catalog.identity + ("" if whole else f"[{self.selection.start}:{self.selection.stop}]")
         digest = hashlib.sha256()
-        for numbers in self.selection.slices() if isinstance(self.selection, Bitset) else [self.selection]:
-            digest.update(numbers.data)
+        if isinstance(self.selection, Chain) and (text := self.selection.describe()):
+            digest.update(text.encode())
+        else:
+            for numbers in [self.selection] if isinstance(self.selection, np.ndarray) else self.selection.slices():
+                digest.update(numbers.data)
         return f"{self.catalog.identity}[{digest.hexdigest()[:12]}]"
 
     @property
@@ -51,25 +57,18 @@ class View:
     @cached_property
     def ascending(self) -> bool:
         """Whether the samples are in the order in which they are stored, none of them twice."""
-        return isinstance(self.selection, range | Bitset) or bool((self.selection[1:] > self.selection[:-1]).all())
+        return not isinstance(self.selection, np.ndarray) or bool((self.selection[1:] > self.selection[:-1]).all())
 
     def subset(self, positions: range | Array) -> "View":
         """Return the view of these samples. Consecutive ones are kept as a range, which streams fastest."""
-        if isinstance(positions, range):
-            return replace(self, selection=self.selection[positions.start : positions.stop])
-        chosen = self._numbers(positions)
-        if not len(chosen):
-            return replace(self, selection=range(0))
-        if chosen[-1] - chosen[0] == len(chosen) - 1 and (chosen[1:] > chosen[:-1]).all():
-            return replace(self, selection=range(int(chosen[0]), int(chosen[-1]) + 1))
-        return replace(self, selection=chosen)
-
-    def _numbers(self, positions: Array) -> Array:
-        return positions + self.selection.start if isinstance(self.selection, range) else self.selection[positions]
+        origin = None if self.origin is None else _selected(self.origin, positions)
+        return View(self.catalog, _selected(self.selection, positions), self.assembler, origin)
 
     def divided(self, owners: Iterable[tuple[int, Array]], parts: int) -> list["View"]:
         """Return a view of each part's samples. `owners` gives the part of each sample, from some position on."""
-        if not self.ascending or 32 * len(self) < parts * len(self.catalog):  # arrays are then no larger
+        if (
+            self.origin is not None or not self.ascending or 32 * len(self) < parts * len(self.catalog)
+        ):  # arrays are then no larger
             every = np.concatenate([np.empty(0, np.int64), *(own for _, own in owners)])
             ends = np.bincount(every, minlength=parts).cumsum()[:-1]
             return [self.subset(part) for part in np.split(np.argsort(every, kind="stable"), ends)]
@@ -81,7 +80,8 @@ class View:
                 set_bits(words[part], numbers[own == part])
         chosen = [Bitset(own) for own in words]
         ranges = [range(int(own[0]), int(own[-1]) + 1) if len(own) else range(0) for own in chosen]
-        return [replace(self, selection=span if len(span) == len(own) else own) for own, span in zip(chosen, ranges)]
+        selections = (span if len(span) == len(own) else own for own, span in zip(chosen, ranges))
+        return [View(self.catalog, selection, self.assembler) for selection in selections]
 
     def rereading(self, samples: int) -> float:
         """Estimate how often a pass in this order reads each block that it needs, if it loads so many at a time."""
@@ -98,21 +98,28 @@ class View:
 
     def sorted(self) -> "View":
         """Return the same samples in the order in which they are stored."""
-        return self if self.ascending else replace(self, selection=np.sort(np.asarray(self.selection)))
+        if self.ascending:
+            return self
+        parts = tuple(part.sorted() for part in self.parts)
+        return View(self.catalog, np.sort(np.asarray(self.selection)), self.assembler, None, parts)
 
     def _chosen_fields(self, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
         return self.assembler.needed(layout), ()
 
-    def load(self, starts: Array, stops: Array, space: Workspace = PLAIN) -> Samples:
+    def load(self, starts: Array, stops: Array, space: Workspace = PLAIN, choose: Choice | None = None) -> Samples:
         """Return the samples of these runs, in order, in memory that nothing else refers to."""
-        if isinstance(self.selection, range):
-            first = self.selection.start
-            return load_runs(self.catalog, starts + first, stops + first, self._chosen_fields, space)
-        if isinstance(self.selection, Bitset) and 32 * len(starts) < (stops - starts).sum():
-            samples = np.concatenate([self.selection[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
+        choose, selection = choose or self._chosen_fields, self.selection
+        if isinstance(selection, range):
+            return load_runs(self.catalog, starts + selection.start, stops + selection.start, choose, space)
+        if isinstance(selection, Chain) and (stops > starts).all():
+            firsts, lasts = selection[starts], selection[stops - 1]
+            if (lasts - firsts == stops - 1 - starts).all():
+                return load_runs(self.catalog, firsts, lasts + 1, choose, space)
+        if isinstance(selection, Bitset) and 32 * len(starts) < (stops - starts).sum():
+            samples = np.concatenate([selection[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
         else:
-            samples = self.selection[expand_runs(starts, stops - starts)]
-        return _load_scattered(self.catalog, samples, self._chosen_fields, space)
+            samples = selection[expand_runs(starts, stops - starts)]
+        return _load_scattered(self.catalog, samples, choose, space)
 
     def load_range(self, start: int, stop: int, space: Workspace = PLAIN) -> Samples:
         return self.load(np.array([start]), np.array([stop]), space)
@@ -123,6 +130,28 @@ class View:
         step = max(1, (GROUP_BYTES if self.ascending else 8 * GROUP_BYTES) // max(16, mean))
         for start in range(0, len(self), step):
             yield self.load_range(start, min(start + step, len(self)))
+
+
+def _selected(selection: Selection, positions: range | Array) -> Selection:
+    if isinstance(positions, range):
+        return selection[positions.start : positions.stop]
+    chosen = numbers_at(selection, positions)
+    if not len(chosen):
+        return range(0)
+    is_run = chosen[-1] - chosen[0] == len(chosen) - 1 and (chosen[1:] > chosen[:-1]).all()
+    return range(int(chosen[0]), int(chosen[-1]) + 1) if is_run else chosen
+
+
+def joined(catalog: Catalog, parts: Sequence[View], assembler: Assembler) -> View:
+    """Return views end to end. `catalog` has the stores of each in turn."""
+    shifts, count = [0, *accumulate(len(part.catalog) for part in parts)], sum(map(len, parts))
+    selection: Selection = range(count)
+    if not all(part.ascending for part in parts):
+        selection = np.concatenate([numbers_at(p.selection, np.arange(len(p))) + at for p, at in zip(parts, shifts)])
+    elif count < len(catalog):
+        selection = Chain([part.selection for part in parts], shifts) if parts[1:] else parts[0].selection
+    is_whole = isinstance(selection, range) and count == len(catalog)
+    return View(catalog, selection, assembler, None if is_whole else range(count), tuple(parts))
 
 
 def _load_scattered(catalog: Catalog, samples: Array, choose: Choice, space: Workspace) -> Samples:

@@ -20,7 +20,6 @@ _BATCHES_AHEAD = 4
 _THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed between threads
 _CUT_BYTES, _CUT_STEPS = 128 * KIB, 128
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
-_PLACE_BYTES = 9  # of a sample in a window's permutation
 _OBJECT_BYTES = 400  # of one Python value with its tensor
 _TEXT_BYTES = 100  # of a string in a batch, besides its text
 _WORD_GROWTH, _LIST_GROWTH = 24, 4  # a list in Python over its stored bytes: of the shortest words, and of numbers
@@ -41,6 +40,8 @@ class Demand(NamedTuple):
     collated: bool  # by the user, from samples that are Python objects
     copies: int  # batches held besides the one being made: for workers and devices
     plan_bytes: int
+    place_bytes: int = 0  # more for each sample of a load
+    padded_bytes: int | None = None  # of a batch that is padded; 0 where only its count of samples bounds it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class MemoryBudget:
     """A pass's depths of reading ahead."""
 
     memory: int
+    batch_samples: int
     steps_per_load: int  # 0 where there are windows
     steps_per_cut: int  # small batches are cut from a load several at a time
     loads_ahead: int
@@ -58,12 +60,13 @@ class MemoryBudget:
 class _Sizes:
     """Bounds on the memory of any k samples of a view."""
 
-    def __init__(self, view: View, repeats: bool) -> None:
+    def __init__(self, view: View, order: Order, place_bytes: int) -> None:
+        self.count, repeats = order.length, not view.sorted().ascending
         schema, fields, entries = view.catalog.schema, view.assembler.fields, view.catalog.entries
         tallies = schema.selected(fields)
         histogram: Counter[int] = Counter()
         for size, count in (pair for entry in entries for pair in entry.sizes):
-            histogram[size] += len(view) if repeats else count
+            histogram[size] += (len(view) if repeats else count) * order.most_copies
         self.largest = max(histogram, default=0)
         if fields is not None and schema.complete:
             self.largest = min(self.largest, sum(tally.largest for tally in tallies) + schema.common_bytes)
@@ -80,8 +83,8 @@ class _Sizes:
         self.listed = sum(tally.largest for tally in tallies if tally.type.family == "list") - self.words
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
-        self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered
-        self.mean = self.of(len(view)) / max(1, len(view))
+        self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered + place_bytes
+        self.mean = self.of(len(view) * order.most_copies) / max(1, len(view) * order.most_copies)
         self.blocks = [entry.block for entry in entries] or [1]
         blocks = (size for e in entries for size in (e.block_bytes, *(size for _, size in e.large_blocks)))
         self.largest_block = max(blocks, default=0)
@@ -105,24 +108,24 @@ class _LoadSize(NamedTuple):
 
 def _window(order: Order, window: int, sizes: _Sizes) -> _LoadSize:
     nbytes, held = order.largest_window(window)
-    return _LoadSize(min(nbytes + sizes.overhead * held, sizes.of(held) + _PLACE_BYTES * held), held)
+    return _LoadSize(min(nbytes + sizes.overhead * held, sizes.of(held) + order.place_bytes * held), held)
 
 
-def _stretch(view: View, sizes: _Sizes, samples: int, batch: int, room: int) -> _LoadSize:
+def _stretch(sizes: _Sizes, samples: int, batch: int, room: int) -> _LoadSize:
     """Choose how many steps to read together. `room` is worth using where each read has a high price."""
     mean, block = max(1.0, sizes.mean), max(sizes.blocks)
     typical = max(1.0, min(samples, batch / mean))
     steps = math.ceil(_READ_BLOCKS * block / typical) if block > 1 else int(MIB / mean / typical)
-    steps = max(1, min(max(steps, int(room / mean / typical)), math.ceil(len(view) / typical)))
+    steps = max(1, min(max(steps, int(room / mean / typical)), math.ceil(sizes.count / typical)))
     while steps > 1 and min(steps * batch, sizes.of(steps * samples)) > _STRETCH_BYTES:
         steps //= 2
-    held = min(len(view), steps * samples)
+    held = min(sizes.count, steps * samples)
     return _LoadSize(min(steps * batch, sizes.of(held)), held, steps)
 
 
-def _batch(view: View, sizes: _Sizes, demand: Demand) -> tuple[int, int]:
+def _batch(sizes: _Sizes, demand: Demand) -> tuple[int, int]:
     """Return the most samples and the most bytes in a batch."""
-    samples = max(1, min(demand.batch_samples, len(view)))
+    samples = max(1, min(demand.batch_samples, sizes.count))
     if demand.batch_bytes is None:
         return samples, sizes.of(samples)
     return samples, min(sizes.of(samples), demand.batch_bytes + 2 * sizes.overhead * samples)
@@ -130,7 +133,7 @@ def _batch(view: View, sizes: _Sizes, demand: Demand) -> tuple[int, int]:
 
 def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     """Return what a pass holds besides one load."""
-    samples, batch = _batch(view, sizes, demand)
+    samples, batch = _batch(sizes, demand)
     pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
     total = demand.plan_bytes + pieces * sizes.columns * _PIECE_BYTES + _SHARD_BYTES * len(sizes.blocks)
     total += min(pieces, len(sizes.blocks)) * max(0, sizes.nodes - 100) * _HEADER_BYTES * (not sizes.structured)
@@ -140,6 +143,8 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     cut = 0 if load.steps == 1 else 1 if demand.single or load.steps else 2  # one that spans two windows is joined
     rearranged = not sizes.uniform or (sizes.ragged and not demand.single and not demand.collated)
     total += batch * (cut + 2 * rearranged + demand.copies)
+    if demand.padded_bytes is not None:  # with its masks
+        total += min(demand.padded_bytes or 2**62, samples * sizes.largest) * (2 + demand.copies)
     built = demand.collated or sizes.structured
     total += (
         _WORD_GROWTH * min(batch, samples * sizes.words) + _LIST_GROWTH * min(batch, samples * sizes.listed) * built
@@ -155,7 +160,7 @@ def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Calla
         smaller += ' (a batch is counted as if it held the largest samples: batch_limit={"bytes": ...} caps it)'
     # Not a batch of one: the smallest batches are read many at a time, which can take more again.
     quarter = demand._replace(
-        batch_samples=min(demand.batch_samples, len(view)) // 4,
+        batch_samples=min(demand.batch_samples, sizes.count) // 4,
         batch_bytes=demand.batch_bytes and max(sizes.largest, demand.batch_bytes // 4),
     )
     left = {smaller: least(quarter, window), "lower shuffle_window": least(demand, 1)}
@@ -172,8 +177,8 @@ def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Calla
 
 def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: int | None) -> MemoryBudget:
     """Return the depths that fit `memory`."""
-    sizes = _Sizes(view, order.resamples or not view.sorted().ascending)
-    samples, batch = _batch(view, sizes, demand)
+    sizes = _Sizes(view, order, demand.place_bytes)
+    samples, batch = _batch(sizes, demand)
     largest_chunk = min(sizes.largest_block, 2 * MIB) * (max(sizes.blocks) > 1)
     request = _REQUEST_COPIES * max(RemoteFolder.request_bytes, largest_chunk)
     requests = min(view.catalog.concurrency, 2)
@@ -183,7 +188,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     def smallest_load(demand: Demand, window: int) -> _LoadSize:
         if windowed:
             return _window(order, window, sizes)
-        return _stretch(view, sizes, *_batch(view, sizes, demand), 0)
+        return _stretch(sizes, *_batch(sizes, demand), 0)
 
     def least_with(load: _LoadSize, demand: Demand = demand) -> int:
         return math.ceil((load.nbytes + _besides(view, sizes, demand, load) + requests * request) / MIB) * MIB
@@ -201,7 +206,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     memory = max(DEFAULT_MEMORY, least) if memory is None else memory
     # Fewer, larger reads pay where each waits for a server, or where a subset's order makes each touch every block.
     if not windowed and (view.catalog.concurrency or not view.ascending):
-        larger = _stretch(view, sizes, samples, batch, memory // 8)
+        larger = _stretch(sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
     spare = memory - least_with(load)
     loads = 1 + min(_LOADS_AHEAD * (1 + (load.steps == 1)) - 1, spare // max(1, load.nbytes))
@@ -211,5 +216,6 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     threaded = load.steps != 1 and not demand.single and batch >= _THREAD_WORTHY
     batches = 1 + min(_BATCHES_AHEAD - 1, spare // batch) if threaded else 0
     stacked = sizes.uniform and not (sizes.ragged or demand.single or demand.collated or demand.copies > 1)
+    stacked &= demand.padded_bytes is None
     together = min(_CUT_STEPS, _CUT_BYTES // max(1, batch)) if stacked and load.steps != 1 else 1
-    return MemoryBudget(memory, load.steps, max(1, together), loads, batches, requests + more)
+    return MemoryBudget(memory, samples, load.steps, max(1, together), loads, batches, requests + more)

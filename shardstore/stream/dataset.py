@@ -23,7 +23,7 @@ from ..tree.rebuild import Unbuildable
 from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding
 from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
-from .options import Options, parse_device, parse_limits, parse_rank
+from .options import Options, parse_device, parse_limits, parse_rank, parse_weights
 from .pipeline import Pipeline
 from .stats import Stats
 
@@ -48,13 +48,18 @@ class ShardDataset(IterableDataset[Any]):
         device: Where batches go, ahead of the step that needs them.
         rank: With `world_size`, overrides torch.distributed and torchrun's variables.
         world_size: The number of ranks that share the samples.
+        with_index: Yields `(indices, batch)`, with each sample's position in the given store.
+        weights: One for each sample, or for each store of a list: how often they come, relative to each other.
+        epoch_size: The samples that all ranks together get in an epoch. By default, as many as there are.
+        global_batch_size: In place of `batch_size`: the samples of all ranks in a step, the same on any number of them.
+        sample_transform: Maps each sample before batching, with random generators that are seeded for that sample.
     """
 
     batch_sampler = None  # Lightning expects it of every loader that has a sampler
 
     def __init__(
         self,
-        store_or_url: Store | PathLike | Sequence[PathLike],
+        store_or_url: Store | PathLike | Sequence[Store | PathLike],
         *,
         batch_size: int | None = None,
         batch_limit: Mapping[str, int | str] | None = None,
@@ -69,7 +74,13 @@ class ShardDataset(IterableDataset[Any]):
         device: torch.device | str | int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        with_index: bool = False,
+        weights: Any = None,
+        epoch_size: int | None = None,
+        global_batch_size: int | None = None,
+        sample_transform: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
         batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
         self._options = Options(
             batch_size,
@@ -84,9 +95,17 @@ class ShardDataset(IterableDataset[Any]):
             whole_number(num_workers, "num_workers", 0),
             parse_device(device),
             parse_rank(rank, world_size),
+            bool(with_index),
+            parse_weights(weights, self._view),
+            None if epoch_size is None else whole_number(epoch_size, "epoch_size", 1),
+            None if global_batch_size is None else whole_number(global_batch_size, "global_batch_size", 1),
+            sample_transform,
         )
-        self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
+        if epoch_size and not len(self._view):
+            raise ValueError(f"epoch_size is {epoch_size}, but the store has no samples")
+        world = (self._options.rank or group_rank() or Rank(0, 1)).world
         self._pipeline = Pipeline(self._view, self._options)
+        self._pipeline.budget(max(world, variable("WORLD_SIZE") or 1) if global_batch_size else world)
         self._pipeline.warn_of_oversized()
         self._progress = Progress(shuffle)
         self._worker_progress: WorkerProgress | None = None
@@ -94,7 +113,7 @@ class ShardDataset(IterableDataset[Any]):
         self._warned, self._stats = False, Stats()
         self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
-        self._refuse_empty_epochs(world := (self._options.rank or group_rank() or Rank(0, 1)).world)
+        self._refuse_empty_epochs(world)
         self._pipeline.refuse_unstackable(world)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,8 +123,8 @@ class ShardDataset(IterableDataset[Any]):
 
     @property
     def num_samples(self) -> int:
-        """The samples of all ranks."""
-        return len(self._view)
+        """The samples of all ranks in an epoch."""
+        return self._pipeline.planner.order.length
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -194,12 +213,18 @@ class ShardDataset(IterableDataset[Any]):
         return partial(self._pipeline.planner.schedule, batching=self._options.batching(rank.world), rank=rank.number)
 
     def _refuse_empty_epochs(self, world: int) -> None:
-        size, samples = self._options.batch_size or 1, len(self._view)
-        if self._options.tail == "drop" and 0 < samples < size * world:
+        options, samples = self._options, self.num_samples
+        name, size = (
+            ("global_batch_size", options.global_size)
+            if options.global_size
+            else ("batch_size", options.batch_size or 1)
+        )
+        step = size if options.global_size else size * world
+        if options.tail == "drop" and (0 < samples < step or step < world):
             raise ValueError(
-                f'tail="drop" leaves every epoch empty: there are {samples:,} samples, and one step takes '
-                f"{size * world:,} (batch_size={size} on {world} rank{'s' * (world > 1)}). Lower batch_size, or use "
-                'tail="even".'
+                f'tail="drop" leaves {"some ranks" if step < world else "every epoch"} empty: there are {samples:,} '
+                f"samples, and one step takes {step:,} ({name}={size} on {world} rank{'s' * (world > 1)}). "
+                f'{"Raise" if step < world else "Lower"} {name}, or use tail="even".'
             )
 
     def _refuse_stuck(self, steps: Steps) -> None:
@@ -256,8 +281,9 @@ class ShardDataset(IterableDataset[Any]):
     def _unshuffled(self, any_order: bool) -> Pipeline:
         any_order &= not self._view.ascending
         if any_order not in self._full_passes:
-            options = replace(self._options, shuffle=False)
-            is_same = not (any_order or self._options.shuffle)
+            size = self._options.rank_size(self._rank().world)
+            options = replace(self._options, shuffle=False, batch_size=size, global_size=None)
+            is_same = not (any_order or self._options.shuffle or self._options.global_size)
             self._full_passes[any_order] = self._pipeline if is_same else Pipeline(self._view, options, any_order)
         return self._full_passes[any_order]
 
@@ -290,8 +316,13 @@ class FullPass:
     def __init__(self, dataset: ShardDataset, any_order: bool = False) -> None:
         if not isinstance(dataset, ShardDataset):
             raise TypeError(f"dataset must be a ShardDataset, not a {type(dataset).__name__}: use ShardDataset(store)")
-        self.options, self.identity, self.samples = dataset._options, dataset._view.identity, dataset.num_samples
+        if dataset._options.weights is not None or dataset._options.epoch_size:
+            raise ValueError(
+                "FullBatch, gather and moments visit every sample once, so the dataset must have neither weights nor "
+                "epoch_size. Make a second ShardDataset without them; to weight a loss, use with_index=True."
+            )
         self._dataset, self._pipeline = dataset, dataset._unshuffled(any_order)
+        self.options, self.identity, self.samples = self._pipeline.options, dataset._view.identity, dataset.num_samples
 
     def share(self, rank: Rank, first: int = 0, watched: bool = False) -> Generator[tuple[Any, int], None, None]:
         """Return a rank's batches from step `first` on, each with its number of samples. See `Pipeline.batches`."""

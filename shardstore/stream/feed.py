@@ -14,7 +14,7 @@ from ..columns.table import Samples, Table, join_samples
 from ..distributed.rank import decode_threads
 from ..plan.blocks import SLICE
 from ..plan.orders.order import Span
-from ..plan.planner import Schedule
+from ..plan.schedule import Schedule
 from ..read.threads import ReadThreads
 from ..store.view import View
 from .budget import MemoryBudget
@@ -31,6 +31,8 @@ class StepSamples(NamedTuple):
     samples: Samples
     row: int | None = None
     sizes: list[int] | None = None  # if the table holds several small steps, from `step` on
+    labels: Array | None = None  # a row with each sample's number, and one with which of its copies it is
+    epoch: int = 0  # with labels
 
 
 class _Load(NamedTuple):
@@ -39,10 +41,11 @@ class _Load(NamedTuple):
     length: int
     samples: Samples
     rows: Array | None  # their order, if it is not that of `samples`
+    labels: Array | None = None
 
 
 def feed(
-    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, stats: Stats
+    view: View, schedule: Schedule, steps: range, budget: MemoryBudget, single: bool, stats: Stats, labelled: bool
 ) -> Iterator[StepSamples]:
     """Yield the samples of some of a schedule's steps, in order. Closing the generator stops its threads."""
     cores = decode_threads()
@@ -51,11 +54,11 @@ def feed(
     try:
         direct = budget.steps_per_load == 1
         if schedule.windowed:
-            made = [_windows(view, schedule, steps, threads)]
+            made = [_windows(view, schedule, steps, threads, labelled)]
         else:  # where each step is a load, one can be planned while another is read
             count, lock = min(2, cores, budget.loads_ahead) if direct and not budget.requests else 1, threading.Lock()
             made = [
-                _stretches(view, schedule, steps[first::count], budget.steps_per_load, threads, lock)
+                _stretches(view, schedule, steps[first::count], budget.steps_per_load, threads, lock, labelled)
                 for first in range(min(count, len(steps)))
             ]
         loads = threads.load_ahead(made, budget.loads_ahead, lent=not direct)
@@ -108,9 +111,9 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
     return [column.data.reshape(-1, column.width) for column in columns if column.width]
 
 
-def _windows(view: View, schedule: Schedule, steps: range, threads: ReadThreads) -> Iterator[_Load]:
+def _windows(view: View, schedule: Schedule, steps: range, threads: ReadThreads, labelled: bool) -> Iterator[_Load]:
     for span in schedule.spans(steps.start, steps[-1] + 1):
-        yield _load(view, span, threads)
+        yield _load(view, span, threads)._replace(labels=span.labels() if labelled else None)
 
 
 def _stretches(
@@ -120,18 +123,19 @@ def _stretches(
     together: int,
     threads: ReadThreads,
     lock: AbstractContextManager[bool],
+    labelled: bool,
 ) -> Iterator[_Load]:
     """Where there are no windows, read whole steps: straight into the batch, if one at a time."""
     for first in steps if together == 1 else range(steps.start, steps[-1] + 1, together):
         with lock:  # an order keeps what it last worked out
             spans = list(schedule.spans(first, min(first + together, steps[-1] + 1)))
         starts, stops = map(np.concatenate, zip(*(span.runs for span in spans)))
-        yield _Load(sum(span.length for span in spans), view.load(starts, stops, threads), None)
+        labels = np.hstack([span.labels() for span in spans]) if labelled else None
+        yield _Load(sum(span.length for span in spans), view.load(starts, stops, threads), None, labels)
 
 
 def _whole(loads: Iterator[_Load], steps: range) -> Iterator[StepSamples]:
-    for step in steps:
-        yield StepSamples(step, next(loads).samples)
+    return map(lambda step, load: StepSamples(step, load.samples, labels=load.labels), steps, loads)
 
 
 def _cut(
@@ -140,20 +144,24 @@ def _cut(
     load, used = None, 0
     for step in range(steps.start, steps[-1] + 1, together):
         sizes = list(map(schedule.size, range(step, min(step + together, steps[-1] + 1)))) if not single else [1]
-        missing, wanted, parts = sum(sizes), step in steps, []
+        missing, wanted, parts, labels = sum(sizes), step in steps, [], []
         while missing:
             if load is None or used == load.length:
                 load = None  # its memory must be free before the next is read into it
                 load, used = next(loads), 0
             count = min(missing, load.length - used)
+            part = slice(used, used + count)
+            if wanted and load.labels is not None:
+                labels.append(load.labels[:, part].copy())
             if wanted and single:
-                yield StepSamples(step, load.samples, used if load.rows is None else int(load.rows[used]))
+                row = used if load.rows is None else int(load.rows[used])
+                yield StepSamples(step, load.samples, row, labels=labels[0] if labels else None)
             elif wanted:
-                part = slice(used, used + count)
                 parts.append(load.samples.take(part if load.rows is None else load.rows[part], threads))
             missing, used = missing - count, used + count
         if parts:
-            yield StepSamples(step, _drained(parts, threads), None, sizes if together > 1 else None)
+            own = np.hstack(labels) if labels else None
+            yield StepSamples(step, _drained(parts, threads), None, sizes if together > 1 else None, own)
 
 
 def _drained(parts: list[Samples], threads: ReadThreads) -> Samples:

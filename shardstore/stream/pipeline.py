@@ -5,9 +5,9 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -15,27 +15,30 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from ..base.generators import Generators
 from ..base.permutations import derive_key
 from ..base.values import Array
-from ..columns.assemble import Assembler
 from ..formats.registry import find_format
+from ..plan.orders import bucketed
 from ..plan.orders.registry import make_order
 from ..plan.packing import most_in_a_batch
-from ..plan.planner import Planner, Schedule
+from ..plan.planner import Planner
 from ..plan.position import Position
+from ..plan.schedule import Schedule
 from ..store.measure import measure
 from ..store.view import View
+from ..tree.nodes import path_text
 from .batch.collate import Collator
 from .batch.variants import Variants
-from .budget import Demand, plan_budget
+from .budget import Demand, MemoryBudget, plan_budget
 from .feed import StepSamples, feed
+from .maker import BatchMaker, Watched
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
 from .stats import Stats
 from .workers import in_workers
 
 _MANY_TIMES = 3
+_LABEL_BYTES = 40  # of a sample in a window whose number and copy are worked out
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
 
 _passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -49,68 +52,6 @@ def _end_passes() -> None:
             batches.close()
 
 
-@dataclass(frozen=True)
-class _BatchMaker:
-    """A part to the batch that the user gets. It is sent to workers, so it holds no store."""
-
-    assembler: Assembler
-    variants: Variants
-    single: bool
-    collate: Callable[[list[Any]], Any] | None
-    transform: Callable[[Any], Any] | None
-
-    @cached_property
-    def _stack(self) -> Collator:
-        return Collator(self.assembler, self.variants)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _BatchMaker, (self.assembler, self.variants, self.single, self.collate, self.transform)
-
-    def __call__(self, part: StepSamples) -> Any:
-        _, samples, row, _ = part
-        if self.single:
-            return self._transformed(self.assembler.sample(samples, row or 0, tensors=True, copy=row is not None))
-        if self.collate is None:
-            return self._transformed(self._stack(samples))
-        built = [self.assembler.sample(samples, i, tensors=True) for i in range(samples.count)]
-        batch = _call(self.collate, built)
-        del built
-        return self._transformed(batch)
-
-    def each(self, part: StepSamples) -> Iterator[Any]:
-        """Return the batches of a part that holds several steps."""
-        batches = self._stack.several(part.samples, part.sizes or [part.samples.count])
-        return batches if self.transform is None else map(self._transformed, batches)
-
-    def _transformed(self, batch: Any) -> Any:
-        return batch if self.transform is None else _call(self.transform, batch)
-
-
-def _call(function: Callable[[Any], Any], argument: Any) -> Any:
-    try:
-        return function(argument)
-    except StopIteration as error:  # it would pass for the end of the epoch
-        raise RuntimeError("the transform or collate function raised StopIteration") from error
-
-
-class _Watched:
-    """Gives each batch with whether making it drew a random number."""
-
-    def __init__(self, make: _BatchMaker) -> None:
-        self._make = make
-
-    @cached_property
-    def _generators(self) -> Generators:
-        return Generators((self._make.transform, self._make.collate))
-
-    def __call__(self, part: StepSamples) -> tuple[Any, bool]:
-        if self._make.transform is None and self._make.collate is None:
-            return self._make(part), False
-        is_first, before = "_generators" not in vars(self), self._generators.peek()
-        batch = self._make(part)
-        return batch, before != self._generators.peek() or (is_first and self._generators.adopt_late())
-
-
 class Pipeline:
     """Streams one view under one set of options."""
 
@@ -118,32 +59,54 @@ class Pipeline:
         self.options = options
         # A shuffle starts from the stored order, whatever order a subset was given in.
         self.view = view.sorted() if options.shuffle or any_order else view
-        order = make_order(view.catalog.entries, self.view.selection, options.order)
-        self.planner = Planner(order, _Measures(self.view))
-        self._demanded, self._warned = self._demand(self.view is not view), False
-        self.budget = plan_budget(self.view, order, options.window, self._demanded, options.memory)
-        self._make = _BatchMaker(view.assembler, Variants(view), options.single, options.collate, options.transform)
+        self._given = None if self.view is view else np.argsort(np.asarray(view.selection), kind="stable")
+        order = make_order(view.catalog.entries, self.view.selection, options.order(self.view, self._given))
+        self.planner = Planner(order, _Measures(self.view, order.options.padding))
+        self._budgets: dict[int, MemoryBudget] = {}
+        self._warned, variants = False, Variants.of_view(view)
+        functions = options.sample_transform, options.collate, options.transform
+        self._make = BatchMaker(view.assembler, variants, options.single, *functions, options.with_index, options.seed)
+        if options.padding and options.sample_transform is None and len(view) and view.catalog.schema.complete:
+            options.padding.refuse_unknown(map(path_text, variants.sequences))
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
 
-    def _demand(self, copied: bool) -> Demand:
-        options, count = self.options, len(self.view)
-        samples, size, fixed = options.batch_size or 1, None, 8 * count * copied + self.planner.order.nbytes
+    def budget(self, world: int) -> MemoryBudget:
+        """Return the budget of a rank, or raise if `memory` is too little."""
+        options, samples = self.options, self.options.rank_size(world) or 1
+        if samples not in self._budgets:
+            demand = self._demand(samples)
+            self._budgets[samples] = plan_budget(self.view, self.planner.order, options.window, demand, options.memory)
+        return self._budgets[samples]
+
+    def _demand(self, samples: int) -> Demand:
+        options, count, order = self.options, len(self.view), self.planner.order
+        size, fixed, padded = None, 16 * count * (self._given is not None) + order.nbytes, 0
         if options.limits:
             names, values = zip(*options.limits)
             table, limits = self.planner.measure((*names, "bytes")), np.array(values)
-            samples = most_in_a_batch(np.ones(count, np.int64), table[:-1], limits)
-            size = most_in_a_batch(table[-1], table[:-1], limits)
-            fixed += count * (_PLANNING_BYTES + 16 * len(table))
+            samples = most_in_a_batch(np.ones(count, np.int64), table[:-1], limits, order.most_copies)
+            size = most_in_a_batch(table[-1], table[:-1], limits, order.most_copies)
+            fixed += count * (_PLANNING_BYTES + 16 * len(table)) + 16 * max(0, order.length - count)
+            if options.padding and count:
+                rates = (table[-1] / np.maximum(table[:-1], 1)).max(axis=1)
+                padded = max(int((rates * limits).min()), int(table[-1].max()))
+        fixed += 24 * count * bool(order.options.bucket)
         staged = options.device is not None and options.device.type == "cuda"
         copies = 3 * bool(options.workers) + (options.device is not None)
-        collated = options.collate is not None
-        return Demand(samples, size, options.single, collated, copies, fixed + PINNED_BYTES * staged)
+        collated = options.sample_transform is not None or (options.collate is not None and not options.padding)
+        places = _LABEL_BYTES * options.labelled + bucketed.PLACE_BYTES * bool(order.options.bucket)
+        demand = Demand(samples, size, options.single, collated, copies, fixed + PINNED_BYTES * staged, places)
+        return demand._replace(padded_bytes=padded if options.padding else None)
 
     def refuse_unstackable(self, world: int) -> None:
         """Raise now, and not in mid-epoch, if samples that cannot be stacked would share a batch."""
         options, variants = self.options, self._make.variants
-        if options.collate is not None or options.single or options.batch_size == 1:
+        if options.single or options.sample_transform is not None or not len(self.view):
+            return
+        if options.padding:
+            self._make.stack(self.view.load_range(0, 1))
+        elif options.collate is not None or options.batch_size == 1:
             return
 
         @cache
@@ -156,38 +119,53 @@ class Pipeline:
             return np.array([(0, 0), *batches]).T
 
         def share_a_batch(positions: Array) -> Array:
-            if options.shuffle:
+            if options.shuffle or options.global_size:
                 return np.ones(len(positions), bool)
             starts, stops = bounds()
             return stops[starts.searchsorted(positions - 1, "right") - 1] > positions
 
-        variants.check(self.view, Collator(self.view.assembler, variants), share_a_batch)
+        variants.check(self.view, Collator(self.view.assembler, variants, options.padding), share_a_batch)
 
     def warn_of_oversized(self) -> None:
         if self.options.limits:
             names, values = zip(*self.options.limits)
             over = self.planner.measure(names) > np.array(values)[:, None]
             if over.any():
+                multiple, found = self.planner.order.options.padding or 1, np.flatnonzero(over.any(axis=0))
                 broken = {name: limit for name, limit, row in zip(names, values, over) if row.any()}
-                message = f"{over.any(axis=0).sum():,} samples exceed batch_limit={broken}. Each is a batch of its own."
-                warnings.warn(message, stacklevel=3)
+                tests = [f"store.sizes({name!r}) <= {limit - limit % multiple}" for name, limit in broken.items()]
+                found = found if self._given is None else np.sort(self._given[found])
+                warnings.warn(
+                    f"{len(found):,} samples exceed batch_limit={broken}: those at {str(found[:10].tolist())[1:-1]}"
+                    f"{', ...' * (len(found) > 10)}. Each is a batch of its own. To leave them out: store = "
+                    f"store.subset({tests[0] if len(tests) == 1 else ' & '.join(f'({test})' for test in tests)})",
+                    stacklevel=3,
+                )
 
-    def _warn_of_rereading(self) -> None:
-        self._warned, samples = True, self.budget.steps_per_load * self._demanded.batch_samples
-        if (times := self.view.rereading(samples)) > _MANY_TIMES:
+    def _warn_of_rereading(self, world: int) -> None:
+        self._warned, budget, options = True, self.budget(world), self.options
+        if (times := self.view.rereading(budget.steps_per_load * budget.batch_samples)) > _MANY_TIMES:
             warnings.warn(
                 f"this subset's indices are not sorted, so to keep their order each pass reads its blocks about "
                 f"{times:,.0f} times. Sort the indices, pass shuffle=True to the stream, raise memory=, or copy the "
                 "subset in its order with shardstore.convert(subset, ...).",
                 stacklevel=4,
             )
+        elif options.global_size and not options.shuffle and len(self.view):
+            times = min(world, self.view.catalog.block.max() / budget.batch_samples)
+            if times > _MANY_TIMES and len(self.view) > 64 * self.view.catalog.block.max():
+                message = (
+                    f"in stored order, the ranks' parts of a global batch lie side by side, so together they read each "
+                    f"block about {times:,.0f} times. Pass shuffle=True, or batch_size in place of global_batch_size."
+                )
+                warnings.warn(message, stacklevel=4)
 
     def batches(
         self, schedule: Schedule, steps: range, stats: Stats, seed: int = 0, watched: bool = False
     ) -> Generator[Any, None, None]:
         """Yield the batches of these steps, or if `watched` each with whether it is random. None is kept afterwards."""
         if not self._warned:
-            self._warn_of_rereading()
+            self._warn_of_rereading(schedule.batching.world)
         batches = self._batches(schedule, steps, stats, seed, watched)
         _passes.add(batches)
         return batches
@@ -197,14 +175,17 @@ class Pipeline:
     ) -> Generator[Any, None, None]:
         if not steps:
             return
-        options, make = self.options, _Watched(self._make) if watched else self._make
-        budget = replace(self.budget, steps_per_cut=1) if watched or steps.step > 1 else self.budget
+        options, make = self.options, Watched(self._make) if watched else self._make
+        budget = self.budget(schedule.batching.world)
+        budget = replace(budget, steps_per_cut=1) if watched or steps.step > 1 else budget
         with contextlib.ExitStack() as stack:
 
             def stage(items: Any) -> Iterator[Any]:
                 return stack.enter_context(contextlib.closing(items))
 
-            parts = stage(feed(self.view, schedule, steps, budget, options.single, stats))
+            parts = stage(feed(self.view, schedule, steps, budget, options.single, stats, options.labelled))
+            if options.labelled:
+                parts = map(partial(self._as_given, schedule.origin.epoch), parts)
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
                 position = schedule.origin
                 key = derive_key(
@@ -217,6 +198,8 @@ class Pipeline:
                 batches = map(make, parts)
             if (device := options.fixed_device()) is not None:
                 batches = stage(to_device(batches, device, self.view.assembler.classes))
+            if options.with_index and not options.single:  # only now, so that they stay on the CPU
+                batches = map(partial(_with_tensor, watched), batches)
             process = os.getpid()
             for _ in steps:
                 yield next(batches)
@@ -226,12 +209,22 @@ class Pipeline:
                         "with the parent. Begin a new one here: iterate the dataset, not an iterator of it."
                     )
 
+    def _as_given(self, epoch: int, part: StepSamples) -> StepSamples:
+        """Number a part's samples as in the store that the dataset was given."""
+        if self._given is not None and part.labels is not None:
+            part = part._replace(labels=np.stack([self._given[part.labels[0]], part.labels[1]]))
+        return part._replace(epoch=epoch)
+
+
+def _with_tensor(watched: bool, made: Any) -> Any:
+    return (_with_tensor(False, made[0]), made[1]) if watched else (torch.from_numpy(made[0].copy()), made[1])
+
 
 class _Measures:
-    """Each sample's sizes, measured once."""
+    """Each sample's sizes, measured once. Lengths are rounded up to the `multiple` of any padding."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, view: View, multiple: int) -> None:
+        self._view, self._multiple = view, multiple or 1
         self._rows: dict[str, Array] = {SAMPLES: np.broadcast_to(np.int64(1), len(view))}
         self._last: tuple[tuple[str, ...], Array] = ((), np.empty(0))
 
@@ -239,6 +232,7 @@ class _Measures:
         if names != self._last[0]:
             missing = [name for name in dict.fromkeys(names) if name not in self._rows]
             if missing:
-                self._rows.update(zip(missing, measure(self._view, missing)))
+                for name, row in zip(missing, measure(self._view, missing)):
+                    self._rows[name] = row if name == "bytes" else row + -row % self._multiple
             self._last = (names, np.stack([self._rows[name] for name in names]))
         return self._last[1]

@@ -172,7 +172,7 @@ class _Worker:
 
     def send(self, part: StepSamples) -> None:
         if part.row is not None:
-            part = StepSamples(part.step, part.samples.take(slice(part.row, part.row + 1), PLAIN))
+            part = part._replace(samples=part.samples.take(slice(part.row, part.row + 1), PLAIN), row=None)
         try:
             if self._pickled:  # not an argument: start() would wait for ever to hand a large one to a dead process
                 self._pipe.send_bytes(self._pickled)

@@ -1,7 +1,7 @@
 """The loss and gradient over all samples of all ranks, one batch in memory at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..base.sizes import parse_size, whole_number
 from ..stream.dataset import FullPass, ShardDataset
 from .caller import find_caller
-from .minimize import minimize, not_finite_at_start
+from .minimize import OPTIONS, minimize, not_finite_at_start
 from .objective import Evaluation, Objective, Problem
 from .shares import Shares
 from .snapshots import Values
@@ -114,12 +114,20 @@ class FullBatch:
         self.metrics = self._objective(differentiate=False).metrics
         return dict(self.metrics)
 
-    def minimize(self, max_iter: int = 1000, until: Callable[[dict[str, float]], Any] | None = None) -> Any:
+    def minimize(
+        self,
+        max_iter: int = 1000,
+        until: Callable[[dict[str, float]], Any] | None = None,
+        *,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
         """Run SciPy's L-BFGS-B until `until(metrics)` is true on any rank, and return SciPy's result on all.
 
         The model and `metrics` are left at the last accepted point. Without `until`, SciPy's own tolerances apply.
-        Either way it stops after `max_iter` iterations.
+        Either way it stops after `max_iter` iterations. `options` are SciPy's, such as "maxcor", "ftol" and "gtol".
         """
+        if unknown := sorted(set(options or {}) - set(OPTIONS)):
+            raise ValueError(f"options may hold {list(OPTIONS)}, not {unknown[0]!r}")
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
         ranks, parameters = self._problem.shares.ranks, list(self._problem.model.parameters())
@@ -139,7 +147,7 @@ class FullBatch:
             return evaluation
 
         point = Vector([parameter for parameter in parameters if parameter.requires_grad])
-        return minimize(ranks, point, evaluate, whole_number(max_iter, "max_iter", 1), until)
+        return minimize(ranks, point, evaluate, whole_number(max_iter, "max_iter", 1), until, dict(options or {}))
 
     def _loss_at(self, point: Values) -> float:
         point.restore()

@@ -14,6 +14,7 @@ from .objective import Evaluation
 from .vector import Vector
 
 Metrics = dict[str, float]
+OPTIONS = ("ftol", "gtol", "maxcor", "maxfun", "maxiter", "maxls")
 _FLAT = 1e-5  # SciPy's own gtol
 
 
@@ -23,6 +24,7 @@ def minimize(
     evaluate: Callable[[], Evaluation],
     max_iter: int,
     until: Callable[[Metrics], Any] | None,
+    options: dict[str, Any],
 ) -> Any:
     """`evaluate()` does so on all ranks, at the values that the parameters of `point` have on rank 0."""
     # One host may lack SciPy, and the others must not wait for it.
@@ -62,7 +64,7 @@ def minimize(
         return ranks.together(outcome)[0]
 
     try:
-        result = _Driver(point, order).run(optimize, max_iter, until is not None)
+        result = _Driver(point, order).run(optimize, max_iter, until is not None, options)
     except Exception as error:
         if waiting:  # SciPy itself failed, for want of memory say
             finish(partial(_raise, error))
@@ -125,7 +127,7 @@ class _Driver:
         if self._reached:
             raise StopIteration
 
-    def run(self, optimize: Any, max_iter: int, has_goal: bool) -> Any:
+    def run(self, optimize: Any, max_iter: int, has_goal: bool, given: dict[str, Any]) -> Any:
         self._reached = self._order("check")
         end = self._accepted
         if self._reached:
@@ -139,7 +141,7 @@ class _Driver:
                 jac=True,
                 method="L-BFGS-B",
                 callback=self._after_iteration,
-                options=options,
+                options=options | given,
             )
             result.pop("hess_inv", None)  # many copies of the parameters
             end = self._accepted

@@ -188,6 +188,13 @@ class Classes:
     def __bool__(self) -> bool:
         return bool(self._named)
 
+    def __or__(self, other: "Classes") -> "Classes":
+        both = Classes()
+        both._named, both._bare = self._named | other._named, self._bare | other._bare
+        if differing := [name for name, cls in self._named.items() if both._named[name] is not cls]:
+            raise ValueError(f"the stores were opened with two classes for {differing[0]!r}. Pass classes= for all.")
+        return both
+
     def __contains__(self, cls: object) -> bool:
         return any(cls is given for given in self._named.values())
 

@@ -27,9 +27,9 @@ def entry(samples, block, sample_bytes=44, large_blocks=()):
     )
 
 
-def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes=None):
+def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes=None, **options):
     selection = range(sum(each.samples for each in entries)) if selection is None else selection
-    order = make_order(entries, selection, OrderOptions(shuffle, seed, window))
+    order = make_order(entries, selection, OrderOptions(shuffle, seed, window, **options))
     return Planner(order, lambda names: np.stack([sizes[name] for name in names]))
 
 

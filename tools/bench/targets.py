@@ -23,6 +23,7 @@ from .roster import (
 )
 from .run import Results
 from .sections.closure import IN_RAM, KEPT, ONE_CORE, ONE_RANK, TWO_RANKS
+from .sections.orders import ORDERS, PLAIN
 from .sections.scaling import FACTORS, label
 
 _SPEEDUPS = {
@@ -103,6 +104,11 @@ def _small(workload: str, results: Results) -> Iterator[Target]:
         yield Target(f"speed at batch 32 against {INDEX_SELECT.name}", _ratio(results, "batch", INDEX_SELECT.name), 1)
 
 
+def _orders(_: str, results: Results) -> Iterator[Target]:
+    for name in ORDERS:
+        yield Target(f"speed with {name} against the plain shuffle", _ratio(results, "later", PLAIN, name), 0.7)
+
+
 def _convert(_: str, results: Results) -> Iterator[Target]:
     for name in (entry.name for entry in (LITDATA, MOSAIC) if entry.name in results):
         yield Target(f"speed of converting against {name}", _ratio(results, "seconds", name), 1)
@@ -132,6 +138,7 @@ def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
         "small": _small,
         "closure": _closure,
         "busy": _busy,
+        "orders": _orders,
         "convert": _convert,
         "startup": _startup,
         "scaling": _scaling,

@@ -8,7 +8,7 @@ import torch
 
 from ...base.values import Array, Foreign
 from ...columns.gather import running_total
-from ...stream.batch.members import Members
+from ...columns.members import Members
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import split_shapes, tensor_maker
 from ...tree.leaves import carrier

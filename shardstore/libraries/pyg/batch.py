@@ -13,7 +13,7 @@ from ...base.extras import require
 from ...base.values import Array, FindClass
 from ...columns.column import Column
 from ...columns.gather import running_total
-from ...stream.batch.members import Members, Numbers
+from ...columns.members import Members, Numbers
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import split_shapes, tensor_maker
 from ...tree.leaves import LeafType, as_array, carrier, decode

@@ -3,20 +3,24 @@
 A *sample* is known by its number in the dataset, and an *offset* is a number along the line.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from ...base.bitset import Selection
 from ...base.values import Array
 from ...columns.gather import expand_runs
 from ...formats.entry import ShardEntry
 from ..blocks import Runs
-from ..partition import Interval, Partition, Remainder
-from ..position import Batching
+from ..partition import Interval
 from ..riffle import Riffle
+from ..state import OPTIONAL_SETTINGS
 
 _SLICE = 1 << 16
+_PICKED_WINDOW = 1 << 21  # samples: picking permutes them outside the memory budget
 
 
 class OrderOptions(NamedTuple):
@@ -25,19 +29,55 @@ class OrderOptions(NamedTuple):
     shuffle: bool
     seed: int
     window: int
+    weights: Array | None = None  # for each sample
+    mix: tuple["Part", ...] = ()
+    epoch_size: int | None = None
+    global_size: int | None = None
+    padding: int = 0  # the multiple to which batches are padded, if they are
+    bucket: str | None = None
+
+
+class Part(NamedTuple):
+    """One store of a mix. Its samples follow those of the one before."""
+
+    entries: Sequence[ShardEntry]
+    selection: Selection
+    weight: float
 
 
 class Span(NamedTuple):
     """The next `length` samples of an order: what to read for them, and which rows to take of what was read.
 
     `rows` takes 8 bytes of room for each sample read, and whether the piles of `riffle` have been shuffled. Without it,
-    all are taken as read.
+    all are taken as read. `copies` tells apart the times that a sample comes in one epoch.
     """
 
     runs: Runs
     length: int
     rows: Callable[[Array | None, bool], Array] | None = None
     riffle: Riffle | None = None
+    copies: Callable[[], Array] | None = None
+
+    def samples(self) -> Array:
+        read = expand_runs(self.runs.starts, self.runs.stops - self.runs.starts)
+        return read if self.rows is None else read[self.rows(None, False)]
+
+    def labels(self) -> Array:
+        """Return a row with its samples, and one with which copy each is."""
+        return np.stack([self.samples(), self.copies() if self.copies else np.zeros(self.length, np.int64)])
+
+    @classmethod
+    def of(cls, labels: Array) -> "Span":
+        """Return the span that reads just these samples."""
+        return cls(Runs(labels[0], labels[0] + 1), labels.shape[1], copies=lambda: labels[1])
+
+    def picked(self) -> "Span":
+        """Read only the samples themselves where far fewer are wanted than there are runs: a repeated one, say."""
+        starts, stops = self.runs
+        is_sparse = (
+            self.rows is not None and 2 * self.length <= len(starts) and (stops - starts).sum() <= _PICKED_WINDOW
+        )
+        return Span.of(self.labels()) if is_sparse else self
 
 
 class Order(ABC):
@@ -48,6 +88,8 @@ class Order(ABC):
     resamples = False  # whether epochs differ in which samples they hold, or how often
     windowed = False  # whether spans have `rows`
     nbytes = 0  # what it keeps for each sample, in all
+    place_bytes = 9  # of a sample in a window, besides its own
+    most_copies = 1  # of one sample in a batch or a window
 
     def __init__(self, entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> None:
         self.options, self.length = options, len(selection)  # the samples in an epoch
@@ -64,7 +106,16 @@ class Order(ABC):
     def settings(self) -> dict[str, Any]:
         """Return what a saved state must share with this order, as JSON values."""
         options = self.options
-        return {"order": self.name, "seed": options.seed, "shuffle": options.shuffle, "shuffle_window": options.window}
+        weights = [part.weight for part in options.mix] or None
+        digest = None if options.weights is None else hashlib.sha256(options.weights.data).hexdigest()[:16]
+        given = digest or weights, options.epoch_size, options.global_size, options.padding, options.bucket
+        basics = {
+            "order": self.name,
+            "seed": options.seed,
+            "shuffle": options.shuffle,
+            "shuffle_window": options.window,
+        }
+        return basics | {name: value for name, value in zip(OPTIONAL_SETTINGS, given) if value}
 
     def largest_window(self, window: int) -> tuple[int, int]:
         """Return bounds on the bytes and the samples that one span with `rows` reads, given this `shuffle_window`."""
@@ -85,9 +136,11 @@ class EpochOrder(ABC):
         """Yield the samples at these offsets, some at a time."""
         if not self.order.windowed:
             intervals = [(low, min(low + _SLICE, stop)) for at, stop in intervals for low in range(at, stop, _SLICE)]
-        for runs, _, rows, _ in self.spans(intervals):
-            samples = expand_runs(runs.starts, runs.stops - runs.starts)
-            yield samples if rows is None else samples[rows(None, False)]
+        return map(Span.samples, self.spans(intervals))
+
+    def window(self, offset: int) -> Interval:
+        """Return the offsets around one that a span can hold at most, if there are windows."""
+        raise NotImplementedError
 
     def balanced_cuts(self, costs: Array, parts: int) -> list[int]:
         """Return the offsets that divide the line into parts of about equal cost, given each sample's."""
@@ -95,7 +148,3 @@ class EpochOrder(ABC):
 
     def separate(self, cuts: Sequence[int]) -> None:  # noqa: B027
         """Learn where the line will be cut, before any span is asked for. Mixing across a cut costs extra reads."""
-
-    def partition(self, remainder: Remainder, batching: Batching) -> Partition | None:
-        """Return a partition of its own, if the point of the order is which samples share a step."""
-        return None

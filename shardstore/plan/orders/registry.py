@@ -6,9 +6,11 @@ from ...base.bitset import Selection
 from ...formats.entry import ShardEntry
 from .block_shuffle import BlockShuffle
 from .order import Order, OrderOptions
+from .passes import Passes
 from .sequential import Sequential
+from .weighted import Weighted
 
-ORDERS: tuple[type[Order], ...] = (BlockShuffle, Sequential)
+ORDERS: tuple[type[Order], ...] = (Weighted, Passes, BlockShuffle, Sequential)
 
 
 def make_order(entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> Order:

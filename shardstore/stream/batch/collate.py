@@ -8,15 +8,16 @@ from typing import Any
 from ...base.library import library_of, plugins
 from ...base.lru import Lru
 from ...base.sizes import MIB
-from ...base.values import Path
+from ...base.values import Array, Path
 from ...columns.assemble import Assembler, Recipe
 from ...columns.layout import Layout
+from ...columns.members import Members, Numbers, RowGroup, find_groups
 from ...columns.table import Samples, Table
 from ...tree.leaves import LeafType, carrier
-from ...tree.nodes import Node, Nodes, branches
+from ...tree.nodes import Node, Nodes, branches, path_text
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
-from .members import Members, Numbers, RowGroup, find_groups
+from .padding import Padder, Padding, is_sequence
 from .stacking import Maker, Promotion, Stack, leaf_maker, ragged, stack_lists
 from .variants import Variants
 
@@ -27,10 +28,10 @@ _LISTED_TEXTS = (LeafType("text", "str", 1), LeafType("text", "int", 1))
 class Collator:
     """Makes batches. What to do is worked out once for each combination of structures."""
 
-    def __init__(self, assembler: Assembler, variants: Variants) -> None:
+    def __init__(self, assembler: Assembler, variants: Variants, padding: Padding | None = None) -> None:
         promotion = Promotion(variants.types) if variants.types else None
         self._assembler = Assembler(assembler.fields, assembler.classes, assembler.store, promotion)
-        self._variants = variants
+        self._variants, self._padding = variants, padding
         self._plans = Lru(4 * MIB)
         self._last: tuple[Layout, Recipe, _BatchLayout] | None = None  # small batches should not pay for the look-ups
 
@@ -43,7 +44,7 @@ class Collator:
             recipes = tuple(group.recipe for group in groups)
             weight = 1000 * sum(len(recipe.nodes) for recipe in recipes)
             plan = self._plans.get(
-                recipes, lambda: (_BatchLayout(recipes, self._assembler.classes, self._variants), weight)
+                recipes, lambda: (_BatchLayout(recipes, self._assembler.classes, self._variants, self._padding), weight)
             )
             if type(samples) is Table and samples.layout.structure is None and samples.layout.choices is None:
                 self._last = (samples.layout, recipes[0], plan)
@@ -125,9 +126,12 @@ def _key(nodes: Nodes, key: int | str, depth: int = 0) -> Hashable:
 class _BatchLayout:
     """The structure of a batch, and a maker for each of its values."""
 
-    def __init__(self, recipes: tuple[Recipe, ...], classes: Classes, variants: Variants) -> None:
+    def __init__(
+        self, recipes: tuple[Recipe, ...], classes: Classes, variants: Variants, padding: Padding | None
+    ) -> None:
         self._structures, self._classes = [_without(recipe, variants.dropped) for recipe in recipes], classes
-        self._recipes, self._variants = recipes, variants
+        self._recipes, self._variants, self._padding = recipes, variants, padding
+        self._masks: dict[str, Array] = {}
         makers: dict[int, Maker] = {}
         self._queue: list[tuple[tuple[int, ...], Path | None]] = []
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -147,6 +151,14 @@ class _BatchLayout:
         self._names = root.keys if flat and all(isinstance(key, str) for key in root.keys) else None
 
     def make(self, members: Members) -> Any:
+        if self._padding is None:
+            return self._make(members)
+        try:
+            return self._padding.with_masks(self._make(members), self._masks)
+        finally:
+            self._masks.clear()
+
+    def _make(self, members: Members) -> Any:
         if self._names is not None:  # a dict of arrays: the commonest sample, and in the smallest batches
             return {name: maker(members) for name, maker in zip(self._names, self._makers)}
         return self._builder.build([maker(members) for maker in self._makers])[0]
@@ -212,6 +224,10 @@ class _BatchLayout:
         nodes = [structure[number] for structure, number in zip(self._structures, numbers)]
         first, pairs = nodes[0], list(zip(self._recipes, numbers))
         stored = next((recipe.paths[number] for recipe, number in pairs if number in recipe.paths), path)
+        if self._padding is not None and all(map(is_sequence, self._structures, nodes)):
+            is_known = stored in self._variants.sequences or path_text(path) in self._padding.named
+            if is_known or any(node.kind == "leaf" or node.values for node in nodes):  # or they are just empty lists
+                return Padder(self._padding, self._variants, numbers, path, stored, self._masks)
         if any(number in recipe.choices for recipe, number in pairs):
             return partial(self._of_choices, numbers, path, stored)
         if maker := self._of_leaves(nodes, numbers, path, stored):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...base.values import FindClass, Path
+from ...columns.members import Members, Numbers
 from ...tree.nodes import Nodes
-from .members import Members, Numbers
 from .stacking import ragged
 
 

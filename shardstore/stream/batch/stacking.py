@@ -13,10 +13,10 @@ import torch
 from ...base.values import TORCH_CARRIERS, Array, Path
 from ...columns.assemble import Unfit
 from ...columns.column import Column
+from ...columns.members import Members, Numbers
 from ...errors import printable
 from ...tree.leaves import MIXED, MIXED_KINDS, WORDS, LeafType, carrier, decode, is_numeric, to_tensor
 from ...tree.nodes import Node, path_text
-from .members import Members, Numbers
 
 Maker = Callable[[Members], Any]
 
@@ -34,7 +34,7 @@ def ragged(path: Path, cause: str) -> ValueError:
 
 def tensor_maker(leaf_type: LeafType, requires_grad: bool) -> Callable[[Array], torch.Tensor]:
     """Return what turns a numeric leaf's arrays into tensors."""
-    dtype = _dtype_name(leaf_type)
+    dtype = dtype_name(leaf_type)
     if dtype == carrier(leaf_type).name and not requires_grad:
         return torch.from_numpy
     return partial(to_tensor, dtype=dtype, requires_grad=requires_grad)
@@ -59,10 +59,10 @@ def leaf_maker(types: list[LeafType], elsewhere: list[LeafType], numbers: Number
     if first.family == "list" and not every.isdisjoint((WORDS, MIXED)):
         return None
     grad = all("+grad" in one.family for one in types)
-    if len(set(map(_dtype_name, every))) == 1:
+    if len(set(map(dtype_name, every))) == 1:
         return Stack(carrier(first), _finisher(first, grad), numbers, path)
     if is_numeric(first):
-        common = _common_dtype(set(map(_dtype_name, every)))
+        common = common_dtype(set(map(dtype_name, every)))
         finish = _finisher(LeafType("list" if first.family == "list" else "torch", common, first.ndim), grad)
         return partial(_stack_promoted, types, partial(_cast_numbers, common), finish, numbers, path)
     if carrier(first).kind in "USmM":  # strings of several widths, or dates of several units
@@ -81,7 +81,7 @@ def _sort_of(leaf_type: LeafType) -> tuple[str, int]:
     return "number" if is_numeric(leaf_type) else carrier(leaf_type).kind, leaf_type.ndim
 
 
-def _common_dtype(names: set[str]) -> str:
+def common_dtype(names: set[str]) -> str:
     try:
         return str(reduce(torch.promote_types, (getattr(torch, name) for name in sorted(names)))).removeprefix("torch.")
     except RuntimeError:  # torch has no rule for its wide unsigned and its 8-bit float types
@@ -90,7 +90,7 @@ def _common_dtype(names: set[str]) -> str:
 
 def _cast_numbers(common: str, leaf_type: LeafType, array: Array) -> tuple[Array, Array]:
     """Return values in the carrier of another dtype, and which of them that has changed."""
-    own = to_tensor(array, _dtype_name(leaf_type))
+    own = to_tensor(array, dtype_name(leaf_type))
     cast = own.to(getattr(torch, common))
     whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others
     changed = ((cast.real.to(own.dtype) != own) | cast.real.float().isinf()).numpy() if whole else np.zeros(0, bool)
@@ -106,8 +106,8 @@ class Promotion:
     """The one dtype of each field whose numbers differ in type, for objects that a library batches."""
 
     def __init__(self, types: dict[Path, list[LeafType]]) -> None:
-        numeric = {path: {_dtype_name(one) for one in own if is_numeric(one)} for path, own in types.items()}
-        self._common = {path: _common_dtype(names) for path, names in numeric.items() if len(names) > 1}
+        numeric = {path: {dtype_name(one) for one in own if is_numeric(one)} for path, own in types.items()}
+        self._common = {path: common_dtype(names) for path, names in numeric.items() if len(names) > 1}
 
     def type_of(self, path: Path, stored: LeafType) -> LeafType:
         if path not in self._common or not is_numeric(stored) or stored.family == "list":
@@ -118,7 +118,12 @@ class Promotion:
         return stored._replace(dtype=TORCH_CARRIERS[common].str) if TORCH_CARRIERS[common].name == common else stored
 
     def cast(self, path: Path, stored: LeafType, array: Array) -> Array:
-        return _kept(path, array, *_cast_numbers(self._common[path], stored, array))
+        return cast_exactly(path, self._common[path], stored, array)
+
+
+def cast_exactly(path: Path, common: str, stored: LeafType, array: Array) -> Array:
+    """Return values in the carrier of another dtype, unless that would change one."""
+    return _kept(path, array, *_cast_numbers(common, stored, array))
 
 
 def _kept(path: Path, own: Array, cast: Array, changed: Array) -> Array:
@@ -165,7 +170,7 @@ def _stack_place(values: list[Any], path: Path, least: Any) -> Any:
     return values if inexact else torch.from_numpy(array)
 
 
-def _dtype_name(leaf_type: LeafType) -> str:
+def dtype_name(leaf_type: LeafType) -> str:
     return carrier(leaf_type).name if is_numeric(leaf_type) and "torch" not in leaf_type.family else leaf_type.dtype
 
 

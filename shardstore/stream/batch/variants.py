@@ -2,20 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...base.values import Array, Path
 from ...columns.layout import Structure
-from ...columns.schema import Tally
+from ...columns.schema import Schema, Tally
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure, types_in
 from ...store.view import View
-from ...tree.leaves import LeafType, widest_of
+from ...tree.leaves import MIXED, LeafType, is_numeric, widest_of
 from ...tree.nodes import find_paths
+
+Types = Callable[[list[Path]], dict[Path, list[LeafType]]]
 
 _MAX_LAYOUTS = 16
 _DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}
@@ -71,36 +74,58 @@ def _places(tallies: dict[Path, list[Tally]]) -> dict[Path, str]:
 
 
 class Variants:
-    """By stored path: the `types` where there are several, the `texts`, the `places` of mixed lists, and what is
-    `dropped` from every batch."""
+    """By stored path: the `types` where there are several, and the `texts`, the `places` of mixed lists, the types of
+    `sequences` of numbers, their `ragged` axes, and what is `dropped` from every batch."""
 
-    def __init__(self, view: View) -> None:
-        schema, tallies = view.catalog.schema, defaultdict[Path, list[Tally]](list)
-        schema = schema if schema.complete else replace(schema, tallies=(*schema.tallies, *_unlisted(view)))
-        for tally in schema.selected(view.assembler.fields):
+    def __init__(self, found: Iterable[Tally], samples: int = 0, types: Types | None = None) -> None:
+        """A field that fewer than `samples` have is rare. `types` finds those of some samples alone."""
+        tallies: dict[Path, list[Tally]] = defaultdict(list)
+        for tally in found:
             tallies[tally.path].append(tally)
-        layouts = {"" if "choices" in entry.requires else entry.layout for entry in view.catalog.entries}
-        every = len(view.catalog) if len(layouts) > 1 or "" in layouts else 0
-        rare = {path for path, own in tallies.items() if sum(tally.samples for tally in own) < every}
-        ragged = {path for path, own in tallies.items() for t in own if None in t.shape and t.type.family != "text"}
-        self.types: dict[Path, list[LeafType]] = {p: [t.type for t in own] for p, own in tallies.items() if own[1:]}
-        if self.types and len(view) < len(view.catalog):  # a sample that was left out has no say
-            self.types = types_in(view, list(self.types))
+        rare = {path for path, own in tallies.items() if sum(tally.samples for tally in own) < samples}
+        self.types = {path: [tally.type for tally in own] for path, own in tallies.items() if own[1:]}
+        self.types = types(list(self.types)) if types and self.types else self.types
         self.places = _places(tallies)
         for path, places in self.places.items():
             for at, letter in enumerate(places):
                 if apart := tallies.get(place := (*path, str(at))):
                     self.types[place] = [*(tally.type for tally in apart), LeafType("python", _DTYPES[letter], 0)]
         self.texts = {path for path, own in tallies.items() if any(tally.type.family == "text" for tally in own)}
+        self.sequences: dict[Path, list[LeafType]] = {}
+        self.ragged: dict[Path, set[int]] = {}
+        for path, own in tallies.items():
+            if numeric := [t for t in own if t.type == MIXED or (t.type.ndim and is_numeric(t.type))]:
+                self.sequences[path] = [t.type for t in numeric if t.type in self.types.get(path, [t.type])]
+                lengths = map(set, zip(*(tally.shape for tally in numeric)))
+                self.ragged[path] = {axis for axis, own in enumerate(lengths) if None in own or len(own) > 1}
+                self.ragged[path] |= {0} if path in rare else set()  # the others may be empty lists
         self.dropped = {
             path
             for path in rare
-            if path and _INDEX_NAME.fullmatch(path[-1]) and path[-1] not in (view.assembler.fields or ())
-            if [tally.type for tally in tallies[path]] == [_INDEX_TYPE]
+            if path and _INDEX_NAME.fullmatch(path[-1]) and [t.type for t in tallies[path]] == [_INDEX_TYPE]
         }
         self._texts_only = {p for p, own in tallies.items() if all(tally.type.family == "text" for tally in own)}
-        uneven = rare | ragged | self.types.keys()
-        self._uneven = [path for path in tallies if path in uneven]
+        ragged = {path for path, own in tallies.items() for t in own if None in t.shape and t.type.family != "text"}
+        self._uneven = [path for path in tallies if path in rare or path in ragged or path in self.types]
+
+    @classmethod
+    def of_view(cls, view: View) -> "Variants":
+        schema, fields = view.catalog.schema, view.assembler.fields
+        schema = schema if schema.complete else replace(schema, tallies=(*schema.tallies, *_unlisted(view)))
+        layouts = {"" if "choices" in entry.requires else entry.layout for entry in view.catalog.entries}
+        every = len(view.catalog) if len(layouts) > 1 or "" in layouts else 0
+        # A sample that was left out has no say.
+        found = cls(schema.selected(fields), every, partial(types_in, view) if len(view) < len(view.catalog) else None)
+        found.dropped = {path for path in found.dropped if path[-1] not in (fields or ())}
+        return found
+
+    @classmethod
+    def of_schema(cls, schema: Schema, stored: "Variants | None") -> "Variants":
+        """Return those of one batch's samples, which were made from `stored` ones."""
+        found = cls(schema.tallies)
+        for path, axes in stored.ragged.items() if stored else ():
+            found.ragged[path] = found.ragged.get(path, set()) | axes
+        return found
 
     def check(self, view: View, stack: Callable[[Samples], Any], share_a_batch: Callable[[Array], Array]) -> None:
         """Raise now what `stack` would raise in mid-epoch. `share_a_batch` says which samples meet the one before."""

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from ...plan.planner import Schedule
 from ...plan.position import Position
+from ...plan.schedule import Schedule
 from .cursor import Cursor, Pass
 from .journal import Journal, journal_of
 from .watching import Loader, watch_loader

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...plan.planner import Schedule
 from ...plan.position import Batching, Position
+from ...plan.schedule import Schedule
 from ...plan.state import batching_to_json, differences
 from .progress import PassId, Plan, Progress, Steps
 

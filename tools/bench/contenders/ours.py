@@ -29,6 +29,25 @@ class Shardstore(Contender):
         return self.loader.num_samples
 
 
+class Ordered(Shardstore):
+    def __init__(self, workload: str, order: str) -> None:
+        super().__init__(workload)
+        self._order = order
+
+    def open(self, folder: Path, scratch: Path) -> None:
+        source = store = shardstore.open(folder)
+        options, count = {"batch_size": self.batch_size}, len(store)
+        if self._order == "weights for samples":
+            options["weights"] = 1 + 8 * (self.random.random(count) < 0.1)
+        elif self._order == "weights for stores":
+            source, options["weights"] = [store[: count * 4 // 5], store[count * 4 // 5 :]], [0.7, 0.3]
+        elif self._order == "epoch_size":
+            options["epoch_size"] = count
+        elif self._order == "global_batch_size":
+            options = {"global_batch_size": self.batch_size}
+        self.loader = self._dataset(source, shuffle=True, **options)
+
+
 class WholeBatches(Shardstore):
     """The table as the peers have it: each sample is a pre-made batch."""
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...base.values import Array
-from ...columns.assemble import Assembler, Recipe, chosen_in, pooled_columns
-from ...columns.column import Column, join_columns
-from ...columns.table import MixedTable, Samples, Table
-from ...tree.leaves import LeafType, as_array, carrier, decode
-from ...tree.nodes import Node
-from ...tree.plain import READERS
+from ..base.values import Array
+from ..tree.leaves import LeafType, as_array, carrier, decode
+from ..tree.nodes import Node
+from ..tree.plain import READERS
+from .assemble import Assembler, Recipe, chosen_in, pooled_columns
+from .column import Column, join_columns
+from .table import MixedTable, Samples, Table
 
 Numbers = Sequence[int]  # a node's number in each group
 
@@ -66,50 +66,50 @@ def find_groups(assembler: Assembler, samples: Samples) -> list[RowGroup]:
 class Members:
     """A value is named by its node's number in each group."""
 
-    __slots__ = ("_built", "_groups", "_places", "assembler", "count", "samples")
+    __slots__ = ("_built", "assembler", "count", "groups", "places", "samples")
 
     def __init__(self, assembler: Assembler, samples: Samples, groups: list[RowGroup]) -> None:
-        self.assembler, self.samples, self.count, self._groups = assembler, samples, samples.count, groups
-        self._places = None if len(groups) == 1 and type(samples) is Table else _places(samples, groups)
+        self.assembler, self.samples, self.count, self.groups = assembler, samples, samples.count, groups
+        self.places = None if len(groups) == 1 and type(samples) is Table else _places(samples, groups)
         self._built: list[list[Any]] | None = None
 
     def parts(self, leaves: Numbers) -> list[Column]:
         """Return each group's values of a leaf."""
-        return [group.column(leaf) for group, leaf in zip(self._groups, leaves)]
+        return [group.column(leaf) for group, leaf in zip(self.groups, leaves)]
 
     def join(self, parts: list[Column]) -> Column:
         """Return the groups' values in the batch's order."""
-        return parts[0] if self._places is None else join_columns(parts).take(self._places)
+        return parts[0] if self.places is None else join_columns(parts).take(self.places)
 
     def column(self, leaves: Numbers) -> Column:
         """Return a leaf's values in the batch's order."""
-        return self._groups[0].column(leaves[0]) if self._places is None else self.join(self.parts(leaves))
+        return self.groups[0].column(leaves[0]) if self.places is None else self.join(self.parts(leaves))
 
     def refined(self, leaves: Numbers) -> tuple["Members", list[Node], Numbers]:
         """Return the same samples in groups that have one alternative of a leaf each, with its nodes and numbers."""
         groups, nodes, numbers = zip(
-            *(one for pair in zip(self._groups, leaves) for one in RowGroup.alternatives(*pair))
+            *(one for pair in zip(self.groups, leaves) for one in RowGroup.alternatives(*pair))
         )
         return Members(self.assembler, self.samples, list(groups)), list(nodes), numbers
 
     def plain(self, nodes: Sequence[Node], leaves: Numbers) -> list[Any]:
         """Return each sample's value of a node that is None, text, a list or a number, without building the sample."""
         values: list[Any] = []
-        for group, node, leaf in zip(self._groups, nodes, leaves):
+        for group, node, leaf in zip(self.groups, nodes, leaves):
             values += [None] * len(group.all_rows()) if node.kind == "none" else _decoded(node.meta, group.column(leaf))
-        return values if self._places is None else [values[place] for place in self._places.tolist()]
+        return values if self.places is None else [values[place] for place in self.places.tolist()]
 
     def example(self, numbers: Numbers) -> Any:
         """Return a copy of one sample's value of a node."""
-        group = self._groups[0]
+        group = self.groups[0]
         return self.assembler.values(group.table, int(group.all_rows()[0]), copy=True)[numbers[0]]
 
     def values(self, numbers: Numbers) -> list[Any]:
         """Return each sample's value of a node. This builds every sample, so it is the slow way."""
         if self._built is None:
             self._built = [self.assembler.values(self.samples, row, tensors=True) for row in range(self.count)]
-        each = np.repeat(numbers, [len(group.all_rows()) for group in self._groups])
-        ordered = each if self._places is None else each[self._places]
+        each = np.repeat(numbers, [len(group.all_rows()) for group in self.groups])
+        ordered = each if self.places is None else each[self.places]
         return [values[number] for values, number in zip(self._built, ordered.tolist())]
 
 

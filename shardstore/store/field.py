@@ -1,0 +1,177 @@
+"""One field of all samples, from the arrays that hold it alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..base.permutations import derive_key, hashes
+from ..base.sizes import MIB
+from ..base.values import Array
+from ..columns.assemble import Assembler
+from ..columns.layout import Layout
+from ..columns.members import Members, RowGroup, find_groups
+from ..columns.table import Samples
+from ..errors import printable
+from ..record import Record
+from ..tree.leaves import LeafType, as_array, decode
+from ..tree.nodes import find_paths, path_text
+from .view import View
+
+_STEP_BYTES, _STEP_SAMPLES = 16 * MIB, 1 << 18
+
+Values = Array | list[Any]
+
+
+def read_field(view: View, name: str) -> Values:
+    """Return a field of every sample."""
+    parts = list(_parts(view.sorted(), name))
+    values = _joined(parts) if parts else np.empty(0)
+    if view.ascending:
+        return values
+    places = np.argsort(np.argsort(np.asarray(view.selection), kind="stable"))
+    return values[places] if isinstance(values, np.ndarray) else [values[place] for place in places.tolist()]
+
+
+def owners_by(view: View, name: str, cuts: Array, key: int) -> Iterator[tuple[int, Array]]:
+    """Yield the part that each sample's value falls in, from some position on. `cuts` are between 0 and 1."""
+    start = 0
+    for values in _parts(view, name) if view.ascending else [read_field(view, name)]:
+        yield start, cuts.searchsorted((_hashes(values, name, key) >> np.uint64(11)) / 2**53, "right")
+        start += len(values)
+
+
+def _hashes(values: Values, name: str, key: int) -> Array:
+    """Equal numbers have one hash whatever their type, as files differ in that."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biu" and values.size == len(values):
+        return hashes(values.reshape(-1).astype(np.uint64), key)
+    known: dict[Any, int] = {}
+
+    def hashed(value: Any) -> int:
+        if value is None or value != value:
+            raise ValueError(
+                f"some samples have no value of {name!r}, so there is no telling which belong together. Leave them out "
+                "with subset() first."
+            )
+        if isinstance(value, int | float) and -(2**63) <= value < 2**64 and value == int(value):
+            return int(hashes(np.array([int(value) % 2**64], np.uint64), key)[0])
+        return derive_key(key, ascii(str(value)))
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "M":
+            value = value.astype("M8[us]")
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.reshape(-1).tolist()
+        if isinstance(value, dict | set | Record) or (" at 0x" in repr(value) and not isinstance(value, str)):
+            raise ValueError(f"by={name!r} must name a number, text or date, not a {type(value).__name__}")
+        return (
+            (plain(value[0]) if len(value) == 1 else tuple(map(plain, value)))
+            if isinstance(value, list | tuple)
+            else value
+        )
+
+    every = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind in "fU" else values
+    return np.array([known.get(one) or known.setdefault(one, hashed(one)) for one in map(plain, every)], np.uint64)
+
+
+def _parts(view: View, name: str) -> Iterator[Values]:
+    schema, fields = view.catalog.schema, view.assembler.fields
+    tallies = [one for one in schema.selected(fields) if f"{path_text(one.path)}.".startswith(f"{name}.")]
+    if not tallies and schema.complete and name not in (schema.keys or ()) and len(view):
+        raise _unknown(view, name)
+    mean = sum(tally.nbytes for tally in tallies) // max(1, len(view.catalog))
+    if not all(entry.layout or "choices" in entry.requires for entry in view.catalog.entries):
+        mean = max(entry.bytes // entry.samples for entry in view.catalog.entries)
+    step, is_found = max(1, min(_STEP_SAMPLES, _STEP_BYTES // max(1, mean))), False
+    assembler = Assembler(None, view.assembler.classes, view.catalog.name)
+    for start in range(0, len(view), step):
+        run = np.array([start]), np.array([min(start + step, len(view))])
+        samples = view.load(*run, choose=partial(_columns, name))
+        groups = find_groups(assembler, samples)
+        numbers = [_number(group, name) for group in groups]
+        is_found |= numbers.count(None) < len(numbers)
+        if all(n is None or group.recipe.nodes[n].kind in ("leaf", "none") for group, n in zip(groups, numbers)):
+            yield _leaves(assembler, samples, groups, numbers)
+        else:
+            yield _built(assembler, view.load(*run, choose=lambda layout: (range(len(layout.columns)), ())), name)
+    if len(view) and not (is_found or tallies):
+        raise _unknown(view, name)
+
+
+def _unknown(view: View, name: str) -> ValueError:
+    known = list(view.catalog.schema.fields(view.assembler.fields))[:50]
+    return ValueError(printable(f"{view.catalog.name} has no field {name!r}. Its fields are {known}."))
+
+
+def _columns(name: str, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
+    own = [n for n, spec in enumerate(layout.columns) if spec.role == "field" and path_text(spec.path) == name]
+    is_elsewhere = not own or layout.form is None  # in the pool, perhaps
+    return own + [
+        n for n in (layout.choices, layout.structure, layout.pool if is_elsewhere else None) if n is not None
+    ], ()
+
+
+def _number(group: RowGroup, name: str) -> int | None:
+    return next((n for n, path in find_paths(group.recipe.nodes).items() if path_text(path) == name), None)
+
+
+def _leaves(assembler: Assembler, samples: Samples, groups: list[RowGroup], numbers: list[int | None]) -> Values:
+    found = [
+        one for group, n in zip(groups, numbers) for one in ([(group, None, 0)] if n is None else group.alternatives(n))
+    ]
+    parts: list[Values] = []
+    for group, node, leaf in found:
+        if node is None or node.kind == "none":
+            parts.append(np.full(len(group.all_rows()), None))
+            continue
+        column = group.column(leaf)
+        if (
+            node.meta.family != "text"
+            and node.meta.dtype not in ("str", "mixed")
+            and (shape := column.common_shape()) is not None
+        ):
+            parts.append(_as_numpy(node.meta, as_array(node.meta, (column.count, *shape), column.data)))
+            continue
+        arrays = (as_array(node.meta, *column.value(row)) for row in range(column.count))
+        convert = decode if node.meta.family in ("text", "list") else _as_numpy
+        values = [convert(node.meta, array) for array in arrays]
+        parts.append(_objects(values) if node.meta.family == "text" else values)
+    places, joined = Members(assembler, samples, [group for group, _, _ in found]).places, _joined(parts)
+    if places is None:
+        return joined
+    return joined[places] if isinstance(joined, np.ndarray) else [joined[place] for place in places.tolist()]
+
+
+def _as_numpy(leaf_type: LeafType, array: Array) -> Array:
+    if not leaf_type.family.startswith("torch") or leaf_type.dtype == array.dtype.name:
+        return array
+    tensor = decode(leaf_type._replace(family="torch"), array)  # of a dtype that numpy lacks
+    return np.asarray(tensor.cfloat() if tensor.is_complex() else tensor.float())
+
+
+def _built(assembler: Assembler, samples: Samples, name: str) -> Values:
+    """The slow way, for a field that has parts of its own."""
+    values = []
+    for table, row in map(samples.locate, range(samples.count)):
+        number = _number(RowGroup(table, assembler.recipe(table, row)), name)
+        values.append(None if number is None else assembler.values(table, row, copy=True)[number])
+    return values if any(isinstance(value, list | tuple | dict) for value in values) else _objects(values)
+
+
+def _objects(values: list[Any]) -> Array:
+    return np.fromiter(values, object, len(values))
+
+
+def _joined(parts: list[Values]) -> Values:
+    """Arrays join as numpy promotes them, unless that would change a value."""
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) < len(parts) or len({array.shape[1:] for array in arrays}) > 1:
+        return [value for part in parts for value in part]
+    if len({array.dtype for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    kinds = {array.dtype.kind for array in arrays}
+    is_exact = all(array.dtype.kind not in "iu" or abs(array.astype(float)).max(initial=0) < 2**53 for array in arrays)
+    if len(kinds) == 1 or kinds <= set("bi") or (kinds <= set("biufc") and is_exact):
+        return np.concatenate(arrays)
+    return _objects([value for array in arrays for value in (array if array.dtype.kind in "mM" else array.tolist())])

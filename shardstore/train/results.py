@@ -1,0 +1,61 @@
+"""What a function of a batch returns: tensors, alone or in tuples and dicts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def map_results(asker: str, leaf: Callable[[Any], Any], result: Any) -> Any:
+    """Apply `leaf` to each tensor, and to each list or array of text, which it gets as `Texts`."""
+    if isinstance(result, Mapping):
+        return {key: map_results(asker, leaf, value) for key, value in result.items()}
+    if isinstance(result, np.ndarray) and result.dtype.kind in "OUS":
+        result = np.atleast_1d(result).tolist()
+    if isinstance(result, str | bytes):
+        result = [result]
+    if isinstance(result, list) and (any(isinstance(v, str | bytes) for v in result) or all(v is None for v in result)):
+        return leaf(Texts(result))
+    if isinstance(result, list) and any(isinstance(value, int | float) for value in result):
+        raise TypeError(f"{asker}'s fn must return tensors, not a list of numbers: leave out .tolist()")
+    if isinstance(result, tuple | list):
+        return _rebuild(result, [map_results(asker, leaf, value) for value in result])
+    if not isinstance(result, torch.Tensor | np.ndarray | np.generic | int | float):
+        raise TypeError(f"{asker}'s fn must return tensors, alone or in a tuple or dict, not a {type(result).__name__}")
+    return leaf(
+        torch.atleast_1d((result if isinstance(result, torch.Tensor) else torch.from_numpy(np.array(result))).detach())
+    )
+
+
+class Texts(list[Any]):
+    """Strings, some perhaps missing: a batch's values of one field, and not its fields."""
+
+
+def join_results(asker: str, join: Callable[[list[Any]], Any], results: list[Any]) -> Any:
+    """Return their common structure, with `join` of what they have at each place."""
+    if not any(isinstance(result, dict | tuple) or type(result) is list for result in results):
+        results = [result for result in results if getattr(result, "shape", None) != (0,)] or results  # it fits any
+    first = results[0]
+    for result in results:
+        if _outline(result) != _outline(first):
+            raise ValueError(
+                f"{asker}'s fn returned {_outline(first)} for one batch and {_outline(result)} for another"
+            )
+    if isinstance(first, dict):
+        return {key: join_results(asker, join, [result[key] for result in results]) for key in first}
+    if isinstance(first, tuple) or type(first) is list:
+        return _rebuild(first, [join_results(asker, join, list(column)) for column in zip(*results)])
+    return join(results)
+
+
+def _rebuild(like: Any, items: list[Any]) -> Any:
+    return type(like)(*items) if hasattr(like, "_fields") else list(items) if isinstance(like, list) else tuple(items)
+
+
+def _outline(result: Any) -> str:
+    if hasattr(result, "shape"):
+        return f"a tensor of shape {['any', *result.shape[1:]]}"
+    if isinstance(result, Texts):
+        return "text"
+    return f"the keys {sorted(result, key=str)}" if isinstance(result, dict) else f"{len(result)} values"

@@ -1,0 +1,76 @@
+"""Padding from columns, against padding by hand."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from shardstore import Pad, ShardDataset, gather
+from shardstore.columns.assemble import Assembler
+from tests.stores import assert_same, write
+from tests.stream.jobs import ranks
+from tests.tree.test_choices import calls_of
+
+
+@pytest.mark.parametrize("through", ["columns", "sample_transform", "call"])
+@pytest.mark.parametrize("spell", [list, np.array, torch.tensor])
+def test_batches_are_those_padded_by_hand(tmp_path, format, spell, through):
+    lists = [list(range(1, n + 1)) for n in (3, 5, 2, 2, 1, 9)]
+    rows = [
+        {"t": spell(one), "y": spell(one), "f": np.ones((len(one), 3), "f4"), "k": np.arange(3), "s": "a"}
+        for one in lists
+    ]
+    store, pad = write(tmp_path, rows, format=format), Pad(values={"y": -100}, multiple=4, masks={"m": "t", "n": "f"})
+    data = ShardDataset(
+        store, batch_size=2, collate=pad, sample_transform=dict if through == "sample_transform" else None
+    )
+    batches = [pad(rows[n : n + 2]) for n in (0, 2, 4)] if through == "call" else data
+    for step, (batch, width) in enumerate(zip(batches, (8, 4, 12), strict=True)):
+        t = pad_sequence([*map(torch.tensor, lists[2 * step : 2 * step + 2]), torch.zeros(width)], True)[:2]
+        f, k = (t > 0)[..., None].repeat(1, 1, 3).float(), torch.arange(3).repeat(2, 1)
+        assert_same(batch, {"t": t, "y": t.where(t > 0, -100), "f": f, "k": k, "s": ["a", "a"], "m": t > 0, "n": t > 0})
+
+
+def test_empty_and_mixed_lists_and_two_ragged_axes(tmp_path):
+    store = write(
+        tmp_path, [{"v": v, "a": np.ones(s)} for v, s in zip([[], [], [1, 0.5], [2], [], [3]], [(1, 2), (2, 1)] * 3)]
+    )
+    batches = list(ShardDataset(store, batch_size=2, collate=Pad(masks={"m": "a"})))
+    assert_same(
+        [b["v"] for b in batches], [torch.tensor(v).double() for v in ([[], []], [[1, 0.5], [2, 0]], [[0], [3]])]
+    )
+    assert batches[0]["a"].tolist() == batches[0]["m"].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("pad", "cause"),
+    [
+        (Pad(values={"u": 1}), "names 'u'"),
+        (Pad(bucket="u"), "names 'u'"),
+        (Pad(masks={"t": "t"}), "have that key"),
+        (Pad(values=-1), "it is uint8"),
+        (Pad(values=0.5), "it is uint8"),
+    ],
+)
+def test_a_pad_that_does_not_fit_is_refused_at_once(tmp_path, pad, cause):
+    with pytest.raises(ValueError, match=cause):
+        ShardDataset(write(tmp_path, [{"t": np.ones(n, "u1")} for n in (1, 2)]), batch_size=2, collate=pad)
+
+
+@pytest.mark.parametrize("cut", [{"batch_limit": {"tokens": 4096}}, {"batch_size": 32}])
+def test_buckets_pad_little_and_come_in_random_order(tmp_path, monkeypatch, cut):
+    lengths = np.random.default_rng(0).lognormal(np.log(100), 0.9, 12_000).clip(1, 2000).astype(int)
+    store = write(tmp_path, [{"tokens": np.full(n, at, np.int32)} for at, n in enumerate(lengths)])
+    pad, built = Pad(multiple=8, masks={"mask": "tokens"}, bucket="tokens"), calls_of(monkeypatch, Assembler, "values")
+    shares = ranks(store, 2, shuffle=True, collate=pad, shuffle_window="2MB", **cut)
+    for _ in range(2):
+        epochs = [list(data) for data in shares]
+        assert {len(one) for one in (*epochs, *shares)} == {len(shares[0])}
+        batches = [*epochs[0], *epochs[1]]
+        assert sorted(at for batch in batches for at in batch["tokens"][:, 0].tolist()) == list(range(12_000))
+        sizes, widths = np.array([(batch["mask"].numel(), batch["mask"].shape[1]) for batch in batches]).T
+        assert lengths.sum() > (0.85 if "batch_size" in cut else 0.9) * sizes.sum()
+        assert "batch_size" in cut or sizes.max() <= 4096
+        assert 0.35 < (np.diff(widths) > 0).mean() < 0.65
+    assert not built
+    assert gather(lambda batch: batch["mask"].sum(1), shares[0]).tolist() == lengths.tolist()

@@ -1,0 +1,43 @@
+"""moments against numpy, and what else goes through every sample once."""
+
+import numpy as np
+import pytest
+import torch
+
+import shardstore
+from shardstore import FullBatch, ShardDataset, gather, moments
+from tests.stores import numbered, write
+
+
+@pytest.mark.parametrize("offset", [0, 1e12])
+def test_moments_are_numpys_at_any_offset(tmp_path, offset):
+    x = np.random.default_rng(0).integers(0, 1000, (1001, 3)) / 64
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows({"x": x + offset, "n": np.arange(1001)})
+    data = ShardDataset(tmp_path, batch_size=64, shuffle=True)
+    found = moments(lambda batch: {"x": batch["x"], "some": (batch["n"][batch["n"] > 900],)}, data)
+    assert (found["x"].count, found["some"][0].count, found["some"][0].mean) == (1001, 100, 950.5)
+    np.testing.assert_allclose(found["x"].std, x.std(0), rtol=1e-13)
+    for name in ("mean", "min", "max"):
+        np.testing.assert_allclose(getattr(found["x"], name), getattr(x, name)(0) + offset, rtol=1e-14)
+
+
+def test_rows_of_another_shape_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="for one batch and"):
+        moments(lambda sample: sample[None], ShardDataset(write(tmp_path, [np.ones(1), np.ones(2)])))
+
+
+def test_gather_joins_strings(tmp_path):
+    names = ["a", None, None, None, "e"]
+    data = ShardDataset(write(tmp_path, [{"name": name} for name in names]), batch_size=2, with_index=True)
+    indices, found = gather(lambda pair: (pair[0], pair[1]["name"]), data)
+    assert (indices.tolist(), found, type(found)) == ([0, 1, 2, 3, 4], names, list)
+
+
+def test_minimize_takes_scipys_options(tmp_path):
+    torch.manual_seed(0)
+    model, data = torch.nn.Linear(8, 1).double(), ShardDataset(numbered(tmp_path, 20), batch_size=8)
+    closure = FullBatch(model, lambda batch: (model(batch["x"].double()) - 1).square().mean(), data, reduction="mean")
+    assert closure.minimize(options={"gtol": 1e9}).nit == 0 < closure.minimize().nit
+    with pytest.raises(ValueError, match="not 'memory'"):
+        closure.minimize(options={"memory": 3})
