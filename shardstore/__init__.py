@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .conversion.run import convert
     from .errors import CorruptStoreError, ShardstoreError, SourceError
+    from .frameworks.transformers import TrainerMixin
     from .record import Record
     from .store.store import Store, open
     from .store.writer import Writer
@@ -24,6 +25,7 @@ __all__ = [
     "ShardstoreError",
     "SourceError",
     "Store",
+    "TrainerMixin",
     "Writer",
     "convert",
     "gather",
@@ -41,6 +43,7 @@ _HOMES = {
     "ShardstoreError": "errors",
     "SourceError": "errors",
     "Store": "store.store",
+    "TrainerMixin": "frameworks.transformers",
     "Writer": "store.writer",
     "convert": "conversion.run",
     "gather": "train.gathering",

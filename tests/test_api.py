@@ -45,6 +45,10 @@ ATTRIBUTES = [
     "Store.skipped",
     "ShardDataset.num_samples",
     "ShardDataset.stats",
+    "ShardDataset.dataset",
+    "ShardDataset.batch_size",
+    *(f"TrainerMixin.get_{name}_dataloader" for name in ("train", "resumed", "eval", "test")),
+    "TrainerMixin.evaluation_loop",
     "ShardDataset.sampler",
     "ShardDataset.batch_sampler",
 ]
@@ -64,7 +68,7 @@ def test_exactly_these_names_are_public():
     for name in shardstore.__all__:
         if isinstance(value := getattr(shardstore, name), type):
             names |= {f"{name}.{member}" for member in vars(value) if not member.startswith("_")}
-    assert names == {*SIGNATURES, *ATTRIBUTES, *ERRORS, "Store", "Record"}
+    assert names == {*SIGNATURES, *ATTRIBUTES, *ERRORS, "Store", "Record", "TrainerMixin"}
     assert all(issubclass(getattr(shardstore, name), shardstore.ShardstoreError) for name in ERRORS)
 
 

@@ -26,12 +26,6 @@ def test_data_in_place_of_a_path_is_pointed_to_a_writer(data, tmp_path):
             call(data)
 
 
-def test_an_open_store_in_place_of_a_path_is_asked_for_its_path(tmp_path):
-    store = numbered(tmp_path / "s", 3)
-    with pytest.raises(TypeError, match="pass their paths"):
-        shardstore.ShardDataset([store, store])
-
-
 @pytest.mark.parametrize("name", ["", "*.pkl", "batch_0.pkl"])
 def test_pickles_in_place_of_a_store_are_to_be_converted_first(name, tmp_path):
     with pytest.raises(shardstore.ShardstoreError, match="first: shardstore convert"):

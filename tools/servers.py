@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import http.client
 import re
 import socket
@@ -83,6 +84,7 @@ class Front(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault: Callable[[Request], int | str | None] = lambda request: None
         self.requests: list[Request] = []
+        self.headers: list[Any] = []  # of each request, with its target under ":path"
         self.waiting = self.most_at_once = 0
         self.lock, self.ending = threading.Lock(), threading.Event()
 
@@ -113,6 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with front.lock:
             front.requests.append(request)
+            front.headers.append(headers := copy.deepcopy(self.headers))
+            headers[":path"] = self.path
             fault = front.fault(request)
             front.waiting += 1
             front.most_at_once = max(front.most_at_once, front.waiting)
@@ -147,6 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _from_folder(self) -> tuple[int, dict[str, Any], bytes]:
         root = Path(self.server.origin).resolve()
         path = (root / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")).resolve()
+        path = path / "index.html" if path.is_dir() else path
         if not path.is_relative_to(root) or not path.is_file():
             return 404, {}, b""
         size, wanted = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -163,7 +168,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _passed_on(self, body: bytes) -> tuple[int, dict[str, Any], bytes]:
         address = urllib.parse.urlsplit(str(self.server.origin)).netloc
         with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-            connection.request(self.command, self.path, body, dict(self.headers))
+            connection.request(self.command, re.sub(r"^http://[^/]*", "", self.path), body, dict(self.headers))
             reply = connection.getresponse()
             return reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read()
 

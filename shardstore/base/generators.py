@@ -20,7 +20,7 @@ from .permutations import derive_key
 Seeds = tuple[int | None, ...]  # for each generator; None for one that is left as it is
 GLOBALS = 3  # the first are those of `random`, numpy and torch
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _GLOBAL_ONLY = sys.stdlib_module_names | {"numpy", "torch", "shardstore"}  # they draw from no generator of their own
 _OPAQUE = ("builtins", "functools", "itertools")  # a cache or an iterator shows its parts only to the collector
 _MAX_ITEMS = 1000  # a longer container is a table of data
@@ -86,7 +86,7 @@ def _kind_of(value: Any) -> _Handling | None:
 
 def _is_installed(module: Any) -> bool:
     file = getattr(module, "__file__", None)
-    return file.startswith(_INSTALLED) if file else getattr(module, "__name__", "") in sys.stdlib_module_names
+    return file.startswith(INSTALLED) if file else getattr(module, "__name__", "") in sys.stdlib_module_names
 
 
 def _is_followed(module: Any) -> bool:
@@ -109,7 +109,7 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
     codes = _codes(function.__code__)
     names = list(dict.fromkeys(name for code in codes for name in code.co_names))
     yield from _named(names, function.__globals__)
-    if function.__code__.co_filename.startswith(_INSTALLED):
+    if function.__code__.co_filename.startswith(INSTALLED):
         return
     # What it imports when it runs must be there by then, or the first source in each worker would go unseeded.
     for name in (one.argval for code in codes for one in dis.get_instructions(code) if one.opname == "IMPORT_NAME"):

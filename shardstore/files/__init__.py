@@ -1,6 +1,6 @@
 """All access to a store's files: plain system calls on a local disk, and fsspec for any other URL."""
 
-from .connection import Connection, give_up_at
+from .connection import Connection, give_up_at, is_folder
 from .folder import Bytes, Folder, StoredFile, writing
 from .local import LocalFolder
 from .location import Location, dumps_for_worker
@@ -20,6 +20,7 @@ __all__ = [
     "folder_at",
     "give_up_at",
     "identity",
+    "is_folder",
     "is_remote",
     "is_web",
     "local_path",

@@ -1,6 +1,8 @@
 """Requests through fsspec: retried where that can help, and reported without credentials."""
 
+import contextlib
 import errno
+import ftplib
 import os
 import random
 import re
@@ -13,7 +15,7 @@ from urllib.parse import quote
 from ..base.extras import install_advice
 from ..errors import MissingExtraError, ShardstoreError, printable
 from .location import Location
-from .urls import is_web, links_of, protocol_of, shown
+from .urls import is_s3, is_web, links_of, protocol_of, shown
 
 T = TypeVar("T")
 
@@ -23,6 +25,8 @@ FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
 _COLONS = "\0"  # stands for a "::" in a name while fsspec, which would cut the URL there, takes it apart
+_THREAD_SAFE = ("hf", "memory")
+_turns: dict[int, Any] = {}  # by process
 _jitter = random.SystemRandom()  # the global generator is the user's
 
 
@@ -64,15 +68,17 @@ class ShortReply(Exception):
     """Fewer bytes came than the file has."""
 
 
-def _is_s3(url: str) -> bool:
-    return protocol_of(url) in ("s3", "s3a")
+def is_folder(info: Mapping[str, Any]) -> bool:
+    """Whether a listing's entry is a folder, or the empty object that stands for one in a bucket."""
+    return bool(info["type"] == "directory" or (info["name"].endswith("/") and not info.get("size")))
 
 
 def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    options, protocol = {"use_listings_cache": False, **options}, protocol_of(url)
+    protocol = protocol_of(url)
+    options = dict(options) if url.startswith(("sftp:", "ssh:")) else {"use_listings_cache": False, **options}
     if protocol and len(links := links_of(url)) > 1:  # in a chain, the server's options stand under its protocol
         options[protocol] = _with_defaults(links[-1], options.get(protocol, {}))
-    elif _is_s3(url):
+    elif is_s3(url):
         # Retries are ours: those of botocore would multiply them.
         config = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
         config |= {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}
@@ -81,7 +87,7 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
-        options["client_kwargs"] = {"timeout": timeout} | options.get("client_kwargs", {})
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True} | options.get("client_kwargs", {})
     return options
 
 
@@ -102,7 +108,7 @@ def connect(location: Location) -> tuple[Any, str]:
     try:
         fs, path = fsspec.url_to_fs("::".join(links), **_with_defaults(url, location.options))
     except ImportError as error:
-        advice = install_advice("s3") if _is_s3(url) else install_advice("http") if is_web(url) else "Install it."
+        advice = install_advice("s3") if is_s3(url) else install_advice("http") if is_web(url) else "Install it."
         raise MissingExtraError(f"{shown(url)} needs a package that is missing ({error})", advice=advice) from error
     except ValueError as error:
         if not (unknown := re.match(r"Protocol not known: (\S+)", str(error))):
@@ -113,7 +119,7 @@ def connect(location: Location) -> tuple[Any, str]:
             advice="Check its spelling (s3://, gs://, https:// and the like), install the package that provides it, "
             "or give a local path.",
         ) from None
-    if _is_s3(url):
+    if is_s3(url):
         getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
     return fs, path.replace(_COLONS, "::")
 
@@ -131,6 +137,10 @@ def _status(error: BaseException) -> int | None:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
         if isinstance(status := status or getattr(cause, "status", None), int):
             return status
+        if type(cause).__module__.startswith("gcsfs") and isinstance(status := getattr(cause, "code", None), int):
+            return status
+        if type(cause) is OSError and str(cause).startswith("Forbidden: "):  # gcsfs again
+            return 403
     return None
 
 
@@ -140,9 +150,17 @@ def _is_transient(error: Exception, status: int | None) -> bool:
         return status in (408, 409, 429) or (status >= 500 and status != 501) or timed_out
     if isinstance(error, FileNotFoundError):
         # fsspec's HTTP says so of any failure, and keeps the real one as its cause.
-        return error.__cause__ is not None and not isinstance(error.__cause__, FileNotFoundError | KeyError)
+        absent = FileNotFoundError | LookupError | StopIteration | ftplib.error_perm
+        return error.__cause__ is not None and not isinstance(error.__cause__, absent)
     final = (FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
     return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__
+
+
+def _turn_at(fs: Any) -> contextlib.AbstractContextManager[Any]:
+    """A synchronous filesystem, such as sftp's or a tar's, has one connection or position for all threads."""
+    if fs.async_impl or fs.protocol in _THREAD_SAFE:
+        return contextlib.nullcontext()
+    return _turns.setdefault(os.getpid(), threading.RLock())
 
 
 class Connection:
@@ -192,7 +210,8 @@ class Connection:
             if not threading.main_thread().is_alive() and hasattr(fs, "loop"):
                 fs.loop.set_default_executor(_Inline())
             try:
-                return request(fs)
+                with _turn_at(fs):
+                    return request(fs)
             except ShardstoreError:
                 raise
             except Exception as error:
@@ -231,8 +250,11 @@ class Connection:
         """Return a range of an object. It is short only if the object is."""
 
         def request(fs: Any) -> bytes:
+            options: dict[str, Any] = {"cache_type": "none"} if fs.protocol == "hf" else {}  # it would read 5 MiB ahead
+            if "http" in fs.protocol:  # a range of a compressed reply is of no use
+                options = {"headers": {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}}
             try:
-                data: bytes = fs.cat_file(path, start=start, end=start + length)
+                data: bytes = fs.cat_file(path, start=start, end=start + length, **options)
             except Exception as error:
                 if _status(error) != 416:  # the range starts past the end
                     raise

@@ -6,12 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import WriteError
-from .connection import CONCURRENCY, Connection, ShortReply
+from .connection import CONCURRENCY, Connection, ShortReply, is_folder
 from .folder import Bytes, Folder
 from .location import Location
-from .urls import is_web, shown
+from .urls import is_s3, is_web, links_of, shown
 
 T = TypeVar("T")
+
+
+def _signed_reader(fs: Any) -> Any:
+    """It lives with its filesystem, which is one process's own."""
+    if "_shardstore_reader" not in vars(fs):
+        from .s3 import SignedReader
+
+        vars(fs).setdefault("_shardstore_reader", SignedReader(fs))
+    return fs._shardstore_reader
 
 
 class RemoteFolder(Folder):
@@ -22,7 +31,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, location: Location) -> None:
         self.url = shown(location.url).rstrip("/")
-        self._on_web = is_web(location.url)
+        self._on_web, self._on_s3 = is_web(location.url), is_s3(location.url) and len(links_of(location.url)) == 1
         self._connection = Connection(location)
 
     def above(self, levels: int) -> Folder:
@@ -40,7 +49,13 @@ class RemoteFolder(Folder):
         return self._connection.call(self.locate(name), lambda fs: request(fs, path))
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        return self._connection.read(self.locate(name), self._path(name), start, length)
+        if not self._on_s3:
+            return self._connection.read(self.locate(name), self._path(name), start, length)
+        out = memoryview(bytearray(length))
+        return bytes(out[: self._from_s3(name, start, out)])
+
+    def _from_s3(self, name: str, start: int, out: memoryview) -> int:
+        return self._call(name, lambda fs, path: _signed_reader(fs).read_into(path, start, out)) if len(out) else 0
 
     def read_latest(self, name: str, limit: int) -> bytes:
         def request(fs: Any, path: str) -> bytes:
@@ -53,6 +68,8 @@ class RemoteFolder(Folder):
         return self._call(name, request)
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
+        if self._on_s3:
+            return self._from_s3(name, start, out) == len(out)
         data = self.read(name, start, len(out))
         out[: len(data)] = data
         return len(data) == len(out)
@@ -69,7 +86,7 @@ class RemoteFolder(Folder):
 
     def publish(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
         def request(fs: Any, path: str) -> None:
-            if "file" in fs.protocol or "sftp" in fs.protocol:  # these have real folders
+            if any(name in fs.protocol for name in ("file", "ftp", "sftp")):  # these have real folders
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             fs.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
 
@@ -84,25 +101,27 @@ class RemoteFolder(Folder):
                 return
         raise FileExistsError(errno.EEXIST, "It exists", self.locate(name))
 
-    def names(self, under: str = "") -> list[str]:
-        if self._on_web:
-            return []
+    def _children(self, under: str) -> dict[str, bool]:
+        """Return the names in a folder, each with whether it is a folder. One may be listed as an object of its own."""
         try:
-            entries = self._call(under, lambda fs, path: fs.ls(path, detail=False))
+            entries = [] if self._on_web else self._call(under, lambda fs, path: fs.ls(path, detail=True))
         except FileNotFoundError:
-            return []
-        paths = [entry.rstrip("/") for entry in entries]
-        if entries == [self._path(under)]:
+            return {}
+        found = {entry["name"].strip("/"): is_folder(entry) for entry in entries}
+        if found == {(own := self._path(under).strip("/")): False}:
             raise NotADirectoryError(self.locate(under))
-        return sorted({path.rpartition("/")[2] for path in paths if path != self._path(under)})
+        return {path.rpartition("/")[2]: kind for path, kind in found.items() if path != own}
 
-    def remove(self, name: str) -> None:
-        # rm() and find() would read brackets in a name as a pattern.
-        with contextlib.suppress(NotADirectoryError):
-            children = self.names(name)
-            for child in children:
-                self.remove(f"{name}/{child}")
-            return
+    def names(self, under: str = "") -> list[str]:
+        return sorted(self._children(under))
+
+    def remove(self, name: str, may_be_folder: bool = True) -> None:
+        # rm() and find() would read brackets in a name as a pattern. To list a file, s3fs lists all beside it.
+        if may_be_folder:
+            with contextlib.suppress(NotADirectoryError):
+                for child, kind in self._children(name).items():
+                    self.remove(f"{name}/{child}", kind)
+                return
         with contextlib.suppress(FileNotFoundError):
             self._call(name, lambda fs, path: fs.rm_file(path))
 

@@ -15,6 +15,7 @@ _REMOTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)", re.DOTALL)
 # Filesystems that wrap the next one in a chain. After any other protocol, "::" is a part of a name.
 _WRAPS = "(?:zip|tar|libarchive|dir|reference|dask|simplecache|filecache|blockcache|cached)"
 _WRAPPER = re.compile(rf"([a-zA-Z][\w+.-]+|{_WRAPS}://(?:.*?(?=::(?:[\w+.-]+://|{_WRAPS}::))|.*))::", re.DOTALL)
+_AZURE = ("abfs", "abfss", "az", "wasb", "wasbs")
 _ONE_SLASH = re.compile(r"^(https?|s3a?|gc?s|s?ftp):/(?!/)")  # what pathlib makes of a URL
 _AUTHORITY = re.compile(r"(?:([^/?#]*)@)?([^/?#]*)(.*)", re.DOTALL)  # user and password, host and port, the rest
 _PLAIN_HOST = r"(?:\[.*\]|[\w-]+(?:\.[\w-]+)+|localhost)(?::\d+)?"  # one that a part of a password hardly looks like
@@ -76,6 +77,8 @@ def _apart(url: str) -> tuple[str, str, str]:
     if _has_unclear_password(address):
         return "::".join([*wrappers, f"{protocol}://***"]), address, ""
     user, host, rest = _AUTHORITY.findall(address)[0]
+    if protocol.lower() in _AZURE and user and ":" not in user:  # it is the container, and no secret
+        user, host = "", f"{user}@{host}"
     path, query = re.findall(r"([^?#]*)(.*)", rest, re.DOTALL)[0]
     if not is_web(url) and not any(map(_SIGNATURE.match, query[1:].split("&"))):
         path, query = rest, ""
@@ -118,6 +121,10 @@ def protocol_of(url: str) -> str:
     """
     protocol, mark, _ = links_of(url)[-1].partition("://")
     return protocol.lower() if mark else ""
+
+
+def is_s3(url: str) -> bool:
+    return protocol_of(url) in ("s3", "s3a")
 
 
 def is_web(url: str) -> bool:

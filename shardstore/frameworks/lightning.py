@@ -269,10 +269,10 @@ def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _refuse_other_steps(data: Any, state: Mapping[str, Any]) -> None:
-    from ..plan.state import batching_to_json, differences
+    from ..plan.state import batching_to_json, differences, legs_of
     from ..stream.epochs.steering import batching_of
 
-    if state["legs"] and (changed := differences(state["legs"][-1], batching_to_json(batching_of(data)))):
+    if state["legs"] and (changed := differences(legs_of(state)[-1], batching_to_json(batching_of(data)))):
         raise ValueError(
             f"this checkpoint is from the middle of an epoch, and {changed}. Lightning counts an epoch's steps itself, "
             "so it would end this one at the wrong batch. Finish the epoch as it began, or resume from a checkpoint "

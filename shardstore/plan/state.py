@@ -6,8 +6,9 @@ from typing import Any
 from ..base.sizes import whole_number
 from .position import TAILS, Batching, Position, Segment
 
-VERSION = 1
-OPTIONAL_SETTINGS = ("weights", "epoch_size", "global_batch_size", "pad_multiple", "bucket")  # absent where unused
+VERSION = 2
+OPTIONAL_SETTINGS = ("weights", "epoch_size", "global_batch_size", "pad_multiple", "bucket")  # only in version 2
+_LEG = ("world_size", "batch_size", "batch_limit", "tail", "steps")
 
 
 def batching_to_json(batching: Batching) -> dict[str, Any]:
@@ -17,9 +18,25 @@ def batching_to_json(batching: Batching) -> dict[str, Any]:
 
 
 def encode_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a state. `settings` are what the order depends on, besides the position."""
-    segments = [batching_to_json(batching) | {"steps": steps} for batching, steps in position.segments]
-    return {"version": VERSION, **settings, "epoch": position.epoch, "ended": position.ended, "legs": segments}
+    """Return a state. `settings` are what the order depends on, besides the position.
+
+    torch's checkpoints flatten every dict, and load only the keys that a new dataset's state has. So a leg is a list,
+    and the version shows a dataset without the optional settings that a state had them.
+    """
+    legs = [
+        [world, size, list(map(list, limits)), tail, steps] for (world, size, limits, tail), steps in position.segments
+    ]
+    if is_plain := settings.keys().isdisjoint(OPTIONAL_SETTINGS):
+        settings = {name: value for name, value in settings.items() if name != "order"}
+    else:
+        settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
+    return {"version": 1 if is_plain else 2, **settings, "epoch": position.epoch, "ended": position.ended, "legs": legs}
+
+
+def legs_of(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a state's legs with their fields by name, as 0.1.0 wrote them."""
+    named = (leg if isinstance(leg, Mapping) else dict(zip(_LEG, leg, strict=True)) for leg in state["legs"])
+    return [{**leg, "batch_limit": dict(leg["batch_limit"])} for leg in named]
 
 
 def _segment(fields: Mapping[str, Any]) -> Segment:
@@ -44,7 +61,7 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
     try:
         if (version := whole_number(state["version"], "version", 1)) <= VERSION:
             epoch = whole_number(state["epoch"], "epoch", 0)
-            position = Position(epoch, tuple(map(_segment, state["legs"])), bool(state["ended"]))
+            position = Position(epoch, tuple(map(_segment, legs_of(state))), bool(state["ended"]))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"this is not a state from ShardDataset.state_dict() ({error!r})") from error
     if version > VERSION:
@@ -52,7 +69,10 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
     settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
     if not any(segment.batching.limits for segment in position.segments):  # only limits count what the fields hold
         settings = {name: value for name, value in settings.items() if name not in ("fields", "pad_multiple")}
-    unnamed = {"order": "block_shuffle" if state.get("shuffle") else "sequential"}  # as 0.1.0 wrote it
+    if position.ended and state.get("samples") != settings["samples"]:  # as after an append: there is no place to lose
+        settings = {name: value for name, value in settings.items() if name not in ("store", "samples", "weights")}
+    plain = "block_shuffle" if state.get("shuffle") else "sequential"
+    unnamed = {"order": plain if version == 1 else f"one with any of {', '.join(OPTIONAL_SETTINGS)}"}
     if changed := differences({**unnamed, **state}, settings):
         raise ValueError(
             f"the state is of another order: {changed}. Build the dataset as it was, or leave the state and start an "

@@ -103,8 +103,8 @@ class BufferPool:
         try:
             if not size <= len(memory) <= size + self._spare // 2 - self._slack:
                 memory.resize(size)
-        except (BufferError, OSError, SystemError):  # its array is still being destroyed, or there is no mremap
-            return None
+        except (BufferError, OSError, SystemError):  # its array is still being destroyed, or macOS has no mremap
+            return memory if size <= len(memory) else None
         return memory
 
     def _map(self, size: int) -> mmap.mmap:

@@ -45,7 +45,7 @@ def execute(plan: ReadPlan, space: Workspace) -> None:
 
 def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Workspace) -> Array:
     """Return the rows that were not done."""
-    largest, done = rows.max(axis=0).tolist(), np.zeros(len(rows), bool)
+    largest, done = np.maximum.reduce(rows).tolist(), np.zeros(len(rows), bool)
     stored, decoded = max(_READ_BYTES, largest[LENGTH]), largest[DECODED]
     threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, _ROOM_BYTES // (stored + 2 * decoded)))
     room, step = _buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
@@ -82,9 +82,9 @@ def _fetch(plan: ReadPlan, rows: Array) -> int:
 def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
     _, file, decode, _, is_deflated = plan.files[rows.item(0, FILE)]
     if engines.native:
-        rows = rows.copy()
-        used, rows[:, TARGET], rows[:, FILE] = *np.unique(rows[:, TARGET], return_inverse=True), 0
-        plan = plan._replace(targets=tuple(plan.targets[number] for number in used.tolist()))
+        rows, used = rows.copy(), rows[:, TARGET].tolist()
+        rows[:, FILE], rows[:, TARGET] = 0, range(len(rows))
+        plan = plan._replace(targets=tuple(plan.targets[number] for number in used))
         rows = _natively(rows, ((data, start, file.size, is_deflated),), plan.targets, PLAIN)
     at_hand = None
     for offset, length, crc, skip, size, _, begin, count, target, at in rows.tolist():

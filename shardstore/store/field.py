@@ -1,5 +1,7 @@
 """One field of all samples, from the arrays that hold it alone."""
 
+import datetime
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +22,7 @@ from ..tree.nodes import find_paths, path_text
 from .view import View
 
 _STEP_BYTES, _STEP_SAMPLES = 16 * MIB, 1 << 18
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 Values = Array | list[Any]
 
@@ -43,7 +46,7 @@ def owners_by(view: View, name: str, cuts: Array, key: int) -> Iterator[tuple[in
 
 
 def _hashes(values: Values, name: str, key: int) -> Array:
-    """Equal numbers have one hash whatever their type, as files differ in that."""
+    """A value has one hash whatever its type, as files differ in that: 1, 1.0, "1" and b"1" are one."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "biu" and values.size == len(values):
         return hashes(values.reshape(-1).astype(np.uint64), key)
     known: dict[Any, int] = {}
@@ -63,6 +66,12 @@ def _hashes(values: Values, name: str, key: int) -> Array:
             value = value.astype("M8[us]")
         if isinstance(value, np.ndarray | np.generic):
             value = value.reshape(-1).tolist()
+        if isinstance(value, bytes):
+            value = value.decode("utf-8", "surrogateescape")
+        if isinstance(value, str) and _INTEGER.fullmatch(value):
+            value = int(value)
+        if type(value) is datetime.date:
+            value = datetime.datetime.combine(value, datetime.time())
         if isinstance(value, dict | set | Record) or (" at 0x" in repr(value) and not isinstance(value, str)):
             raise ValueError(f"by={name!r} must name a number, text or date, not a {type(value).__name__}")
         return (
@@ -172,6 +181,13 @@ def _joined(parts: list[Values]) -> Values:
         return np.concatenate(arrays)
     kinds = {array.dtype.kind for array in arrays}
     is_exact = all(array.dtype.kind not in "iu" or abs(array.astype(float)).max(initial=0) < 2**53 for array in arrays)
+    if kinds <= set("mM") and len(kinds) == 1:  # a finer unit has a shorter range
+        common = np.result_type(*arrays)
+        kinds = (
+            kinds
+            if all(np.array_equal(one.astype(common).astype(one.dtype), one, True) for one in arrays)
+            else {"M", "O"}
+        )
     if len(kinds) == 1 or kinds <= set("bi") or (kinds <= set("biufc") and is_exact):
         return np.concatenate(arrays)
     return _objects([value for array in arrays for value in (array if array.dtype.kind in "mM" else array.tolist())])

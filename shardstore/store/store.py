@@ -6,7 +6,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,10 +37,11 @@ from .view import View, joined
 class Store:
     """A snapshot of a store's samples, from `shardstore.open`. It is picklable, and a map-style torch dataset."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, within: Mapping[tuple[str, int], tuple[float, float]] | None = None) -> None:
+        """`within` has, for each field and key of an earlier split, the range of hashes that this part has."""
         if not isinstance(view, View):
             raise TypeError("open a store with shardstore.open(url)")
-        self._view = view
+        self._view, self._within = view, dict(within or {})
 
     def __len__(self) -> int:
         return len(self._view)
@@ -97,7 +100,7 @@ class Store:
         if isinstance(indices, slice):
             indices = range(count)[indices]
         if isinstance(indices, range) and indices.step == 1 and 0 <= indices.start <= indices.stop <= count:
-            return Store(self._view.subset(indices))
+            return Store(self._view.subset(indices), self._within)
         lazy = isinstance(indices, Iterable) and not isinstance(indices, Sequence) and not hasattr(indices, "shape")
         positions = np.asarray(list(indices) if lazy else indices)
         if positions.dtype == bool and positions.shape == (count,):
@@ -107,7 +110,7 @@ class Store:
         if len(positions) and not -count <= positions.min() <= positions.max() < count:
             wrong = positions[(positions < -count) | (positions >= count)][0]
             raise IndexError(f"index {wrong} is out of range for {count:,} samples")
-        return Store(self._view.subset(positions.astype(np.int64) % max(1, count)))
+        return Store(self._view.subset(positions.astype(np.int64) % max(1, count)), self._within)
 
     def random_split(self, lengths: Sequence[float], seed: int = 0, *, by: str | int | None = None) -> list["Store"]:
         """Split at random, as `seed` decides. Each part keeps the store's order.
@@ -126,16 +129,21 @@ class Store:
             return self._split_by(str(by), sizes, derive_key("split by", whole_number(seed, "seed")))
         bounds = np.cumsum(sizes)[:-1] * (1 if exact else count)
         key, cuts = derive_key("split", whole_number(seed, "seed")), np.rint(bounds).astype(np.int64)
-        return list(map(Store, self._view.divided(parts_of_permutation(count, key, cuts), len(sizes))))
+        return [
+            Store(part, self._within) for part in self._view.divided(parts_of_permutation(count, key, cuts), len(sizes))
+        ]
 
     def _split_by(self, path: str, fractions: list[float], key: int) -> list["Store"]:
-        parts = self._view.divided(owners_by(self._view, path, np.cumsum(fractions)[:-1], key), len(fractions))
+        low, high = self._within.get((path, key), (0.0, 1.0))
+        cuts = low + (high - low) * np.cumsum(fractions)[:-1]
+        parts = self._view.divided(owners_by(self._view, path, cuts, key), len(fractions))
         if not all(map(len, parts)):
             raise ValueError(
                 f"splitting by {path!r} gives parts of {list(map(len, parts))} samples: the field has too few values "
                 f"for the fractions {fractions}. Try another seed, or choose the samples with subset() and column()."
             )
-        return list(map(Store, parts))
+        bounds = pairwise([low, *cuts.tolist(), high])
+        return [Store(part, {**self._within, (path, key): own}) for part, own in zip(parts, bounds)]
 
     def verify(self) -> None:
         """Check every byte of every file. One CorruptStoreError names all the bad ones."""
@@ -233,7 +241,10 @@ def open(
     elif len(chosen := {repr(part.assembler.fields): part.assembler.fields for part in parts}) > 1:
         raise ValueError(f"the stores were opened with different fields: {', '.join(chosen)}. Pass fields= for all.")
     known = Classes(classes, catalog.schema.classes) or reduce(operator.or_, (p.assembler.classes for p in parts))
-    return Store(joined(catalog, parts, Assembler(names or parts[0].assembler.fields, known, catalog.name)))
+    view = joined(catalog, parts, Assembler(names or parts[0].assembler.fields, known, catalog.name))
+    earlier = [one._within if isinstance(one, Store) else {} for one in urls]
+    within = {key: own for key, own in earlier[0].items() if all(other.get(key) == own for other in earlier)}
+    return Store(view if urls is url else replace(view, parts=()), within)
 
 
 def _whole(location: Location) -> View:

@@ -20,9 +20,11 @@ from ..plan.state import decode_state, encode_state
 from ..store.store import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
-from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding
+from .epochs.accelerate import accelerate_state
+from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding, refuse_skipping
 from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
+from .habits import explains_loader_arguments
 from .options import Options, parse_device, parse_limits, parse_rank, parse_weights
 from .pipeline import Pipeline
 from .stats import Stats
@@ -57,6 +59,7 @@ class ShardDataset(IterableDataset[Any]):
 
     batch_sampler = None  # Lightning expects it of every loader that has a sampler
 
+    @explains_loader_arguments
     def __init__(
         self,
         store_or_url: Store | PathLike | Sequence[Store | PathLike],
@@ -120,6 +123,26 @@ class ShardDataset(IterableDataset[Any]):
         # A spawned DataLoader worker has neither the process group nor its parent's stack.
         refuse_second_sharding(self._options.rank or group_rank())
         return {**vars(self), "_inherited": group_rank() or self._inherited}
+
+    def __repr__(self) -> str:
+        options = self._options
+        given = {"batch_size": options.batch_size, "global_batch_size": options.global_size}
+        given |= {"epoch_size": options.epoch_size, "shuffle": options.shuffle, "num_workers": options.workers}
+        parts = [f"{name}={value}" for name, value in given.items() if value]
+        parts += [f"batch_limit={ {name: most for name, most in options.limits if name} }"] * bool(options.limits)
+        parts += ["weights=..."] * (options.weights is not None) + [f"tail={options.tail!r}"] * (options.tail != "even")
+        return f"ShardDataset({', '.join([repr(Store(self._view)), *parts])})"
+
+    @property
+    def dataset(self) -> Store:
+        """The store, where code that was written for a DataLoader looks for it."""
+        refuse_skipping()
+        return Store(self._view)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The most samples in one of this rank's batches, if that is set."""
+        return self._options.rank_size(self._rank().world)
 
     @property
     def num_samples(self) -> int:
@@ -195,12 +218,14 @@ class ShardDataset(IterableDataset[Any]):
             self._warn_of_repeats(steps)
             if worker is not None:
                 self._seed_worker(steps, rank)
-            with contextlib.closing(self._pipeline.batches(steps.schedule, steps.numbers, stats)) as batches:
+            batches = self._pipeline.batches(steps.schedule, steps.numbers, stats)
+            with contextlib.closing(batches), accelerate_state() as for_accelerate:
                 last, size = steps.numbers[-1:], steps.schedule.size
                 for step in steps.numbers:
                     ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
                     if step in last:
                         batches.close()  # callers that know the length never come back
+                        for_accelerate.end_of_dataloader = True
                     steps.hand_out(step)
                     stats.batches += 1
                     stats.samples += size(step)
@@ -323,6 +348,9 @@ class FullPass:
             )
         self._dataset, self._pipeline = dataset, dataset._unshuffled(any_order)
         self.options, self.identity, self.samples = self._pipeline.options, dataset._view.identity, dataset.num_samples
+
+    def steps(self, rank: Rank) -> int:
+        return self._pipeline.planner.length(self.options.batching(rank.world, "exact"), rank.number, 0)
 
     def share(self, rank: Rank, first: int = 0, watched: bool = False) -> Generator[tuple[Any, int], None, None]:
         """Return a rank's batches from step `first` on, each with its number of samples. See `Pipeline.batches`."""

@@ -69,7 +69,9 @@ class BatchMaker:
 
     def _samples(self, part: StepSamples) -> list[Any]:
         rows = range(part.samples.count) if part.row is None else [part.row]
-        built = [self.assembler.sample(part.samples, row, tensors=True, copy=part.row is not None) for row in rows]
+        is_first = self.sample_transform is not None and "_seeds" not in vars(self)
+        copy = part.row is not None or is_first  # it may have to be built again
+        built = [self.assembler.sample(part.samples, row, tensors=True, copy=copy) for row in rows]
         if self.sample_transform is None:
             return built
         assert part.labels is not None
@@ -77,6 +79,9 @@ class BatchMaker:
             for number, label in enumerate(part.labels.T.tolist()):
                 self._generators.seed(derived_seeds(self._seeds, self.seed, part.epoch, *label))
                 built[number] = _call(self.sample_transform, built[number])
+        if is_first and self._generators.adopt_late():  # it has made generators on its first use, so start over
+            del vars(self)["_generators"], vars(self)["_seeds"]
+            return self._samples(part)
         return built
 
     @cached_property

@@ -81,7 +81,7 @@ class Options:
     def order(self, view: View, given: Array | None) -> OrderOptions:
         """Return what chooses the order of a view, whose samples were `given` at these positions."""
         weights, mix, padding = self.weights, tuple[Part, ...](), self.padding
-        if weights is not None and len(weights) == len(view.parts) > 1:
+        if weights is not None and len(weights) == len(view.parts):
             pairs = zip(view.parts, weights.tolist())
             weights, mix = None, tuple(Part(part.catalog.entries, part.selection, weight) for part, weight in pairs)
         weights = weights if weights is None or given is None else weights[given]
@@ -135,9 +135,9 @@ def parse_weights(weights: Any, view: View) -> Array | None:
         numbers = np.array(weights.detach().cpu().double().numpy() if torch.is_tensor(weights) else weights, np.float64)
     except (TypeError, ValueError):
         raise TypeError(f"weights must be a sequence of numbers, not a {type(weights).__name__} of others") from None
-    by_store = numbers.shape == (len(view.parts),) and len(view.parts) > 1
+    by_store = numbers.shape == (len(view.parts),) and bool(view.parts)
     if not by_store and numbers.shape != (len(view),):
-        stores = f", or for each of the {len(view.parts)} stores" * (len(view.parts) > 1)
+        stores = f", or for each of the {len(view.parts)} stores" * bool(view.parts)
         raise ValueError(
             f"weights must have a number for each of the {len(view):,} samples{stores}, "
             f"not the shape {list(numbers.shape)}"
@@ -148,7 +148,8 @@ def parse_weights(weights: Any, view: View) -> Array | None:
         raise ValueError("weights are all zero, so an epoch would have nothing to draw from")
     if by_store and (empty := [n for n, part in enumerate(view.parts) if numbers[n] and not len(part)]):
         raise ValueError(f"weights[{empty[0]}] is above 0, but that store has no samples")
-    return numbers / numbers.max() + 0.0  # without -0.0
+    numbers = numbers / numbers.max() + 0.0  # without -0.0
+    return np.array([float(f"{one:.14g}") for one in numbers]) if by_store else numbers  # [7, 3] is [0.7, 0.3]
 
 
 def parse_rank(rank: int | None, world_size: int | None) -> Rank | None:

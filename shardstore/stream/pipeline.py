@@ -35,7 +35,7 @@ from .maker import BatchMaker, Watched
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
 from .stats import Stats
-from .workers import in_workers
+from .workers import IdleWorkers, in_workers
 
 _MANY_TIMES = 3
 _LABEL_BYTES = 40  # of a sample in a window whose number and copy are worked out
@@ -62,12 +62,20 @@ class Pipeline:
         self._given = None if self.view is view else np.argsort(np.asarray(view.selection), kind="stable")
         order = make_order(view.catalog.entries, self.view.selection, options.order(self.view, self._given))
         self.planner = Planner(order, _Measures(self.view, order.options.padding))
+        self._idle = IdleWorkers()
         self._budgets: dict[int, MemoryBudget] = {}
         self._warned, variants = False, Variants.of_view(view)
         functions = options.sample_transform, options.collate, options.transform
         self._make = BatchMaker(view.assembler, variants, options.single, *functions, options.with_index, options.seed)
         if options.padding and options.sample_transform is None and len(view) and view.catalog.schema.complete:
             options.padding.refuse_unknown(map(path_text, variants.sequences))
+            counted = {options.padding.bucket, *dict(options.limits)}
+            for name in (path_text(path) for path, axes in variants.ragged.items() if axes and 0 not in axes):
+                if name in counted:
+                    raise ValueError(
+                        f"batch_limit and Pad(bucket=) count a field's first axis, but {name!r} varies along another. "
+                        "Store it with that axis first, or name a field whose first axis has its length."
+                    )
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
 
@@ -139,7 +147,7 @@ class Pipeline:
                     f"{len(found):,} samples exceed batch_limit={broken}: those at {str(found[:10].tolist())[1:-1]}"
                     f"{', ...' * (len(found) > 10)}. Each is a batch of its own. To leave them out: store = "
                     f"store.subset({tests[0] if len(tests) == 1 else ' & '.join(f'({test})' for test in tests)})",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
     def _warn_of_rereading(self, world: int) -> None:
@@ -191,7 +199,7 @@ class Pipeline:
                 key = derive_key(
                     torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
                 )
-                batches = stage(in_workers(make, parts, min(options.workers, len(steps)), key))
+                batches = stage(in_workers(make, parts, min(options.workers, len(steps)), key, self._idle))
             elif budget.steps_per_cut > 1:
                 batches = chain.from_iterable(map(self._make.each, parts))
             else:

@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..base.generators import GLOBALS, Generators, derived_seeds
+from ..base.generators import GLOBALS, INSTALLED, Generators, derived_seeds
 from ..base.permutations import derive_key
 from ..base.values import TORCH_CARRIERS
 from ..base.workspace import PLAIN
@@ -32,6 +32,8 @@ from .autograd import walk_graph
 from .feed import StepSamples
 
 Make = Callable[[StepSamples], Any]
+
+_NOT_THE_USERS = (*INSTALLED, os.path.dirname(os.path.dirname(__file__)))
 
 _keys_in_use: set[int] = set()
 
@@ -83,11 +85,13 @@ def _serve(pipe: Connection, make: Make | None, key: int, parent: int, main_name
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
-    seeded = None
+    seeded, pickled = None, b""
     with contextlib.suppress(EOFError, OSError):  # the parent is gone
-        pickled = b"" if make else pipe.recv_bytes()
         while True:
             message = pipe.recv_bytes()
+            if not message:  # a pass begins
+                seeded, key, pickled = None, pickle.loads(pipe.recv_bytes()), pipe.recv_bytes()
+                continue
             try:
                 seeded = seeded or _Seeded(make or _unpickled(pickled), key)
                 reply = _reply(seeded, message, main_names)
@@ -155,28 +159,35 @@ class _Worker:
         context = multiprocessing.get_context("spawn" if method == "forkserver" else method)  # to be its parent
         if multiprocessing.current_process().daemon:
             raise _cannot_start("this process is daemonic, as a Pool's workers are, and may have no children")
-        try:
-            self._pickled = b"" if method == "fork" else dumps_for_worker(make)
-        except Exception as error:
-            raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
+        self.is_forked, self._unsent = method == "fork", list[bytes]()
+        self.begin(make, key)
         main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
         self._owner = os.getpid()
         try:
             self._pipe, theirs = context.Pipe()
-            arguments = (theirs, None if self._pickled else make, key, self._owner, main_names)
+            arguments = (theirs, make if self.is_forked else None, key, self._owner, main_names)
             self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
             with theirs:
                 self._process.start()
         except Exception as error:
             raise _cannot_start("no process could be started", error) from error
 
+    def begin(self, make: Make, key: int) -> None:
+        """Get ready for a pass. Not as arguments: start() would wait for ever to hand large ones to a dead process."""
+        try:
+            self._unsent = [] if self.is_forked else [b"", pickle.dumps(key), dumps_for_worker(make)]
+        except Exception as error:
+            raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
+
+    def is_usable(self) -> bool:
+        return os.getpid() == self._owner and bool(self._process.is_alive())
+
     def send(self, part: StepSamples) -> None:
         if part.row is not None:
             part = part._replace(samples=part.samples.take(slice(part.row, part.row + 1), PLAIN), row=None)
         try:
-            if self._pickled:  # not an argument: start() would wait for ever to hand a large one to a dead process
-                self._pipe.send_bytes(self._pickled)
-                self._pickled = b""
+            while self._unsent:
+                self._pipe.send_bytes(self._unsent.pop(0))
             self._pipe.send_bytes(_dump(part))
         except OSError:
             raise self._died() from None
@@ -210,15 +221,52 @@ class _Worker:
             self._pipe.close()
 
 
-def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int) -> Iterator[Any]:
+class IdleWorkers:
+    """Spawned workers between a dataset's passes, as starting one takes seconds. Each pass sends its functions anew."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Any, _Worker]] = []
+        weakref.finalize(self, _close_all, self._idle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdleWorkers, ()
+
+    def take(self, make: Make, key: int, setting: Any) -> _Worker:
+        while self._idle:
+            started_in, worker = self._idle[-1]
+            if started_in == setting and worker.is_usable():
+                worker.begin(make, key)
+                return self._idle.pop()[1]
+            self._idle.pop()[1].close()
+        return _Worker(make, key)
+
+    def keep(self, worker: _Worker, setting: Any) -> None:
+        self._idle.append((setting, worker))
+
+
+def _close_all(idle: list[tuple[Any, _Worker]]) -> None:
+    for _, worker in idle:
+        worker.close()
+
+
+def _setting() -> Any:
+    """Return what a worker that is started now would see otherwise than an earlier one. Reloading changes a spec."""
+    specs = (getattr(module, "__dict__", {}).get("__spec__") for module in list(sys.modules.values()))
+    own = [id(spec) for spec in specs if spec and spec.has_location and not spec.origin.startswith(_NOT_THE_USERS)]
+    return own, dict(os.environ), list(sys.path), os.getcwd(), multiprocessing.get_start_method(allow_none=True)
+
+
+def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int, idle: IdleWorkers) -> Iterator[Any]:
     """Yield `make(part)` in order. Each batch seeds the random generators from `key` and its step."""
     workers: list[_Worker] = []
     busy: deque[_Worker] = deque()
     failures: list[Exception] = []
+    setting, unclean = _setting(), set[_Worker]()  # those in the middle of a step
 
     def hand_to(worker: _Worker) -> None:
         try:
             if not failures and (part := next(parts, None)) is not None:
+                unclean.add(worker)
                 worker.send(part)
                 busy.append(worker)
         except Exception as error:  # it waits for its turn
@@ -229,11 +277,12 @@ def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int) -
     _keys_in_use.add(key)
     try:
         for _ in range(count):  # before the first step's samples starts any thread, which a fork would cut off
-            workers.append(_Worker(make, key))
+            workers.append(idle.take(make, key, setting))
         for worker in workers:
             hand_to(worker)
         while busy:
             ready = [busy[0].receive()]
+            unclean.discard(busy[0])
             hand_to(busy.popleft())
             yield ready.pop()
         if failures:
@@ -241,4 +290,7 @@ def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int) -
     finally:
         _keys_in_use.discard(key)
         for worker in workers:
-            worker.close()
+            if worker.is_forked or worker in unclean:
+                worker.close()
+            else:
+                idle.keep(worker, setting)

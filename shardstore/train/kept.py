@@ -5,10 +5,14 @@ import copy
 import gc
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.rank import Rank
@@ -21,6 +25,7 @@ class _Batch(NamedTuple):
     copy: Any  # never handed out: a loss may change its batch
     samples: int
     shared: dict[int, torch.Tensor]  # by the id of its copy, each tensor that is not the batch's own
+    memories: dict[int, Callable[[], Any]]  # by the same, whether the memory of each original still lives
 
 
 class KeptBatches:
@@ -53,20 +58,26 @@ class KeptBatches:
             elif room > 0:
                 memo: dict[Any, Any] = {}
                 try:
-                    kept = _Batch(copy.deepcopy(batch, memo), samples, {})
+                    kept = _Batch(copy.deepcopy(batch, memo), samples, {}, {})
                 except Exception as error:  # a tensor that was computed from parameters, for one
                     room, obstacle = 0, f"a batch cannot be copied ({type(error).__name__}: {error})"
                     return batch, samples
                 originals = memo.pop(id(memo), [])
-                if (room := room - _size(memo)) >= 0:
+                arrays = [one for one in originals if isinstance(one, np.ndarray) or _is_dense(one)]
+                if _overlap(arrays):
+                    room, obstacle = 0, "a batch has arrays that share memory, and their copies would not"
+                elif (room := room - _size(memo)) >= 0:
                     for tensor in filter(torch.is_tensor, originals):
                         copies.setdefault(tensor, {})[len(batches)] = id(memo[id(tensor)])
+                    kept.memories.update((id(memo[id(one)]), _watched(one)) for one in arrays)
                     batches.append(kept)
             return batch, samples
 
         with contextlib.closing(self._data.share(self._rank, watched=True)) as made:
             yield from map(note, made)
         self._batches = _with_outsiders(batches, copies)
+        if len(self._batches) < max(len(batches) - 1, min(1, len(batches))):  # a model may hold on to the last
+            obstacle = "memory of a batch is still in use elsewhere, where it may be changed"
         if obstacle:
             warnings.warn(f"keep_in_memory keeps {len(self._batches)} batches, since {obstacle}", stacklevel=2)
 
@@ -74,18 +85,42 @@ class KeptBatches:
 def _with_outsiders(batches: list[_Batch], copies: Any) -> list[_Batch]:
     """A tensor that several batches hold may be trained or changed between evaluations, so it stays the same object.
 
-    Where only one holds a tensor that needs a gradient and lives on, there is no telling, and keeping stops there.
+    Where other memory of a batch lives on, there is no telling, and keeping stops there.
     """
-    if any(tensor.requires_grad for tensor in copies):
-        gc.collect()
-    count = len(batches)
     for tensor, places in list(copies.items()):
         if len(places) > 1 or isinstance(tensor, torch.nn.Parameter):
             for number in (number for number in places if number < len(batches)):
                 batches[number].shared[places[number]] = tensor
-        elif tensor.requires_grad:
-            count = min(count, *places)
-    return batches[:count]
+
+    def own() -> list[_Batch]:
+        return list(
+            takewhile(lambda one: not any(one.memories[key]() for key in one.memories.keys() - one.shared), batches)
+        )
+
+    if len(own()) < len(batches):
+        gc.collect()
+    return own()
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _watched(array: Any) -> Callable[[], bool]:
+    """Return what tells whether an array's memory is still in use."""
+    if isinstance(array, torch.Tensor):
+        storage = StorageWeakRef(array.untyped_storage())
+        return lambda: not storage.expired()
+    base = weakref.ref(array.base if isinstance(array.base, np.ndarray) else array)
+    return lambda: base() is not None
+
+
+def _overlap(arrays: list[Any]) -> bool:
+    """Whether numpy arrays or storages share bytes. A deep copy keeps only tensors of one storage together."""
+    storages = {one.untyped_storage()._cdata: one.untyped_storage() for one in arrays if torch.is_tensor(one)}
+    spans = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages.values()]
+    spans += [np.lib.array_utils.byte_bounds(one) for one in arrays if not torch.is_tensor(one) and one.size]
+    return any(start < stop for (_, stop), (start, _) in pairwise(sorted(one for one in spans if one[0] < one[1])))
 
 
 def _size(memo: dict[Any, Any]) -> int:

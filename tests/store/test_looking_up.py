@@ -1,6 +1,7 @@
 """Columns, sizes, indices, splits by a field, and lists of open stores."""
 
 import pickle
+from datetime import date
 
 import numpy as np
 import pytest
@@ -103,3 +104,22 @@ def test_stores_in_a_list_agree_on_their_fields(tmp_path):
     assert shardstore.open([narrow, narrow])[4] == shardstore.open([narrow, tmp_path], fields=["id"])[4] == {"id": 1}
     with pytest.raises(ValueError, match="different fields"):
         shardstore.open([narrow, tmp_path])
+
+
+def test_a_part_splits_again_by_the_same_field_and_seed(tmp_path):
+    rest, _ = numbered(tmp_path, 10_000).random_split([0.8, 0.2], by="id")
+    assert [round(len(part) / 400) for part in rest[5:].random_split([0.8, 0.2], by="id")] == [16, 4]
+
+
+@pytest.mark.parametrize(
+    "spellings", [(int, str, lambda n: b"%d" % n), (date.fromordinal, lambda n: np.datetime64(date.fromordinal(n)))]
+)
+def test_a_group_is_one_however_files_spell_it(tmp_path, spellings):
+    store = write(tmp_path, [{"p": spell(n), "n": n} for spell in spellings for n in range(730_000, 730_040)])
+    first, second = store.random_split([0.5, 0.5], by="p")
+    assert set(first.column("n")).isdisjoint(second.column("n"))
+
+
+def test_a_column_keeps_dates_that_no_one_unit_holds(tmp_path):
+    dates = [np.datetime64("9999-12-31"), np.datetime64(1, "ns")]
+    assert_same(list(write(tmp_path, [{"d": one} for one in dates]).column("d")), dates)

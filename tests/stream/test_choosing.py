@@ -154,3 +154,32 @@ def test_ddp_ends_at_the_same_weights_on_any_ranks(tmp_path):
     for results in others:
         torch.testing.assert_close(results[0], alone[0], rtol=1e-12, atol=0)
         assert_same(results[-1], results[0])
+
+
+def test_a_generator_that_is_made_on_first_use_is_seeded_too(tmp_path):
+    class Lazy:
+        def __call__(self, sample):
+            self.rng = vars(self).get("rng") or np.random.default_rng(0)
+            return sample["x"].add_(self.rng.random())
+
+    store = numbered(tmp_path, 8, 1)
+    alone = torch.cat(list(ShardDataset(store, batch_size=4, sample_transform=Lazy())))
+    shares = [
+        ShardDataset(store, batch_size=2, sample_transform=Lazy(), rank=n, world_size=2, num_workers=n) for n in (0, 1)
+    ]
+    assert torch.cat([batch for data in shares for batch in data]).equal(alone)
+    assert alone.floor().flatten().tolist() == list(range(8))
+
+
+def test_an_epoch_far_larger_than_its_store_fits_the_default_memory(tmp_path):
+    data = ShardDataset(
+        numbered(tmp_path, 200), batch_size=900, shuffle=True, weights=range(200), epoch_size=10**9, memory="256MiB"
+    )
+    assert 120 < next(iter(data))["id"].double().mean() < 146
+
+
+def test_store_weights_are_ratios(tmp_path):
+    store = numbered(tmp_path, 9)
+    first, second = (ShardDataset([store, store], shuffle=True, weights=one) for one in ([7, 3], [0.7, 0.3]))
+    assert first.state_dict() == second.state_dict()
+    assert len(list(ShardDataset([store], shuffle=True, weights=[1.0]))) == 9

@@ -41,7 +41,8 @@ def test_every_limit_holds_and_an_oversized_sample_goes_alone_with_one_warning(g
         batches = [*data, *data]
     alone = [batch for batch in batches if batch.num_edges > 1000]
     assert [str(warning.message) for warning in caught] == [
-        f"{len(alone) // 2} samples exceed batch_limit={{'edges': 1000}}. Each is a batch of its own."
+        f"{len(alone) // 2} samples exceed batch_limit={{'edges': 1000}}: those at 219, 247, 270. "
+        "Each is a batch of its own. To leave them out: store = store.subset(store.sizes('edges') <= 1000)"
     ]
     assert caught[0].filename == __file__
     assert {batch.num_graphs for batch in alone} == {1}

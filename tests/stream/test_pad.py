@@ -74,3 +74,22 @@ def test_buckets_pad_little_and_come_in_random_order(tmp_path, monkeypatch, cut)
         assert 0.35 < (np.diff(widths) > 0).mean() < 0.65
     assert not built
     assert gather(lambda batch: batch["mask"].sum(1), shares[0]).tolist() == lengths.tolist()
+
+
+def test_fields_that_a_transform_makes_are_padded_alike(tmp_path):
+    store, pad = write(tmp_path, [{"t": np.arange(n)} for n in (4, 12)]), Pad(multiple=8, masks={"m": "x"})
+    data = ShardDataset(
+        store, batch_size=1, collate=pad, sample_transform=lambda s: {"x": s["t"][:-1], "y": s["t"][1:]}
+    )
+    assert [[one.shape[1] for one in batch.values()] for batch in data] == [[8] * 3, [16] * 3]
+
+
+def test_buckets_keep_a_samples_copies_apart(tmp_path):
+    store = write(tmp_path, [{"t": np.arange(n)} for n in range(1, 201)])
+    data = ShardDataset(store, batch_size=32, shuffle=True, epoch_size=8000, collate=Pad(bucket="t"), with_index=True)
+    assert np.median([len(indices.unique()) for indices, _ in data]) > 16
+
+
+def test_a_bucket_along_another_axis_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="first axis"):
+        ShardDataset(write(tmp_path, [{"m": np.ones((8, n))} for n in (1, 2)]), batch_size=2, collate=Pad(bucket="m"))

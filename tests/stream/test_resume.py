@@ -112,7 +112,7 @@ def test_what_is_not_a_state_is_refused(rows):
     with pytest.raises(TypeError, match="not a str"):
         data.load_state_dict(json.dumps(state))
     with pytest.raises(ValueError, match="Upgrade"):
-        data.load_state_dict({"version": 2})
+        data.load_state_dict({"version": 3})
     for wrong in ({}, {"data": state}, state | {"epoch": -1}, state | {"legs": [{}]}, state | {"legs": 3}):
         with pytest.raises(ValueError, match="not a state"):
             data.load_state_dict(wrong)

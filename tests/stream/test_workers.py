@@ -54,7 +54,7 @@ def test_a_tensor_from_a_worker_keeps_its_attributes(rows):
 
 
 SCRIPT = """
-import multiprocessing, sys
+import gc, multiprocessing, sys
 import numpy as np, shardstore
 
 class Sample:
@@ -76,6 +76,8 @@ if __name__ == "__main__":
     got = list(data)
     assert [each.batch.x.tolist() for each in got] == expected
     assert all(type(each) is Wrapped and type(each.batch) is Sample for each in got)
+    del data
+    gc.collect()
     assert not multiprocessing.active_children()
 """
 
@@ -318,3 +320,22 @@ transform = functools.partial(lambda table, batch: batch, bytes(10**7))
 list(shardstore.ShardDataset({str(tmp_path / "s")!r}, transform=transform, num_workers=1))
 """)
     assert "needs `if __name__" in launch.python(script, status=1, timeout=60, warm=launch.TORCH).stderr
+
+
+def test_spawned_workers_serve_the_next_pass_with_the_transform_as_it_is_then(tmp_path, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    added = [0]
+    data = shardstore.ShardDataset(
+        numbered(tmp_path, 4),
+        batch_size=2,
+        num_workers=1,
+        transform=lambda _: (os.getpid(), added[0], os.getenv("MARK")),
+    )
+    first, added[0] = list(data), 1
+    assert list(data) == [(first[0][0], 1, None)] * 2
+    monkeypatch.setenv("MARK", "new")
+    assert [mark for _, _, mark in data] == ["new"] * 2
+    assert len(multiprocessing.active_children()) == 1
+    del data
+    gc.collect()
+    assert not multiprocessing.active_children()

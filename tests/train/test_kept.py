@@ -95,3 +95,22 @@ def test_graphs_are_kept(tmp_path):
     kept, plain = (run(store, keep, lambda batch: batch[2].x + batch.x.add_(1).sum()) for keep in ("1MB", None))
     assert_same(kept[0], plain[0])
     assert kept[1] == [1, 0, 0]
+
+
+def changed_through_an_alias(batch):
+    batch["alias"] += 1
+    return batch["x"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "loss", "transform"),
+    [
+        (1000, lambda batch: batch["x"] * batch["w"], lambda w: lambda batch: batch | {"w": w.detach()}),
+        (3000, lambda batch: batch["x"] * batch["w"], lambda w: lambda batch: batch | {"w": w.detach()[None]}),
+        (3000, changed_through_an_alias, lambda _: lambda batch: batch | {"alias": batch["x"].numpy()}),
+    ],
+)
+def test_batches_whose_memory_is_shared_are_not_kept(store, rows, loss, transform):
+    with pytest.warns(UserWarning, match="keeps 0 batches"):
+        results, _ = run(store[:rows], "1GB", loss, transform)
+    assert_same(results, run(store[:rows], None, loss, transform)[0])

@@ -14,6 +14,7 @@ from ..partition import Interval
 from .order import EpochOrder, Order, OrderOptions, Span
 
 _POOL_SAMPLES, _POOL_BATCHES = 4096, 128  # a larger pool pads less, but its batches differ less between epochs
+_FEWEST_BATCHES = 8
 PLACE_BYTES = 48  # of a sample in a window, while it is rearranged
 
 
@@ -24,7 +25,8 @@ class Bucketed(Order):
         self.base, self.lengths, self.packer, self.size = base, lengths, packer, size
         self.options, self.length, self.windowed = base.options, base.length, base.windowed
         self.redraws, self.resamples = base.redraws, base.resamples
-        self.pool = max(_POOL_SAMPLES, _POOL_BATCHES * (packer.usual_batch() if packer else size))
+        self.batch = max(1, packer.usual_batch() if packer else size)
+        self.pool = max(_POOL_SAMPLES, _POOL_BATCHES * self.batch)
 
     @staticmethod
     def serves(options: OrderOptions) -> bool:
@@ -60,10 +62,7 @@ class _Epoch(EpochOrder):
     def _of_window(self, start: int, stop: int, opens: int, _: int) -> Span:
         low, high = self._base.window(start)
         (span,) = self._base.spans([(low, high)])
-        samples, pools = span.samples(), -(-(high - low) // self._own.pool)
-        bounds = pairwise((high - low) * number // pools for number in range(pools + 1))
-        places = np.concatenate([a + self._arranged(samples[a:b], low + a, opens) for a, b in bounds])
-        places = places[start - low : stop - low]
+        places = self._pooled(span.samples(), low, opens)[start - low : stop - low]
         rows = places if span.rows is None else span.rows(None, False)[places]
         return Span(span.runs, len(places), lambda *_: rows.copy(), copies=lambda: span.labels()[1, places]).picked()
 
@@ -72,8 +71,18 @@ class _Epoch(EpochOrder):
         if self._latest[0] != low:
             spans = self._base.spans([(low, min(low + self._own.pool, closes))])
             labels = np.hstack([span.labels() for span in spans])
-            self._latest = low, labels[:, self._arranged(labels[0], low, opens)]
+            self._latest = low, labels[:, self._pooled(labels[0], low, opens)]
         return Span.of(self._latest[1][:, start - low : stop - low])
+
+    def _pooled(self, samples: Array, offset: int, opens: int) -> Array:
+        """Return the places of all pools. A sample's copies would share a batch, so a pool is kept to few of them."""
+        count, size = len(samples), self._own.pool
+        copies = np.unique(samples, return_counts=True)[1]
+        if pairs := int(copies @ (copies - 1)):
+            size = min(size, max(_FEWEST_BATCHES * self._own.batch, count * count // (2 * pairs)))
+        pools = -(-count // size)
+        bounds = pairwise(count * number // pools for number in range(pools + 1))
+        return np.concatenate([a + self._arranged(samples[a:b], offset + a, opens) for a, b in bounds])
 
     def _arranged(self, samples: Array, offset: int, opens: int) -> Array:
         """Return a pool's places, batch by batch. Filled longest first, a batch has no room for its follower's first.

@@ -41,7 +41,10 @@ class Weighted(Listed):
         self.starts, self.samples, self.weights = starts[used], (stops - starts)[used], weights[used]
         self.totals = np.add.reduceat(self.expected, self.starts)
         self.most_copies = (int(self.expected.max()) >> self.bits) + 1
-        self._most_visits = _visits((self.totals >> self.bits) + (self.totals > 0), self.samples)
+        # An epoch many times its store would have too many visits of a block's own size.
+        least = min(self.length >> 16, options.window // (256 * PLACE_BYTES)) * self.windowed
+        self.per_visit = np.maximum(self.samples, least)
+        self._most_visits = _visits((self.totals >> self.bits) + (self.totals > 0), self.per_visit)
         self.nbytes = 32 * len(selection) + _VISIT_BYTES * (len(self.starts) + int(self._most_visits.sum()))
 
     @staticmethod
@@ -54,7 +57,7 @@ class Weighted(Listed):
     def largest_window(self, window: int) -> tuple[int, int]:
         more, largest = 2 * (self.options.global_size or 0), int(self.weights.max())
         fewest = np.maximum(1, (self.totals >> self.bits) // np.maximum(1, self._most_visits))
-        nbytes = window + 3 * (largest + 2 * PLACE_BYTES * int(self.samples.max()))
+        nbytes = window + 3 * (largest + 2 * PLACE_BYTES * int(self.per_visit.max()))
         nbytes += more and most_bytes(fewest, self.weights, more, self._most_visits) + PLACE_BYTES * more
         nbytes = min(nbytes, int(self.weights.sum()) + PLACE_BYTES * self.length)
         read = min(len(self.expected), int(nbytes / (self.weights / self.samples).min()) + 1)
@@ -71,7 +74,7 @@ class _List(EpochList):
         missing = order.length * one - int(totals[-1])  # by rounding. The phase makes up for it.
         totals += max(0, missing) + derive_key(key, "phase") % (one - abs(missing))
         copies = np.diff(totals >> order.bits)
-        self._phases, self._visits = totals[:-1] % one, _visits(copies, order.samples[self._blocks])
+        self._phases, self._visits = totals[:-1] % one, _visits(copies, order.per_visit[self._blocks])
         index = np.arange(count).repeat(self._visits)
         turn, visits = expand_runs(np.zeros(count, np.int64), self._visits), self._visits[index]
         by_time = np.argsort((turn + (index + 0.5) / count) / visits, kind="stable")

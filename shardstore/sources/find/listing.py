@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...files import Connection, Location, PathLike, identity, is_remote, local_path, shown, stamp_of
+from ...files import Connection, Location, PathLike, identity, is_folder, is_remote, is_web, local_path, shown, stamp_of
 
 _VERSION_KEYS = (
     "ETag",
@@ -83,9 +83,11 @@ class Remote:
         return self._connection.call(shown(self._url), request)
 
     def _describe(self, path: str, info: Mapping[str, Any]) -> Entry:
+        kind = "folder" if is_folder({**info, "name": path}) else "file"
+        if kind == "file" and is_web(self._url) and "url" not in info:  # a page of links gives no size or version
+            info = self._call(lambda fs: fs.info(path))
         path, size = path.rstrip("/") or path, int(info.get("size") or 0)
         version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-        kind = "folder" if info["type"] == "directory" else "file"
         return Entry(path, self.locate(path)[0], kind, size, f"{size}-{version}")
 
     def entry(self, path: str) -> Entry:
@@ -105,8 +107,13 @@ class Remote:
 
     def locate(self, path: str) -> tuple[str, str]:
         # The host and the credentials are in the given URL only, so the path is put in there.
+        url, inner = self._fs.unstrip_protocol(path), self.root.lstrip("/").partition("/")[2]
         before, found, after = self._url.rpartition(self.root.lstrip("/") or "\0")
-        url = before + path.lstrip("/") + after.lstrip("/") if found else self._fs.unstrip_protocol(path)
+        if self._url.partition("://")[2].startswith(self.root.partition("/")[0] + "@"):
+            # abfss://container@account/inner has the root container/inner.
+            url = f"{self._url.rstrip('/').removesuffix(inner).rstrip('/')}/{path.partition('/')[2]}"
+        elif found:
+            url = before + path.lstrip("/") + after.lstrip("/")
         return identity(url), url
 
 

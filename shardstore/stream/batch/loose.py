@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from ...base.lru import Lru
+from ...base.values import Path
 from ...columns.assemble import Assembler, Unfit
 from ...columns.builder import TableBuilder
+from ...columns.schema import Tally
 from ...errors import SourceError
 from ...record import Record
 from ...tree.flatten import flatten
+from ...tree.nodes import path_text
 from ...tree.objects import Classes, name_of
 from .collate import Collator
 from .padding import Padding
@@ -38,16 +41,30 @@ class LooseCollator:
                 "Compute it in transform= or in the model, pass collate=, or detach() it."
             )
         table, schema, _ = builder.finish()
+        ragged = self._ragged(schema.tallies)
 
         def collator() -> tuple[Collator, int]:
             classes = {name_of(type(part)): type(part) for part in _parts(samples) if type(part) is not Record}
             assembler = Assembler(None, Classes(classes, classes), "a sample")
-            return Collator(assembler, Variants.of_schema(schema, self._stored), self._padding), 1
+            variants = Variants(schema.tallies)
+            variants.ragged = ragged
+            return Collator(assembler, variants, self._padding), 1
 
-        kinds = tuple(
-            (one.path, one.type, one.places, tuple(size is None for size in one.shape)) for one in schema.tallies
-        )
+        kinds = tuple((one.path, one.type, one.places, frozenset(ragged[one.path])) for one in schema.tallies)
         return self._collators.get((kinds, schema.classes), collator)(table)
+
+    def _ragged(self, tallies: Sequence[Tally]) -> dict[Path, set[int]]:
+        """Return the axes to pad. A new field that is as long as a padded one is taken to go with it."""
+        known, named = self._stored.ragged if self._stored else {}, self._padding.named if self._padding else ()
+        ragged = {one.path: set(known.get(one.path, ())) for one in tallies}
+        arrays = [one for one in tallies if one.shape and one.type.family != "text"]
+        lengths = {one.shape[0] for one in arrays if 0 in ragged[one.path] or path_text(one.path) in named}
+        for one in arrays:
+            ragged[one.path] |= {axis for axis, size in enumerate(one.shape) if size is None}
+            ragged[one.path] |= (
+                {0} if one.path not in known and one.shape[0] in lengths and not ragged[one.path] else set()
+            )
+        return ragged
 
 
 def _is_linked(part: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base.values import Array, Path
 from ...columns.layout import Structure
-from ...columns.schema import Schema, Tally
+from ...columns.schema import Tally
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure, types_in
 from ...store.view import View
@@ -117,14 +117,6 @@ class Variants:
         # A sample that was left out has no say.
         found = cls(schema.selected(fields), every, partial(types_in, view) if len(view) < len(view.catalog) else None)
         found.dropped = {path for path in found.dropped if path[-1] not in (fields or ())}
-        return found
-
-    @classmethod
-    def of_schema(cls, schema: Schema, stored: "Variants | None") -> "Variants":
-        """Return those of one batch's samples, which were made from `stored` ones."""
-        found = cls(schema.tallies)
-        for path, axes in stored.ragged.items() if stored else ():
-            found.ragged[path] = found.ragged.get(path, set()) | axes
         return found
 
     def check(self, view: View, stack: Callable[[Samples], Any], share_a_batch: Callable[[Array], Array]) -> None:

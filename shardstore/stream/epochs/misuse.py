@@ -35,3 +35,12 @@ def refuse_batches_of_one_batch(dataset: object) -> None:
                 "this ShardDataset yields whole batches, and a DataLoader's default batch_size=1 would add an axis "
                 "to each. Use DataLoader(data, batch_size=None), or iterate the dataset directly."
             )
+
+
+def refuse_skipping() -> None:
+    if any(frame.f_code.co_name == "skip_first_batches" for frame in callers("accelerate.data_loader")):
+        raise ValueError(
+            "skip_first_batches would build another loader, with another order. A ShardDataset resumes by itself, and "
+            "reads nothing twice: use data.load_state_dict(state) or accelerator.register_for_checkpointing(data). "
+            "For transformers' Trainer, use shardstore.TrainerMixin."
+        )

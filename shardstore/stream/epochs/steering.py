@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ...distributed.rank import Rank
 from ...plan.position import Batching, Position
-from ...plan.state import encode_state
+from ...plan.state import batching_to_json, encode_state
 from ..dataset import ShardDataset
 
 
@@ -30,3 +31,22 @@ def forget_loaded(dataset: ShardDataset) -> None:
 def coming_epoch(dataset: ShardDataset) -> int:
     """Return the epoch of a dataset's next pass."""
     return dataset._progress.upcoming().epoch
+
+
+def rank_of(dataset: ShardDataset) -> Rank:
+    return dataset._rank()
+
+
+def steps_vary(dataset: ShardDataset) -> bool:
+    """Return whether epochs or ranks may differ in their number of steps."""
+    schedule = dataset._plan(dataset._rank())(Position(0))
+    return (
+        bool(dataset._options.limits and schedule.order.order.resamples)
+        or schedule.fewest_steps < schedule.partition.steps
+    )
+
+
+def step_settings(dataset: ShardDataset) -> dict[str, Any]:
+    """Return all that decides which samples a step of an epoch has."""
+    batching = batching_to_json(batching_of(dataset))
+    return dataset._settings | batching | ({"world_size": None} if dataset._options.global_size else {})
