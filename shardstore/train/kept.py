@@ -6,6 +6,7 @@ import gc
 import sys
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -16,15 +17,18 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.rank import Rank
+from ..read.buffers import process_pool
 from ..stream.dataset import FullPass
 
 _TENSOR_BYTES = 400  # besides its values
+_LARGE_BYTES = 30_000
 
 
 class _Batch(NamedTuple):
     copy: Any  # never handed out: a loss may change its batch
     samples: int
     shared: dict[int, torch.Tensor]  # by the id of its copy, each tensor that is not the batch's own
+    plain: list[torch.Tensor]  # those of its tensors that are a whole storage, and nothing more
     memories: dict[int, Callable[[], Any]]  # by the same, whether the memory of each original still lives
 
 
@@ -41,7 +45,10 @@ class KeptBatches:
             return
         rest = self._data.share(self._rank, len(self._batches))
         for batch in self._batches:
-            yield copy.deepcopy(batch.copy, dict(batch.shared)), batch.samples
+            yield (
+                copy.deepcopy(batch.copy, {id(one): _cloned(one) for one in batch.plain} | batch.shared),
+                batch.samples,
+            )
         yield from rest
 
     def _fill(self) -> Iterator[tuple[Any, int]]:
@@ -58,7 +65,7 @@ class KeptBatches:
             elif room > 0:
                 memo: dict[Any, Any] = {}
                 try:
-                    kept = _Batch(copy.deepcopy(batch, memo), samples, {}, {})
+                    kept = _Batch(copy.deepcopy(batch, memo), samples, {}, [], {})
                 except Exception as error:  # a tensor that was computed from parameters, for one
                     room, obstacle = 0, f"a batch cannot be copied ({type(error).__name__}: {error})"
                     return batch, samples
@@ -70,6 +77,7 @@ class KeptBatches:
                     for tensor in filter(torch.is_tensor, originals):
                         copies.setdefault(tensor, {})[len(batches)] = id(memo[id(tensor)])
                     kept.memories.update((id(memo[id(one)]), _watched(one)) for one in arrays)
+                    kept.plain.extend(_plain([memo[id(one)] for one in arrays if torch.is_tensor(one)]))
                     batches.append(kept)
             return batch, samples
 
@@ -104,6 +112,22 @@ def _with_outsiders(batches: list[_Batch], copies: Any) -> list[_Batch]:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _plain(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    for tensor in tensors:
+        is_bare = type(tensor) is torch.Tensor and tensor.is_cpu and not (vars(tensor) or tensor.is_quantized)
+        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes() >= _LARGE_BYTES
+        if is_bare and is_whole and users[tensor.data_ptr()] == 1 and not (tensor.is_conj() or tensor.is_neg()):
+            yield tensor
+
+
+def _cloned(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy into a buffer that is used again. malloc would give it back each time, and its page faults cost most."""
+    memory = torch.from_numpy(process_pool().allocate(tensor.nbytes)).untyped_storage()
+    clone = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, tensor.shape, tensor.stride())
+    return clone.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def _watched(array: Any) -> Callable[[], bool]:
