@@ -86,8 +86,8 @@ def test_volumes_cnn(run):
 def test_graphs_dgl(run):
     figures = run("graphs_dgl.py", warm=launch.OPTIMIZERS)
     fixed, limited = figures("largest step # nodes and # MB of activations; .* mean loss #")
-    assert limited[0] <= 2000 < fixed[0]
-    assert limited[1] < 0.7 * fixed[1]
+    assert limited[0] <= 2000 < 0.75 * fixed[0]
+    assert limited[1] / fixed[1] == pytest.approx(limited[0] / fixed[0], rel=0.05)  # memory follows the nodes
     assert max(fixed[2], limited[2]) < 0.5
 
 
