@@ -7,6 +7,7 @@ import os
 import random
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -26,8 +27,17 @@ FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
 _COLONS = "\0"  # stands for a "::" in a name while fsspec, which would cut the URL there, takes it apart
 _THREAD_SAFE = ("hf", "memory")
-_turns: dict[int, Any] = {}  # by process
+_SSH = ("sftp", "ssh")
+_turns: dict[tuple[int, str], Any] = {}  # by process and server
 _jitter = random.SystemRandom()  # the global generator is the user's
+
+# A child must not collect its parent's HTTP sessions: closing one takes its sockets out of their shared poller.
+_sessions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_inherited: dict[int, list[Any]] = {}  # by the process that forked
+os.register_at_fork(
+    before=lambda: _inherited.update({os.getpid(): list(_sessions.values())}),
+    after_in_parent=lambda: _inherited.pop(os.getpid(), None),
+)
 
 
 class _Thread(threading.local):
@@ -83,6 +93,8 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         config = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
         config |= {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}
         options["config_kwargs"] = config | options.get("config_kwargs", {})
+    elif protocol in _SSH:
+        options = {"timeout": _READ_SECONDS} | options
     elif is_web(url):
         import aiohttp
 
@@ -119,8 +131,13 @@ def connect(location: Location) -> tuple[Any, str]:
             advice="Check its spelling (s3://, gs://, https:// and the like), install the package that provides it, "
             "or give a local path.",
         ) from None
+    server = getattr(fs, "fs", fs)  # a caching filesystem wraps that of the server
     if is_s3(url):
-        getattr(fs, "fs", fs).retries = 1  # a caching filesystem wraps that of the server
+        server.retries = 1
+    if server.protocol == _SSH:  # paramiko's own timeout is only for connecting
+        server.ftp.get_channel().settimeout(server.ssh_kwargs.get("timeout"))
+    if server.async_impl:
+        _sessions[id(server)] = server
     return fs, path.replace(_COLONS, "::")
 
 
@@ -130,7 +147,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int | None:
+def status_of(error: BaseException) -> int | None:
     """Return the HTTP status behind an error of aiohttp, botocore or fsspec."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
@@ -156,11 +173,18 @@ def _is_transient(error: Exception, status: int | None) -> bool:
     return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__
 
 
-def _turn_at(fs: Any) -> contextlib.AbstractContextManager[Any]:
+def _is_refusal(error: Exception) -> bool:
+    named = any(word in type(error).__name__ for word in ("Credential", "Authentication"))  # botocore's, paramiko's
+    at_login = isinstance(error, ftplib.error_perm) and str(error).startswith("530")
+    return named or at_login or isinstance(error, PermissionError) or status_of(error) in (401, 403)
+
+
+def _turn_at(fs: Any, url: str) -> contextlib.AbstractContextManager[Any]:
     """A synchronous filesystem, such as sftp's or a tar's, has one connection or position for all threads."""
     if fs.async_impl or fs.protocol in _THREAD_SAFE:
         return contextlib.nullcontext()
-    return _turns.setdefault(os.getpid(), threading.RLock())
+    server = links_of(url)[-1].partition("://")[2].partition("/")[0]  # fsspec shares a filesystem among its URLs
+    return _turns.setdefault((os.getpid(), server), threading.RLock())
 
 
 class Connection:
@@ -200,7 +224,7 @@ class Connection:
                 printable(f"{url} cannot be opened ({self._summary(error)}). Check it and its options.")
             )
         except Exception as error:  # some filesystems sign in when they are made
-            failure = self._failure(url, error, _status(error), isinstance(error, PermissionError), 1)
+            failure = self._failure(url, error, status_of(error), _is_refusal(error), 1)
         raise failure  # outside the handler, as the original may hold credentials
 
     def call(self, url: str, request: Callable[[Any], T]) -> T:
@@ -210,15 +234,14 @@ class Connection:
             if not threading.main_thread().is_alive() and hasattr(fs, "loop"):
                 fs.loop.set_default_executor(_Inline())
             try:
-                with _turn_at(fs):
+                with _turn_at(fs, self.location.url):
+                    if protocol_of(self.location.url) in (*_SSH, "ftp"):
+                        fs = self._current(failed=fs if attempt > 1 else None)
                     return request(fs)
             except ShardstoreError:
                 raise
             except Exception as error:
-                status = _status(error)
-                refused = (
-                    status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__
-                )
+                status, refused = status_of(error), _is_refusal(error)
                 if refused or not _is_transient(error, status) or attempt == ATTEMPTS:
                     failure = self._failure(url, error, status, refused, attempt)
                     break
@@ -226,6 +249,16 @@ class Connection:
                 raise CancelledError
             attempt += 1
         raise failure  # outside the handler, as the original may hold credentials
+
+    def _current(self, failed: Any) -> Any:
+        """Return the filesystem, after connecting again if it is the one that failed: these never do so themselves."""
+        import fsspec
+
+        if self.filesystem()[0] is failed:
+            failed.clear_instance_cache()
+            fsspec.get_filesystem_class(protocol_of(self.location.url)).clear_instance_cache()
+            self._open[os.getpid()] = connect(self.location)
+        return self.filesystem()[0]
 
     def _failure(self, url: str, error: Exception, status: int | None, refused: bool, attempts: int) -> OSError:
         if isinstance(error, FileExistsError) or status == 412:
@@ -256,7 +289,7 @@ class Connection:
             try:
                 data: bytes = fs.cat_file(path, start=start, end=start + length, **options)
             except Exception as error:
-                if _status(error) != 416:  # the range starts past the end
+                if status_of(error) != 416:  # the range starts past the end
                     raise
                 return b""
             if len(data) == length:

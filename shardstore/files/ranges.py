@@ -5,11 +5,13 @@ http.client connects, and reads any other.
 """
 
 import base64
+import contextlib
 import http.client
 import io
 import re
 import socket
 import ssl
+import time
 import weakref
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ from .connection import ShortReply
 
 _USUAL = re.compile(rb"HTTP/1\.1 206 [^\r]*(?:\r\n[^\r]+)*\r\n\r\n")
 _UNUSUAL = re.compile(rb"\r\n(?:transfer-encoding|connection: *close)")
+_IDLE_SECONDS = 15  # a router may forget an older connection, and tell neither side
 _RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 
 
@@ -44,8 +47,8 @@ class Origin:
         if self._proxy and self._proxy.username:
             pair = unquote(f"{self._proxy.username}:{self._proxy.password or ''}").encode()
             self._for_proxy = {"Proxy-Authorization": f"Basic {base64.b64encode(pair).decode()}"}
-        self._idle: list[_Line] = []
-        weakref.finalize(self, _close, self._idle)
+        self._idle: list[tuple[_Line, float]] = []  # each with when it was last used
+        weakref.finalize(self, _close_idle, self._idle)
 
     def request(self, url: str, headers: Mapping[str, str]) -> bytes:
         """Return a request that lacks only its range."""
@@ -78,16 +81,21 @@ class Origin:
         """Return a line on which the reply has begun. The server may have closed those that were idle."""
         while True:
             try:
-                line, is_new = self._idle.pop(), False
+                (line, used), is_new = self._idle.pop(), False
             except IndexError:
-                line, is_new = self._connect(), True
+                line, used, is_new = self._connect(), time.monotonic(), True
+            if time.monotonic() - used > _IDLE_SECONDS:
+                _close(line)
+                continue
             try:
                 line.socket.sendall(request)
                 if line.file.peek(1):
                     return line
                 raise ConnectionResetError("the server closed the connection")
             except BaseException as error:
-                _close([line])
+                _close(line)
+                if isinstance(error, TimeoutError):  # the others may be as dead, and each would cost an attempt
+                    _close_idle(self._idle)
                 if is_new or not isinstance(error, ConnectionError | ssl.SSLError):
                     raise
 
@@ -101,13 +109,13 @@ class Origin:
                 line.file.read(len(head))
                 if (count := line.file.readinto(out)) < len(out):
                     raise ShortReply(f"{count} bytes came in place of {len(out)}")
-                self._idle.append(line)
+                self._idle.append((line, time.monotonic()))
                 return count
             data = _any_reply(line, start, len(out))
         except BaseException:
-            _close([line])
+            _close(line)
             raise
-        _close([line])
+        _close(line)
         out[: len(data)] = data
         return len(data)
 
@@ -127,7 +135,12 @@ def _any_reply(line: _Line, start: int, length: int) -> bytes:
     return data[:length]
 
 
-def _close(lines: list[_Line]) -> None:
-    for line in lines:
-        line.file.close()
-        line.socket.close()
+def _close(line: _Line) -> None:
+    line.file.close()
+    line.socket.close()
+
+
+def _close_idle(idle: list[tuple[_Line, float]]) -> None:
+    with contextlib.suppress(IndexError):  # other threads take from it too
+        while True:
+            _close(idle.pop()[0])

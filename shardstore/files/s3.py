@@ -16,6 +16,7 @@ from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 
 from ..base.lru import Lru
+from .connection import status_of
 from .ranges import Origin, StatusError
 
 _SIGNED_FOR = 120  # seconds. S3 allows at least 300, and botocore renews credentials 600 before they expire.
@@ -56,7 +57,11 @@ class SignedReader:
         held: list[Any] = self._requests.get(path, lambda: ([0, None], 1))
         if again or time.time() > held[0]:
             if again or path.partition("/")[0] not in self._asked:  # this also raises what botocore makes of a refusal
-                self._fs.cat_file(path, start=0, end=1)
+                try:
+                    self._fs.cat_file(path, start=0, end=1)
+                except OSError as error:
+                    if status_of(error) != 416:  # an empty object, which the caller will find too short
+                        raise
                 self._asked.add(path.partition("/")[0])
             request, config = sync(self._fs.loop, self._sign, path)
             headers = {name: one.decode() if isinstance(one, bytes) else one for name, one in request.headers.items()}

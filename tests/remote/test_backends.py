@@ -1,12 +1,18 @@
 """Where fsspec's backends differ: on real servers on loopback, or on their own errors and listings."""
 
 import asyncio
+import contextlib
+import gc
 import json
+import os
+import socket
 import ssl
 import tarfile
 import threading
 import time
+import weakref
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from ipaddress import ip_address
 
 import asyncssh
@@ -35,7 +41,19 @@ from tools import servers
 
 
 @pytest.fixture
-def sftp(tmp_path):
+def stall():
+    """While it is set, the sftp server answers no read."""
+    return threading.Event()
+
+
+@pytest.fixture
+def sftp(tmp_path, stall):
+    class Files(asyncssh.SFTPServer):
+        async def read(self, *arguments):
+            while stall.is_set():
+                await asyncio.sleep(0.05)
+            return super().read(*arguments)
+
     class Server(asyncssh.SSHServer):
         def password_auth_supported(self):
             return True
@@ -45,7 +63,7 @@ def sftp(tmp_path):
 
     async def listen():
         keys = [asyncssh.generate_private_key("ssh-ed25519")]
-        return await asyncssh.listen("127.0.0.1", 0, server_factory=Server, server_host_keys=keys, sftp_factory=True)
+        return await asyncssh.listen("127.0.0.1", 0, server_factory=Server, server_host_keys=keys, sftp_factory=Files)
 
     loop = asyncio.new_event_loop()
     server = loop.run_until_complete(listen())
@@ -72,6 +90,61 @@ def test_a_server_with_one_connection(tmp_path, request, server):
         assert list(made) == [{"n": 1}, {"n": 2}]
     fill_folder(tmp_path / "store")
     assert_epoch(shardstore.open(f"{url}/store", storage_options=options))
+
+
+@pytest.mark.parametrize("server", ["sftp", "ftp"])
+def test_a_lost_connection_is_made_again_and_a_wrong_password_is_a_refusal(tmp_path, request, server):
+    url, options = request.getfixturevalue(server)
+    fill_folder(tmp_path / "store")
+    store = shardstore.open(f"{url}/store", storage_options=options)
+    fs, _ = connection.connect(Location(url, options or {}))
+    (fs.client.get_transport() if server == "sftp" else fs.ftp).sock.shutdown(socket.SHUT_RDWR)
+    assert_epoch(shardstore.open(f"{url}/store", storage_options=options))
+    assert_epoch(store)
+    with pytest.raises(PermissionError):
+        shardstore.open(f"{url.replace(':word@', ':wrong@')}/store", storage_options=options)
+
+
+def test_a_stalled_sftp_server_is_given_up(tmp_path, sftp, stall, monkeypatch):
+    fill_folder(tmp_path / "store")
+    store = shardstore.open(f"{sftp[0]}/store", storage_options=sftp[1] | {"timeout": 1})
+    monkeypatch.setattr(connection, "ATTEMPTS", 1)
+    stall.set()
+    with pytest.raises(OSError, match="Timeout"):
+        store[0]
+    stall.clear()
+    monkeypatch.setattr(connection, "ATTEMPTS", 8)
+    assert_epoch(store)
+
+
+def test_a_child_leaves_its_parents_http_session_alone(web):
+    fill(web)
+    session = weakref.ref(connection.connect(Location(web.url))[0])
+    if not (child := os.fork()):
+        gc.collect()
+        os._exit(session() is None)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("cause", ["age", "timeout"])
+def test_idle_connections_that_may_be_dead_are_not_used(web, monkeypatch, cause):
+    (web.path.parent / "a").write_bytes(b"x")
+    origin = Origin(web.front.url, None, None, (10, 0.5))
+    read = partial(origin.read_into, origin.request(f"{web.front.url}/a", {}), 0, memoryview(bytearray(1)))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        deaf = Origin(f"http://127.0.0.1:{silent.getsockname()[1]}", None, None, (10, 0.5))
+        origin._idle += [(deaf._connect(), time.monotonic() - 60 * (cause == "age")) for _ in range(3)]
+        with pytest.raises(TimeoutError) if cause == "timeout" else contextlib.nullcontext():
+            read()
+        assert read() == 1
+
+
+def test_an_emptied_s3_object_is_damage(s3_place):
+    for name in s3_place.fs.find(s3_place.url):
+        if "shard" in name.partition("[v1]")[2]:
+            s3_place.fs.pipe_file(name, b"")
+    with pytest.raises(shardstore.CorruptStoreError):
+        shardstore.open(s3_place.url, storage_options=s3_place.options | {"skip_instance_cache": True})[0]
 
 
 def fill_folder(path):
