@@ -156,8 +156,13 @@ class Generators:
     def __init__(self, transform: Any) -> None:
         self._transform = transform
         self._own: list[tuple[_Handling, Any]] = []
-        self._late: list[int] = []  # for each that `adopt_late` found, the first such that was in step with it
+        self.late: list[int] = []  # for each that `adopt_late` found, the first such that was in step with it
         self._own += self._search()
+
+    @property
+    def own(self) -> list[Any]:
+        """All but the global ones."""
+        return [one for _, one in self._own]
 
     def _search(self) -> Iterator[tuple[_Handling, Any]]:
         seen: dict[int, Any] = {id(one): one for _, one in self._own}
@@ -177,11 +182,11 @@ class Generators:
 
         What it made with them must be made again, with seeds.
         """
-        if self._late or not (found := list(self._search())):
+        if self.late or not (found := list(self._search())):
             return False
         self._own += found
         draws = self.peek()[-len(found) :]
-        self._late = list(map(draws.index, draws))
+        self.late = list(map(draws.index, draws))
         return True
 
     def _all(self) -> list[tuple[_Handling, Any] | None]:
@@ -228,9 +233,9 @@ class Generators:
             drawn.pop()
 
     def _with_late(self, seeds: Seeds) -> Seeds:
-        if len(seeds) + len(self._late) != len(self._all()):
+        if len(seeds) + len(self.late) != len(self._all()):
             return seeds
-        return (*seeds, *(derive_key(str(seeds[0]), number) >> 16 for number in self._late))
+        return (*seeds, *(derive_key(str(seeds[0]), number) >> 16 for number in self.late))
 
     def seed(self, seeds: Seeds) -> None:
         for one, seed in zip(self._all(), self._with_late(seeds)):

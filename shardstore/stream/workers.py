@@ -85,15 +85,17 @@ def _serve(pipe: Connection, make: Make | None, key: int, parent: int, main_name
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
-    seeded, pickled = None, b""
+    gc.freeze()  # so that collecting is quick
+    seeded, pickled, origins = None, b"", dict[Any, int | None]()
     with contextlib.suppress(EOFError, OSError):  # the parent is gone
         while True:
             message = pipe.recv_bytes()
             if not message:  # a pass begins
                 seeded, key, pickled = None, pickle.loads(pipe.recv_bytes()), pipe.recv_bytes()
+                gc.collect()  # cloudpickle would update the last pass's classes, which keeps deleted attributes
                 continue
             try:
-                seeded = seeded or _Seeded(make or _unpickled(pickled), key)
+                seeded = seeded or _Seeded(make or _unpickled(pickled), key, origins)
                 reply = _reply(seeded, message, main_names)
             except Exception as error:
                 reply = _dump((None, portable_error(error)), main_names)
@@ -108,19 +110,29 @@ def _unpickled(make: bytes) -> Make:
 
 
 class _Seeded:
-    """Makes the batch of some pickled samples, with every generator seeded for their step."""
+    """Makes the batch of some pickled samples, with every generator seeded for their step.
 
-    def __init__(self, make: Make, key: int) -> None:
-        self._make, self._key, self._generators = make, key, Generators(make)
-        self._seeds = (*range(GLOBALS), *self._generators.peek()[GLOBALS:])
+    Seeds follow a generator's first draw. One in a module outlives a pass, so `origins` keeps that draw for the next.
+    """
+
+    def __init__(self, make: Make, key: int, origins: dict[Any, int | None]) -> None:
+        self._make, self._key, self._generators, self._origins = make, key, Generators(make), origins
+        draws = zip(self._generators.own, self._generators.peek()[GLOBALS:])
+        first = {one: origins.get(one, draw) for one, draw in draws}
+        origins.clear()
+        origins.update(first)
         self._is_first = True
 
     def __call__(self, message: bytes) -> Any:
         samples = pickle.loads(message)
-        self._generators.seed(derived_seeds(self._seeds, self._key, samples.step))
+        self._generators.seed(derived_seeds((*range(GLOBALS), *self._origins.values()), self._key, samples.step))
         batch = self._make(samples)
         was_first, self._is_first = self._is_first, False
-        return self(message) if was_first and self._generators.adopt_late() else batch
+        if not (was_first and self._generators.adopt_late()):
+            return batch
+        late = self._generators.late
+        self._origins.update(zip(self._generators.own[-len(late) :], (GLOBALS + number for number in late)))
+        return self(message)
 
 
 def _reply(make: _Seeded, message: bytes, main_names: Container[str]) -> memoryview:

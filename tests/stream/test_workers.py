@@ -339,3 +339,42 @@ def test_spawned_workers_serve_the_next_pass_with_the_transform_as_it_is_then(tm
     del data
     gc.collect()
     assert not multiprocessing.active_children()
+
+
+KEPT = """
+import multiprocessing, sys, shardstore, drawing
+
+class Scale:
+    extra = 1
+
+    def __call__(self, batch):
+        return getattr(self, "extra", 0), drawing.draw()
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    data, resumed = (shardstore.ShardDataset(sys.argv[1], batch_size=2, num_workers=1, transform=Scale()) for _ in "ab")
+    first = list(data)
+    del Scale.extra
+    resumed.load_state_dict(data.state_dict())
+    second = list(data)
+    assert second == list(resumed), second
+    assert [extra for extra, _ in first + second] == [1, 1, 0, 0]
+    print(len({number for _, pair in first + second for number in pair}))
+"""
+DRAWING = """
+import numpy as np
+
+early, late = np.random.default_rng(0), None
+
+def draw():
+    global late
+    late = late or np.random.default_rng(1)
+    return early.random(), late.random()
+"""
+
+
+def test_a_kept_worker_gives_what_a_new_one_would(tmp_path):
+    numbered(tmp_path / "store", 4)
+    (tmp_path / "job.py").write_text(KEPT)
+    (tmp_path / "drawing.py").write_text(DRAWING)
+    assert launch.python(tmp_path / "job.py", tmp_path / "store").stdout.split() == ["8"]
