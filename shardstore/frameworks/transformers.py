@@ -5,10 +5,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from ..plan.state import differences
 from ..stream.dataset import FullPass, ShardDataset
 from ..stream.epochs.accelerate import accelerate_state
-from ..stream.epochs.steering import rank_of, state_after, step_settings, steps_vary
+from ..stream.epochs.steering import options_of, rank_of, state_after, step_settings, steps_vary
 
 _KEY = "ShardDataset"  # among the callbacks' states in a checkpoint
 
@@ -53,11 +55,27 @@ class TrainerMixin:
             self.gather_function = before
 
 
-def _as_inputs(trainer: Any) -> Callable[[Any], Any]:
+def _stacked(value: Any) -> Any:
+    """Samples' lists are batched item by item, as torch does it. The Trainer's collator makes one tensor of them."""
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    items = list(map(_stacked, value))
+    if not all(isinstance(item, torch.Tensor) and item.shape == items[0].shape for item in items):
+        return value
+    whole = torch.stack(items, 1)
+    return whole.float() if whole.ndim == 2 and whole.dtype == torch.float64 else whole
+
+
+def _as_inputs(trainer: Any, data: ShardDataset) -> Callable[[Any], Any]:
     """Return what does to a batch what the Trainer's own loader would: name the labels, and drop unused fields."""
     import transformers
 
-    collator = trainer.data_collator
+    collator, options = trainer.data_collator, options_of(data)
+    if options.single:
+        raise ValueError(
+            "this ShardDataset yields single samples, and the Trainer's own batch size is not used with it. "
+            "Give the dataset batch_size=, batch_limit= or global_batch_size=."
+        )
     if (
         collator is not transformers.default_data_collator
         and type(collator) is not transformers.DataCollatorWithPadding
@@ -72,6 +90,8 @@ def _as_inputs(trainer: Any) -> Callable[[Any], Any]:
         if not isinstance(batch, Mapping):
             raise TypeError(f"the Trainer needs batches that are dicts, not a {type(batch).__name__}: use transform=")
         batch = trim([dict(batch)])
+        if options.collate is None and options.transform is None:
+            batch = {name: _stacked(value) for name, value in batch.items()}
         return {"labels" if name in ("label", "label_ids") else name: value for name, value in batch.items()}
 
     return inputs
@@ -86,7 +106,12 @@ class _Training:
                 "the Trainer takes the same number of steps in every epoch and on every rank, but this may not. "
                 'Leave out tail="exact", and with weights or epoch_size use batch_size in place of batch_limit.'
             )
-        self._trainer, self._data, self._inputs = trainer, data, _as_inputs(trainer)
+        if options_of(data).shuffle and trainer.args.data_seed not in (None, options_of(data).seed):
+            raise ValueError(
+                f"data_seed is {trainer.args.data_seed}, but a ShardDataset's order follows its own seed. "
+                f"Give it seed={trainer.args.data_seed} too."
+            )
+        self._trainer, self._data, self._inputs = trainer, data, _as_inputs(trainer, data)
         self.dataset, self.skipped = range(data.num_samples), 0  # the Trainer wants only its length
 
     def __len__(self) -> int:
@@ -115,7 +140,7 @@ class _Evaluation:
     """
 
     def __init__(self, trainer: Any, data: ShardDataset) -> None:
-        self._pass, self._rank, self._inputs = FullPass(data), rank_of(data), _as_inputs(trainer)
+        self._pass, self._rank, self._inputs = FullPass(data), rank_of(data), _as_inputs(trainer, data)
         self._trainer, self.dataset = trainer, range(data.num_samples)
         self._held: dict[int, list[Any]] = {}  # by the number of the call within a step
         self._calls = self._samples = 0
@@ -132,7 +157,7 @@ class _Evaluation:
                     0,
                 )
                 self._calls, self._is_last = 0, step + 1 == len(self)
-                state.end_of_dataloader = self._is_last
+                state.is_last = self._is_last
                 yield self._inputs(batch)
 
     @contextlib.contextmanager
@@ -164,8 +189,9 @@ class _Evaluation:
         if self._calls == 0 and self._has_loss:  # repeated by the Trainer's own batch size
             values = values[:1].repeat(self._samples)
         self._calls += 1
+        values = recursively_apply(torch.atleast_1d, values)
         own += [send_to_device(values, "cpu")] if self._samples else []
-        if not (self._is_last or self._trainer.args.batch_eval_metrics):
+        if not (self._is_last or self._rank.world == 1 or self._trainer.args.batch_eval_metrics):
             return recursively_apply(lambda tensor: tensor[:0], values)
         by_rank = dict(gather_object([(self._rank.number, own[:])]))  # processes that share a model have the same
         own.clear()

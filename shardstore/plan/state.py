@@ -69,7 +69,8 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
     settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
     if not any(segment.batching.limits for segment in position.segments):  # only limits count what the fields hold
         settings = {name: value for name, value in settings.items() if name not in ("fields", "pad_multiple")}
-    if position.ended and state.get("samples") != settings["samples"]:  # as after an append: there is no place to lose
+    has_grown = isinstance(state.get("samples"), int) and state["samples"] < settings["samples"]  # as by an append
+    if has_grown and (position.ended or not position.segments):  # between epochs there is no place to lose
         settings = {name: value for name, value in settings.items() if name not in ("store", "samples", "weights")}
     plain = "block_shuffle" if state.get("shuffle") else "sequential"
     unnamed = {"order": plain if version == 1 else f"one with any of {', '.join(OPTIONAL_SETTINGS)}"}

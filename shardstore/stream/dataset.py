@@ -225,7 +225,7 @@ class ShardDataset(IterableDataset[Any]):
                     ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
                     if step in last:
                         batches.close()  # callers that know the length never come back
-                        for_accelerate.end_of_dataloader = True
+                        for_accelerate.is_last = True
                     steps.hand_out(step)
                     stats.batches += 1
                     stats.samples += size(step)

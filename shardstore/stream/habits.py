@@ -29,6 +29,8 @@ _INSTEAD = {
 def explains_loader_arguments(function: Callable[P, None]) -> Callable[P, None]:
     @wraps(function)
     def checked(*arguments: P.args, **options: P.kwargs) -> None:
+        if len(arguments) > 2:
+            raise TypeError("ShardDataset takes all but the store by name, as in ShardDataset(store, batch_size=32)")
         for name in options.keys() & _INSTEAD.keys():
             raise TypeError(f"unlike a DataLoader, ShardDataset takes no {name}=: {_INSTEAD[name]}")
         function(*arguments, **options)

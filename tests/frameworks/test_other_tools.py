@@ -38,6 +38,39 @@ def test_accelerate_steps_at_the_last_batch_and_gathers_each_sample_once(tmp_pat
     assert launch.torchrun(2, accelerated, tmp_path, backend=None) == [expected] * 2
 
 
+def beside_other_loaders(path):
+    import accelerate
+
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=4, cpu=True)
+
+    def steps_of(batches):
+        stepped = []
+        for number, _ in enumerate(batches):
+            with accelerator.accumulate():
+                stepped += [number] * accelerator.sync_gradients
+        return stepped
+
+    def data(size):
+        return ShardDataset(path, batch_size=size)
+
+    zipped, side = steps_of(zip(data(5), data(1))), iter(data(1))
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(21), batch_size=4))
+    gathered = sum(len(accelerator.gather_for_metrics(batch)) for batch in loader if next(side))
+    nested = []
+    for _ in loader:  # also at its last batch, which is padded
+        nested.append(sum(len(accelerator.gather_for_metrics(one["id"].tolist(), True)) for one in data(64)))
+    next(kept := iter(data(64)))
+    later = steps_of(range(9))
+    kept.close()
+    return zipped, gathered, nested, later
+
+
+def test_a_second_stream_or_a_kept_iterator_does_not_steer_accelerate(tmp_path):
+    numbered(tmp_path, 101)
+    expected = [3, 7, 10], 21, [101] * 3, [0, 4, 8]  # the kept pass has ended, which is told once
+    assert launch.torchrun(2, beside_other_loaders, tmp_path, backend=None) == [expected] * 2
+
+
 def on_fabric(path):
     from lightning.fabric import Fabric
 
@@ -85,7 +118,7 @@ def test_torchs_checkpoints_do_not_hide_other_options(tmp_path):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_only_a_state_from_an_epochs_end_loads_after_an_append(tmp_path, weighted):
+def test_only_a_state_from_between_epochs_loads_after_an_append(tmp_path, weighted):
     def data_of(store):
         return ShardDataset(store, batch_size=10, shuffle=True, weights=np.ones(len(store)) if weighted else None)
 
@@ -96,7 +129,12 @@ def test_only_a_state_from_an_epochs_end_loads_after_an_append(tmp_path, weighte
         after.load_state_dict(within)
     after.load_state_dict(ended)
     fresh.set_epoch(1)
-    assert ids_of(after) == ids_of(fresh)
+    assert ids_of(after) == (expected := ids_of(fresh))
+    before.set_epoch(1)
+    after.load_state_dict(before.state_dict())
+    assert ids_of(after) == expected
+    with pytest.raises(ValueError, match="samples is 100"):
+        data_of(shardstore.open(tmp_path)[:20]).load_state_dict(ended)
 
 
 def test_a_dataloaders_habits(tmp_path):
@@ -111,3 +149,5 @@ def test_a_dataloaders_habits(tmp_path):
     }.items():
         with pytest.raises(TypeError, match=f"{name}=.*{ours}"):
             ShardDataset(tmp_path, **{name: None})
+    with pytest.raises(TypeError, match="batch_size=32"):
+        ShardDataset(tmp_path, 4)

@@ -83,12 +83,45 @@ def refusals(path):
     (trainer := trainer_for(path)).data_collator = list
     with pytest.raises(ValueError, match="collate="):
         trainer.train()
+    with pytest.raises(ValueError, match="single samples"):
+        trainer_for(path, data={"seed": 0}).train()
+    with pytest.raises(ValueError, match="seed=3"):
+        trainer_for(path, data_seed=3).train()
+    import transformers
+
+    with pytest.raises(ValueError, match="mixin first"):
+        transformers.Trainer(Model(), trainer.args, train_dataset=trainer.train_dataset).train()
     return True
 
 
 def test_what_the_trainer_would_get_wrong_is_refused(tmp_path):
     fill(tmp_path)
     assert launch.torchrun(1, refusals, tmp_path, backend=None) == [True]
+
+
+class Echo(torch.nn.Linear):
+    def forward(self, ids, grid, labels):
+        return {"loss": labels.mean(), "ids": ids, "grid": grid, "scalar": labels.max()}
+
+
+def listed(number):
+    return {"ids": [number, 2, 3], "grid": [[0.5, number], [1.5, 2.5]], "label": [0.5, number / 2]}
+
+
+def predicted(path):
+    ours = trainer_for(path, per_device_eval_batch_size=4)
+    datasets = ShardDataset(path / "store", batch_size=4), list(map(listed, range(16)))
+    return [type(ours)(Echo(1, 1), ours.args).predict(data)[:2] for data in datasets]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lists_and_scalar_outputs_come_as_from_the_trainers_own_loader(tmp_path, ranks):
+    with shardstore.Writer(tmp_path / "store") as writer:
+        for number in range(16):
+            writer.add(listed(number))
+    for (outputs, labels), (expected, wanted) in launch.torchrun(ranks, predicted, tmp_path, backend=None):
+        for got, right in zip((*outputs, labels), (*expected, wanted), strict=True):
+            np.testing.assert_array_equal(got, right, strict=True)
 
 
 def test_the_mixin_does_not_import_transformers():

@@ -11,19 +11,51 @@ from torch.utils.data import get_worker_info
 from .misuse import callers
 
 
+class _Pass:
+    """Accelerate asks only the newest of the running loaders. That may be a second stream, or an iterator that is kept.
+
+    So this answers for an older one that has since come to its end, and tells of its own end only once.
+    """
+
+    def __init__(self, gradient_state: Any) -> None:
+        self.gradient_state, self.is_last, self._is_told = gradient_state, False, False
+        self._older = [one for one in gradient_state.dataloader_references if one is not None and not _is_last(one)]
+
+    def reset(self) -> None:
+        """The mixin's `begin` calls it."""
+        self.is_last = self._is_told = False
+
+    def _ended(self) -> list[Any]:
+        running = self.gradient_state.dataloader_references
+        return [one for one in self._older if one in running and _is_last(one)]
+
+    @property
+    def remainder(self) -> int:
+        """What is to be cut from a gathered batch. Ours are never padded."""
+        return next((one.remainder for one in self._ended() if not isinstance(one, _Pass)), 0)
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        if is_end := self.is_last and not self._is_told:
+            self._is_told = any(one.f_code.co_name == "accumulate" for one in callers("accelerate.accelerator"))
+        return any([is_end, *(one.end_of_dataloader for one in self._ended())])
+
+
+def _is_last(loader: Any) -> bool:
+    return bool(loader.is_last if isinstance(loader, _Pass) else loader.end_of_dataloader)
+
+
 @contextlib.contextmanager
 def accelerate_state() -> Iterator[Any]:
-    """Yield an object on which to set `end_of_dataloader`. Without an Accelerator, nobody looks at it."""
+    """Yield an object on which to set `is_last`. Without an Accelerator, nobody looks at it."""
     loaders = sys.modules.get("accelerate.data_loader")
     is_used = loaders is not None and sys.modules["accelerate.state"].is_initialized()
     if loaders is None or not is_used or get_worker_info() or any(callers("accelerate.data_loader")):
         yield SimpleNamespace()
         return
-    state = loaders.DataLoaderStateMixin()
-    state.gradient_state = loaders.GradientState()
-    state.begin()
-    state.remainder = 0  # no batch is padded, so nothing is to be cut from what is gathered
+    state = _Pass(loaders.GradientState())
+    loaders.DataLoaderStateMixin.begin(state)
     try:
         yield state
     finally:
-        state.end()
+        loaders.DataLoaderStateMixin.end(state)

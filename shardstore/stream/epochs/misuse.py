@@ -29,8 +29,15 @@ def refuse_second_sharding(rank: Rank | None) -> None:
 def refuse_batches_of_one_batch(dataset: object) -> None:
     for frame in callers("torch.utils.data._utils.fetch"):
         fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
-        stacked = getattr(fetcher, "collate_fn", None) is default_collate and indices == [None]
-        if stacked and getattr(fetcher, "dataset", None) is dataset:
+        collate, given = getattr(fetcher, "collate_fn", None), getattr(fetcher, "dataset", None)
+        collator = getattr(collate, "data_collator", collate)  # the Trainer wraps it, and Accelerate the dataset
+        by_trainer = str(getattr(collator, "__module__", "")).startswith("transformers.") and isinstance(indices, list)
+        if by_trainer and (given is dataset or getattr(given, "__dict__", {}).get("dataset") is dataset):
+            raise ValueError(
+                "this ShardDataset yields whole batches, which transformers would batch again. Use "
+                "`class Trainer(shardstore.TrainerMixin, transformers.Trainer)`, with the mixin first."
+            )
+        if collate is default_collate and indices == [None] and given is dataset:
             raise ValueError(
                 "this ShardDataset yields whole batches, and a DataLoader's default batch_size=1 would add an axis "
                 "to each. Use DataLoader(data, batch_size=None), or iterate the dataset directly."

@@ -6,6 +6,7 @@ from ...distributed.rank import Rank
 from ...plan.position import Batching, Position
 from ...plan.state import batching_to_json, encode_state
 from ..dataset import ShardDataset
+from ..options import Options
 
 
 def state_after(dataset: ShardDataset, epoch: int, steps: int) -> dict[str, Any]:
@@ -31,6 +32,10 @@ def forget_loaded(dataset: ShardDataset) -> None:
 def coming_epoch(dataset: ShardDataset) -> int:
     """Return the epoch of a dataset's next pass."""
     return dataset._progress.upcoming().epoch
+
+
+def options_of(dataset: ShardDataset) -> Options:
+    return dataset._options
 
 
 def rank_of(dataset: ShardDataset) -> Rank:
