@@ -25,6 +25,7 @@ SUFFIX = ".index"
 MAX_HEADER_BYTES = 256 * MIB
 _PAGE_CHUNKS = 512
 _FIELDS = len(Chunk._fields)
+_COLUMNS = np.array([0, 1, 2, 5, 4, 3, 4])  # the field for each column of a table of chunks
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
@@ -118,14 +119,16 @@ def _inflate(data: bytes, crc: int, limit: int) -> bytes:
 def decode_page(data: bytes, page: Page, padded: int) -> Array:
     """Return a page's table of chunks. They follow one another in the array, without overlap."""
     fields = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
-    lows, highs = fields.min(axis=1).tolist(), fields.max(axis=1).tolist()
+    is_single = fields.shape[1] == 1  # as in small shards, where numpy's cost for each call would outweigh the reading
+    lows = fields[:, 0].tolist() if is_single else fields.min(axis=1).tolist()
+    highs = lows if is_single else fields.max(axis=1).tolist()
     too_large = max(highs) > 2**50 or highs[1] > MAX_CHUNK_BYTES or highs[4] > (padded or MAX_CHUNK_BYTES)
     if too_large or min(lows) < 0 or not lows[4] or fields.item(3, 0) != page.start:
         raise ValueError("it lists an impossible chunk")
-    table = fields[[0, 1, 2, 5, 4, 3, 4]]
+    table = fields.take(_COLUMNS, axis=0)
     if padded:
         table[DECODED] = padded
-    if table.shape[1] > 1:  # from gaps to places
+    if not is_single:  # from gaps to places
         table[[OFFSET, START]] = np.cumsum(fields[[0, 3]] + fields[[1, 4]], axis=1) - fields[[1, 4]]
     return table.T
 
