@@ -266,16 +266,12 @@ def test_ctrl_c_does_not_wait_for_a_server_that_stalls(web):
 
     def stall_and_interrupt(request):
         web.front.fault = lambda request: "stall"
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return "stall"
 
     web.front.fault = stall_and_interrupt
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # SIGINT is ignored in background jobs
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            next(iter(data))
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(data))
     with web.front.lock:
         assert (web.front.waiting, len(data_requests(web))) == (1, 1)
 
