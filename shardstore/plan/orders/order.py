@@ -6,6 +6,7 @@ A *sample* is known by its number in the dataset, and an *offset* is a number al
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -103,12 +104,17 @@ class Order(ABC):
     def draw(self, epoch: int, key: int) -> "EpochOrder":
         """Return one epoch's order, with randomness from `key`. `len()` calls this, so costly work should wait."""
 
+    @cached_property
+    def _weights_digest(self) -> str | None:
+        """A loader may ask for the state at every step."""
+        weights = self.options.weights
+        return None if weights is None else hashlib.sha256(weights.data).hexdigest()[:16]
+
     def settings(self) -> dict[str, Any]:
         """Return what a saved state must share with this order, as JSON values."""
         options = self.options
-        weights = [part.weight for part in options.mix] or None
-        digest = None if options.weights is None else hashlib.sha256(options.weights.data).hexdigest()[:16]
-        given = digest or weights, options.epoch_size, options.global_size, options.padding, options.bucket
+        weights = self._weights_digest or [part.weight for part in options.mix]
+        given = weights, options.epoch_size, options.global_size, options.padding, options.bucket
         basics = {
             "order": self.name,
             "seed": options.seed,
