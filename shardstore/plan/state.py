@@ -17,6 +17,10 @@ def batching_to_json(batching: Batching) -> dict[str, Any]:
     return {"world_size": world, "batch_size": size, "batch_limit": dict(limits), "tail": tail}
 
 
+def _with_optional(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
+
+
 def encode_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a state. `settings` are what the order depends on, besides the position.
 
@@ -29,7 +33,7 @@ def encode_state(position: Position, settings: Mapping[str, Any]) -> dict[str, A
     if is_plain := settings.keys().isdisjoint(OPTIONAL_SETTINGS):
         settings = {name: value for name, value in settings.items() if name != "order"}
     else:
-        settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
+        settings = _with_optional(settings)
     return {"version": 1 if is_plain else 2, **settings, "epoch": position.epoch, "ended": position.ended, "legs": legs}
 
 
@@ -66,7 +70,7 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
         raise ValueError(f"this is not a state from ShardDataset.state_dict() ({error!r})") from error
     if version > VERSION:
         raise ValueError(f"this state has version {version}, from a later release. Upgrade shardstore.")
-    settings = {**settings, **{name: settings.get(name) for name in OPTIONAL_SETTINGS}}
+    settings = _with_optional(settings)
     if not any(segment.batching.limits for segment in position.segments):  # only limits count what the fields hold
         settings = {name: value for name, value in settings.items() if name not in ("fields", "pad_multiple")}
     has_grown = isinstance(state.get("samples"), int) and state["samples"] < settings["samples"]  # as by an append

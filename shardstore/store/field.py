@@ -33,7 +33,10 @@ def read_field(view: View, name: str) -> Values:
     values = _joined(parts) if parts else np.empty(0)
     if view.ascending:
         return values
-    places = np.argsort(np.argsort(np.asarray(view.selection), kind="stable"))
+    return _taken(values, np.argsort(np.argsort(np.asarray(view.selection), kind="stable")))
+
+
+def _taken(values: Values, places: Array) -> Values:
     return values[places] if isinstance(values, np.ndarray) else [values[place] for place in places.tolist()]
 
 
@@ -147,9 +150,7 @@ def _leaves(assembler: Assembler, samples: Samples, groups: list[RowGroup], numb
         values = [convert(node.meta, array) for array in arrays]
         parts.append(_objects(values) if node.meta.family == "text" else values)
     places, joined = Members(assembler, samples, [group for group, _, _ in found]).places, _joined(parts)
-    if places is None:
-        return joined
-    return joined[places] if isinstance(joined, np.ndarray) else [joined[place] for place in places.tolist()]
+    return joined if places is None else _taken(joined, places)
 
 
 def _as_numpy(leaf_type: LeafType, array: Array) -> Array:

@@ -227,9 +227,7 @@ class ShardDataset(IterableDataset[Any]):
                         batches.close()  # callers that know the length never come back
                         for_accelerate.is_last = True
                     steps.hand_out(step)
-                    stats.batches += 1
-                    stats.samples += size(step)
-                    stats.waited += time.perf_counter() - asked
+                    stats.count_batch(size(step), time.perf_counter() - asked)
                     yield ready.pop()
                     asked = time.perf_counter()
             steps.end()
@@ -365,9 +363,7 @@ class FullPass:
                 for step in steps:
                     asked = time.perf_counter()
                     ready = [_next(batches, self._pipeline.view)]
-                    stats.batches += 1
-                    stats.samples += schedule.size(step)
-                    stats.waited += time.perf_counter() - asked
+                    stats.count_batch(schedule.size(step), time.perf_counter() - asked)
                     yield ready.pop(), schedule.size(step)
 
         return counted()

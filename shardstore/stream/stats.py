@@ -16,6 +16,11 @@ class Stats:
     bytes_read: int = 0
     engine: str = field(default_factory=engines.name)
 
+    def count_batch(self, samples: int, waited: float) -> None:
+        self.batches += 1
+        self.samples += samples
+        self.waited += waited
+
     def count_read(self, size: int) -> None:
         self.bytes_read += size
 

@@ -60,6 +60,7 @@ _TEXT_TYPES = {cls: LeafType("text", spelling.name, 1) for cls, spelling in SPEL
 
 WORDS, MIXED = LeafType("list", "str", 1), LeafType("list", "mixed", 1)
 MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
+PLACE_DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}  # for the letters of `widest_by_place`
 _CARRIED = {name for name, dtype in TORCH_CARRIERS.items() if dtype.name != name}  # numpy lacks these
 _MAX_PLACES = 4096  # later places of a mixed list are batched as floats
 _MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])

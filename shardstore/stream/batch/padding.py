@@ -13,12 +13,10 @@ from ...columns.assemble import Unfit
 from ...columns.column import Column
 from ...columns.members import Members, Numbers, RowGroup
 from ...errors import printable
-from ...tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, encode, is_numeric, to_tensor
+from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, LeafType, carrier, encode, is_numeric, to_tensor
 from ...tree.nodes import Node, Nodes, path_text
 from .stacking import cast_exactly, common_dtype, dtype_name, ragged
 from .variants import Variants
-
-_PLACE_DTYPES = {"b": "bool", "i": "int64", "f": "float64"}
 
 
 class Padding(NamedTuple):
@@ -85,7 +83,8 @@ class Padder:
         if len({one.ndim for one in types}) > 1:
             raise ragged(self.path, "its number of axes differs between samples")
         names = {dtype_name(one) for one in types if one != MIXED}
-        names.update(_PLACE_DTYPES[letter] for letter in self.variants.places.get(self.stored, "f" * (MIXED in types)))
+        letters = set(self.variants.places.get(self.stored, "f" * (MIXED in types)))
+        names.update(np.dtype(PLACE_DTYPES[letter]).name for letter in letters)
         dtype = common_dtype(names or {"int64"})
         column = refined.join([self._cast(dtype, *one) for one in found])
         grad = all("+grad" in one.family for one in types) and bool(types)

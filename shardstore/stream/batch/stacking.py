@@ -15,12 +15,10 @@ from ...columns.assemble import Unfit
 from ...columns.column import Column
 from ...columns.members import Members, Numbers
 from ...errors import printable
-from ...tree.leaves import MIXED, MIXED_KINDS, WORDS, LeafType, carrier, decode, is_numeric, to_tensor
+from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, WORDS, LeafType, carrier, decode, is_numeric, to_tensor
 from ...tree.nodes import Node, path_text
 
 Maker = Callable[[Members], Any]
-
-_PLACE_TYPES = {"b": np.bool_, "i": np.int64, "f": np.float64}
 
 
 def ragged(path: Path, cause: str) -> ValueError:
@@ -138,8 +136,8 @@ def stack_lists(nodes: list[Node], numbers: Numbers, path: Path, places: str, me
     `places` has the widest type of number that each has in any sample.
     """
     types = [node.meta if node.kind == "leaf" else None for node in nodes]
-    dtypes = chain(map(_PLACE_TYPES.__getitem__, places), repeat(np.float64 if places else np.bool_))
-    if places and all(one and (one == MIXED or one.dtype in ("<f8", "<i8", "|b1")) for one in types):
+    dtypes = map(PLACE_DTYPES.__getitem__, chain(places, repeat("f" if places else "b")))
+    if places and all(one and (one == MIXED or one.dtype in PLACE_DTYPES.values()) for one in types):
         parts = members.parts(numbers)
         kinds = (part.data.view(carrier(MIXED))["kind"] for part, one in zip(parts, types) if one == MIXED)
         if not any((own == MIXED_KINDS[type(None)]).any() for own in kinds):

@@ -15,14 +15,13 @@ from ...columns.schema import Tally
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure, types_in
 from ...store.view import View
-from ...tree.leaves import MIXED, LeafType, is_numeric, widest_of
+from ...tree.leaves import MIXED, PLACE_DTYPES, LeafType, is_numeric, widest_of
 from ...tree.nodes import find_paths
 
 Types = Callable[[list[Path]], dict[Path, list[LeafType]]]
 
 _MAX_LAYOUTS = 16
-_DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}
-_LETTERS = {dtype: letter for letter, dtype in _DTYPES.items()}
+_LETTERS = {dtype: letter for letter, dtype in PLACE_DTYPES.items()}
 _TRIAL_BYTES = 8 << 20
 _GLANCE = 1024  # samples: most that cannot be batched show it early
 # The column of a DataFrame's unnamed index, which a frame with the default one does not get.
@@ -89,7 +88,7 @@ class Variants:
         for path, places in self.places.items():
             for at, letter in enumerate(places):
                 if apart := tallies.get(place := (*path, str(at))):
-                    self.types[place] = [*(tally.type for tally in apart), LeafType("python", _DTYPES[letter], 0)]
+                    self.types[place] = [*(tally.type for tally in apart), LeafType("python", PLACE_DTYPES[letter], 0)]
         self.texts = {path for path, own in tallies.items() if any(tally.type.family == "text" for tally in own)}
         self.sequences: dict[Path, list[LeafType]] = {}
         self.ragged: dict[Path, set[int]] = {}
