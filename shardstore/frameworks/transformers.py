@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..plan.state import differences
-from ..stream.dataset import FullPass, ShardDataset
+from ..stream.dataset import ShardDataset
+from ..stream.full_pass import FullPass
 from ..stream.epochs.accelerate import accelerate_state
 from ..stream.epochs.steering import options_of, rank_of, state_after, step_settings, steps_vary
 

@@ -8,7 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.sizes import parse_size, whole_number
-from ..stream.dataset import FullPass, ShardDataset
+from ..stream.dataset import ShardDataset
+from ..stream.full_pass import FullPass
 from .caller import find_caller
 from .minimize import OPTIONS, minimize, not_finite_at_start
 from .objective import Evaluation, Objective, Problem

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..stream.dataset import FullPass, ShardDataset
+from ..stream.dataset import ShardDataset
+from ..stream.full_pass import FullPass
 from .results import Texts, join_results, map_results
 from .shares import Shares
 

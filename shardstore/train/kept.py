@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.rank import Rank
 from ..read.buffers import process_pool
-from ..stream.dataset import FullPass
+from ..stream.full_pass import FullPass
 
 _TENSOR_BYTES = 400  # besides its values
 _LARGE_BYTES = 30_000

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..distributed.group import Group
-from ..stream.dataset import FullPass
+from ..stream.full_pass import FullPass
 from .kept import KeptBatches
 
 
