@@ -26,7 +26,7 @@ SIGNATURES = {
     "ShardDataset": "(store_or_url, *, batch_size=None, batch_limit=None, shuffle=False, seed=0, "
     "shuffle_window='64MiB', tail='even', memory=None, transform=None, collate=None, num_workers=0, device=None, "
     "rank=None, world_size=None, with_index=False, weights=None, epoch_size=None, global_batch_size=None, "
-    "sample_transform=None)",
+    "sample_transform=None, group=None)",
     "Pad": "(*, values=0, multiple=1, masks=None, bucket=None)",
     "moments": "(fn, dataset, *, group=None)",
     "ShardDataset.set_epoch": "(self, epoch)",

@@ -9,9 +9,9 @@ import torch
 
 from ..plan.state import differences
 from ..stream.dataset import ShardDataset
-from ..stream.full_pass import FullPass
 from ..stream.epochs.accelerate import accelerate_state
 from ..stream.epochs.steering import options_of, rank_of, state_after, step_settings, steps_vary
+from ..stream.full_pass import FullPass
 
 _KEY = "ShardDataset"  # among the callbacks' states in a checkpoint
 

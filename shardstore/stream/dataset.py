@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -13,18 +14,18 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..base.generators import GLOBALS, Generators, derived_seeds
 from ..base.sizes import parse_size, whole_number
-from ..distributed.rank import Rank, find_rank, group_rank, variable
+from ..distributed.rank import Rank, Sharing, group_rank, variable
 from ..files import PathLike
 from ..plan.state import decode_state, encode_state
 from ..store.store import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
-from .epochs.accelerate import accelerate_state
+from .epochs.accelerate import accelerate_state, watch_schedulers
 from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding, refuse_skipping
 from .epochs.progress import Plan, Progress, Steps
 from .epochs.worker_progress import WorkerProgress
 from .habits import explains_loader_arguments
-from .options import Options, parse_device, parse_limits, parse_rank, parse_weights
+from .options import DEFAULT_SEED, Options, parse_device, parse_limits, parse_weights
 from .pipeline import Pipeline
 from .stats import Stats
 
@@ -39,7 +40,7 @@ class ShardDataset(IterableDataset[Any]):
         batch_size: Samples in each of this rank's batches. With None, and no `batch_limit`, single samples.
         batch_limit: Fill batches up to every limit: "nodes", "edges", "bytes", or a field's name for its length.
         shuffle: A new order in each epoch.
-        seed: Decides the shuffled orders. It must be the same on every rank.
+        seed: Decides the shuffled orders. It must be the same on every rank. transformers' Trainer has a default.
         shuffle_window: Blocks are permuted, and then the samples within about this many bytes.
         tail: "even" for equal steps on all ranks, "exact" for never a repeat or a drop, "drop" for full batches only.
         memory: The most that streaming may hold. The default is 256 MiB, or the least that works.
@@ -54,9 +55,8 @@ class ShardDataset(IterableDataset[Any]):
         epoch_size: The samples that all ranks together get in an epoch. By default, as many as there are.
         global_batch_size: In place of `batch_size`: the samples of all ranks in a step, the same on any number of them.
         sample_transform: Maps each sample before batching, with random generators that are seeded for that sample.
+        group: The data-parallel process group, or a one-dimensional DeviceMesh. Rank and world size are those in it.
     """
-
-    batch_sampler = None  # Lightning expects it of every loader that has a sampler
 
     @explains_loader_arguments
     def __init__(
@@ -66,7 +66,7 @@ class ShardDataset(IterableDataset[Any]):
         batch_size: int | None = None,
         batch_limit: Mapping[str, int | str] | None = None,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int = DEFAULT_SEED,
         shuffle_window: int | str = "64MiB",
         tail: str = "even",
         memory: int | str | None = None,
@@ -81,6 +81,7 @@ class ShardDataset(IterableDataset[Any]):
         epoch_size: int | None = None,
         global_batch_size: int | None = None,
         sample_transform: Callable[[Any], Any] | None = None,
+        group: Any = None,
     ) -> None:
         self._view = view_of(store_or_url if isinstance(store_or_url, Store) else open(store_or_url))
         batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
@@ -96,7 +97,7 @@ class ShardDataset(IterableDataset[Any]):
             collate,
             whole_number(num_workers, "num_workers", 0),
             parse_device(device),
-            parse_rank(rank, world_size),
+            Sharing(rank, world_size, group),
             bool(with_index),
             parse_weights(weights, self._view),
             None if epoch_size is None else whole_number(epoch_size, "epoch_size", 1),
@@ -111,7 +112,7 @@ class ShardDataset(IterableDataset[Any]):
         self._pipeline.warn_of_oversized()
         self._progress = Progress(shuffle)
         self._worker_progress: WorkerProgress | None = None
-        self._inherited: Rank | None = None
+        self._has_seed = seed is not DEFAULT_SEED
         self._warned, self._stats = False, Stats()
         self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
@@ -119,9 +120,9 @@ class ShardDataset(IterableDataset[Any]):
         self._pipeline.refuse_unstackable(world)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned DataLoader worker has neither the process group nor its parent's stack.
+        # A spawned DataLoader worker has not its parent's stack.
         refuse_second_sharding(self._options.rank or group_rank())
-        return {**vars(self), "_inherited": group_rank() or self._inherited}
+        return vars(self).copy()
 
     def __repr__(self) -> str:
         options = self._options
@@ -159,8 +160,14 @@ class ShardDataset(IterableDataset[Any]):
         """Has `set_epoch`, where Lightning and loops written for a DistributedSampler look for it."""
         return _Sampler(self)
 
+    @property
+    def batch_sampler(self) -> Any:
+        """Has `batch_size`, where Lightning looks for it. DeepSpeed needs a number, if only for its log."""
+        return SimpleNamespace(batch_size=self.batch_size or 1)
+
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
+        watch_schedulers()
         rank = self._rank()
         self._refuse_empty_epochs(rank.world)
         epoch = self._progress.upcoming().epoch
@@ -207,10 +214,7 @@ class ShardDataset(IterableDataset[Any]):
         if not self._options.single:
             refuse_batches_of_one_batch(self)
         self._refuse_empty_epochs(rank.world)
-        # Processes that were all given world_size=1 may share one model, and then need the same batches.
-        job = group_rank() or self._inherited
-        alone = rank.world == 1 and (job.world if job else variable("WORLD_SIZE") or 1) == 1
-        plan = self._plan(rank)
+        plan, alone = self._plan(rank), self._options.sharing.is_alone()
         steps = worker.begin(plan, alone) if worker else self._progress.begin(plan, alone, made_at)
         with contextlib.closing(steps):
             self._refuse_stuck(steps)
@@ -287,7 +291,7 @@ class ShardDataset(IterableDataset[Any]):
         return self._worker_progress
 
     def _rank(self) -> Rank:
-        return self._options.rank or find_rank(self._inherited)
+        return self._options.sharing.rank()
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -302,8 +306,8 @@ class ShardDataset(IterableDataset[Any]):
 
     def _unshuffled(self, any_order: bool) -> Pipeline:
         any_order &= not self._view.ascending
-        if any_order not in self._full_passes:
-            size = self._options.rank_size(self._rank().world)
+        size = self._options.rank_size(self._rank().world)
+        if any_order not in self._full_passes or self._full_passes[any_order].options.batch_size != size:
             options = replace(self._options, shuffle=False, batch_size=size, global_size=None)
             is_same = not (any_order or self._options.shuffle or self._options.global_size)
             self._full_passes[any_order] = self._pipeline if is_same else Pipeline(self._view, options, any_order)
@@ -325,6 +329,13 @@ def _next(batches: Iterator[Any], view: View) -> Any:
         return next(batches)
     except Unbuildable as error:
         raise error.named(view.catalog.name) from error.__cause__
+
+
+def offer_seed(dataset: ShardDataset, seed: int) -> None:
+    """Give a trainer's seed to a dataset that was built without one. Its next pass follows that seed."""
+    if not dataset._has_seed and seed != dataset._options.seed:
+        dataset._options = replace(dataset._options, seed=whole_number(seed, "seed"))
+        dataset._pipeline, dataset._full_passes = Pipeline(dataset._view, dataset._options), {}
 
 
 def pipeline_of(dataset: ShardDataset) -> Pipeline:

@@ -10,7 +10,7 @@ import torch
 
 from ..base.sizes import parse_size, whole_number
 from ..base.values import Array
-from ..distributed.rank import Rank, checked_rank, resolve_device
+from ..distributed.rank import Rank, Sharing, resolve_device
 from ..plan.orders.order import OrderOptions, Part
 from ..plan.position import TAILS, Batching, Limits
 from ..store.view import View
@@ -33,7 +33,7 @@ class Options:
     collate: Callable[[list[Any]], Any] | None
     workers: int
     device: torch.device | None
-    rank: Rank | None
+    sharing: Sharing
     with_index: bool
     weights: Array | None  # for each sample or each store, with 1 as the largest
     epoch_size: int | None
@@ -63,6 +63,16 @@ class Options:
                 'with collate=Pad, batch_limit counts padded lengths, and not "bytes". Name the field, as in '
                 'batch_limit={"tokens": 4096}.'
             )
+
+    @property
+    def rank(self) -> Rank | None:
+        """The rank that `rank=`, `group=` or a framework chose, if any did."""
+        return self.sharing.chosen
+
+    @property
+    def group(self) -> Any:
+        """The process group that `rank` is within, or None. A copy of a dataset has the rank alone."""
+        return self.sharing.group
 
     @property
     def single(self) -> bool:
@@ -104,6 +114,11 @@ class Options:
         )
 
 
+class _Default(int):
+    """A number that the caller did not choose."""
+
+
+DEFAULT_SEED = _Default(0)
 SAMPLES = ""  # the name of the limit that batch_size sets beside a batch_limit
 
 
@@ -150,14 +165,6 @@ def parse_weights(weights: Any, view: View) -> Array | None:
         raise ValueError(f"weights[{empty[0]}] is above 0, but that store has no samples")
     numbers = numbers / numbers.max() + 0.0  # without -0.0
     return np.array([float(f"{one:.14g}") for one in numbers]) if by_store else numbers  # [7, 3] is [0.7, 0.3]
-
-
-def parse_rank(rank: int | None, world_size: int | None) -> Rank | None:
-    if rank is None and world_size is None:
-        return None
-    if world_size is None or (rank is None and world_size != 1):
-        raise ValueError("rank and world_size go together: pass both or neither")
-    return checked_rank(rank or 0, world_size)
 
 
 def parse_device(device: Any) -> torch.device | None:

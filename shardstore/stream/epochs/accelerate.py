@@ -1,7 +1,9 @@
-"""Telling Accelerate of a pass's last batch, at which it then steps the optimizer, as for a loader of its own."""
+"""What Accelerate knows of a loader of its own: a pass's last batch, and that its length is one rank's."""
 
 import contextlib
+import functools
 import sys
+import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -59,3 +61,27 @@ def accelerate_state() -> Iterator[Any]:
         yield state
     finally:
         loaders.DataLoaderStateMixin.end(state)
+
+
+def watch_schedulers() -> None:
+    """From now on, warn of a scheduler that Accelerate will step too often for a dataset's length."""
+    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        _watch(accelerator)
+
+
+@functools.cache
+def _watch(accelerator: Any) -> None:
+    prepare = accelerator.prepare_scheduler  # `prepare` tells a dataset nothing, so only this call can show it
+
+    @functools.wraps(prepare)
+    def prepare_scheduler(self: Any, scheduler: Any) -> Any:
+        if self.num_processes > 1 and self.step_scheduler_with_optimizer and not self.split_batches:
+            warnings.warn(
+                f"Accelerate steps a prepared scheduler {self.num_processes} times for each step, but len() of a "
+                "ShardDataset counts one rank's steps already, so a schedule of that length would end early. Leave "
+                "the scheduler out of prepare(), and step it where accelerator.sync_gradients is true.",
+                stacklevel=2,
+            )
+        return prepare(self, scheduler)
+
+    accelerator.prepare_scheduler = prepare_scheduler
