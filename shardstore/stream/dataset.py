@@ -1,33 +1,37 @@
 """The loader."""
 
-import contextlib
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..base.generators import GLOBALS, Generators, derived_seeds
 from ..base.sizes import parse_size, whole_number
+from ..distributed.agreement import Agreement, agreement_of
 from ..distributed.rank import Rank, Sharing, group_rank, variable
 from ..files import PathLike
-from ..plan.state import decode_state, encode_state
+from ..plan.position import Position
+from ..plan.schedule import Schedule
+from ..plan.state import batching_to_json, decode_state, encode_state
 from ..store.store import Store, open, view_of
 from ..store.view import View
 from ..tree.rebuild import Unbuildable
-from .epochs.accelerate import accelerate_state, watch_schedulers
-from .epochs.misuse import refuse_batches_of_one_batch, refuse_second_sharding, refuse_skipping
-from .epochs.progress import Plan, Progress, Steps
-from .epochs.worker_progress import WorkerProgress
-from .habits import explains_loader_arguments
+from .epochs.accelerate import watch_schedulers
+from .epochs.cursor import Cursor, Pass
+from .epochs.iterator import BatchIterator, Work
+from .epochs.launch import Link, link_for_pickle, register
+from .guards import explains_loader_arguments, refuse_batches_of_one_batch, refuse_second_sharding, refuse_skipping
 from .options import DEFAULT_SEED, Options, parse_device, parse_limits, parse_weights
 from .pipeline import Pipeline
 from .stats import Stats
+
+if TYPE_CHECKING:
+    from .epochs.worker import Worker
 
 
 class ShardDataset(IterableDataset[Any]):
@@ -110,19 +114,25 @@ class ShardDataset(IterableDataset[Any]):
         self._pipeline = Pipeline(self._view, self._options)
         self._pipeline.budget(max(world, variable("WORLD_SIZE") or 1) if global_batch_size else world)
         self._pipeline.warn_of_oversized()
-        self._progress = Progress(shuffle)
-        self._worker_progress: WorkerProgress | None = None
+        self._cursor = Cursor()
+        self._link: Link | None = None
+        self._worker: Worker | None = None
         self._has_seed = seed is not DEFAULT_SEED
         self._warned, self._stats = False, Stats()
         self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
         self._refuse_empty_epochs(world)
         self._pipeline.refuse_unstackable(world)
+        self._number = register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has not its parent's stack.
         refuse_second_sharding(self._options.rank or group_rank())
-        return vars(self).copy()
+        return vars(self) | {"_link": link_for_pickle(self._number), "_worker": None, "_stats": Stats()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._number = register(self)
 
     def __repr__(self) -> str:
         options = self._options
@@ -170,7 +180,7 @@ class ShardDataset(IterableDataset[Any]):
         watch_schedulers()
         rank = self._rank()
         self._refuse_empty_epochs(rank.world)
-        epoch = self._progress.upcoming().epoch
+        epoch = self._own_cursor().upcoming().epoch
         return self._pipeline.planner.length(self._options.batching(rank.world), rank.number, epoch)
 
     def __getitem__(self, index: Any) -> NoReturn:
@@ -181,12 +191,12 @@ class ShardDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's `epoch`. The epoch of a state that was just loaded keeps its position."""
-        (self._in_worker() or self._progress).set_epoch(whole_number(epoch, "epoch", 0))
+        self._own_cursor().set_epoch(whole_number(epoch, "epoch", 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch handed out: small JSON, the same on every rank."""
+        """Return the position of the open pass that last handed out a batch: small JSON, the same on every rank."""
         if (worker := self._in_worker()) is None:
-            return encode_state(self._progress.position(), self._settings)
+            return encode_state(self._cursor.position(), self._settings)
         position, own = worker.state()  # torchdata's StatefulDataLoader asks each worker
         return encode_state(position, self._settings) | {"worker": own}
 
@@ -194,48 +204,44 @@ class ShardDataset(IterableDataset[Any]):
         """Make the next pass go on from a `state`, on any number of ranks."""
         position = decode_state(state, self._settings)
         if (worker := self._in_worker()) is not None:
-            worker.load(position, state.get("worker", {}), self._plan(self._rank()))
+            worker.load(position, state.get("worker", {}), self._plan(self._rank())(position))
         elif "worker" in state:
             raise ValueError("this is the state of one DataLoader worker: load it through its StatefulDataLoader")
         else:
-            self._progress.load(position)
+            self._cursor.load(position)
 
     def __iter__(self) -> Iterator[Any]:
-        if (worker := self._in_worker()) is not None:
-            worker.rewind()
-        return self._stream(worker, self._progress.cursor.begun)
+        return BatchIterator(partial(self._begin, self._own_cursor().begun))
 
-    def _stream(self, worker: WorkerProgress | None, made_at: int) -> Iterator[Any]:
-        # This is a generator, so a pass takes its ranks, epoch and position at its first next().
-        asked, stats = time.perf_counter(), Stats()
-        self._stats = stats
-        rank = self._rank()
+    def _begin(self, made_at: int) -> Work:
+        rank, worker = self._rank(), self._in_worker()
         refuse_second_sharding(rank)
         if not self._options.single:
             refuse_batches_of_one_batch(self)
         self._refuse_empty_epochs(rank.world)
-        plan, alone = self._plan(rank), self._options.sharing.is_alone()
-        steps = worker.begin(plan, alone) if worker else self._progress.begin(plan, alone, made_at)
-        with contextlib.closing(steps):
-            self._refuse_stuck(steps)
-            self._warn_of_repeats(steps)
-            if worker is not None:
-                self._seed_worker(steps, rank)
-            batches = self._pipeline.batches(steps.schedule, steps.numbers, stats)
-            with contextlib.closing(batches), accelerate_state() as for_accelerate:
-                last, size = steps.numbers[-1:], steps.schedule.size
-                for step in steps.numbers:
-                    ready = [_next(batches, self._view)]  # popped, so that this frame does not keep the batch alive
-                    if step in last:
-                        batches.close()  # callers that know the length never come back
-                        for_accelerate.is_last = True
-                    steps.hand_out(step)
-                    stats.count_batch(size(step), time.perf_counter() - asked)
-                    yield ready.pop()
-                    asked = time.perf_counter()
-            steps.end()
+        cursor = worker.next_cursor() if worker else self._cursor
+        own = cursor.begin(self._options.sharing.is_alone(), made_at)
+        schedule = self._plan(rank)(own.start)
+        self._refuse_stuck(own, schedule)
+        if worker is None or (worker.number, cursor.begun) == (0, 1):
+            self._warn_of_repeats(schedule)
+        self._stats = Stats()
+        if worker is not None:
+            steps, on_last = worker.deal(own, schedule, self._options.shuffle)
+            self._seed_worker(schedule, steps, rank)
+            return Work(cursor, own, schedule, steps, self._pipeline, self._stats, None, on_last)
+        steps, own.fewest = range(schedule.first, schedule.steps), schedule.fewest_steps - schedule.first
+        return Work(cursor, own, schedule, steps, self._pipeline, self._stats, self._agreement(own.start), None)
 
-    def _plan(self, rank: Rank) -> Plan:
+    def _agreement(self, start: Position) -> Agreement | None:
+        """Return the check that the other ranks make this same pass."""
+        stream = self._settings | {"epoch": start.epoch, "position": [leg.steps for leg in start.segments]}
+        stream["batching"] = batching_to_json(self._options.batching(self._rank().world))
+        is_drawn = self._options.shuffle or self._pipeline.planner.order.resamples
+        unused = ["fields"] if is_drawn else ["fields", "seed", "epoch", "shuffle_window"]
+        return agreement_of(self._options.sharing, {name: stream[name] for name in stream if name not in unused})
+
+    def _plan(self, rank: Rank) -> Callable[[Position], Schedule]:
         return partial(self._pipeline.planner.schedule, batching=self._options.batching(rank.world), rank=rank.number)
 
     def _refuse_empty_epochs(self, world: int) -> None:
@@ -253,42 +259,42 @@ class ShardDataset(IterableDataset[Any]):
                 f'{"Raise" if step < world else "Lower"} {name}, or use tail="even".'
             )
 
-    def _refuse_stuck(self, steps: Steps) -> None:
-        if steps.stuck and (self._options.shuffle or steps.schedule.first or steps.schedule.origin.segments):
+    def _refuse_stuck(self, own: Pass, schedule: Schedule) -> None:
+        if own.stuck and (self._options.shuffle or schedule.first or schedule.origin.segments):
             raise RuntimeError(
-                f"this loop keeps leaving epoch {steps.schedule.origin.epoch} early, and would get the same batches "
+                f"this loop keeps leaving epoch {own.start.epoch} early, and would get the same batches "
                 "again. One of several ranks cannot move on by itself, since it cannot know that the others left too. "
                 "Call data.set_epoch(epoch) on every rank before each pass, or keep one iterator."
             )
 
-    def _warn_of_repeats(self, steps: Steps) -> None:
-        schedule = steps.schedule
-        # Of a DataLoader's workers, one in the first pass is enough.
-        told = self._worker_progress and (steps.numbers.start % steps.numbers.step or self._progress.shared_passes > 1)
-        if schedule.repeats and not self._warned and not told:
+    def _warn_of_repeats(self, schedule: Schedule) -> None:
+        if schedule.repeats and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{schedule.remainder.count} samples do not give {schedule.batching.world} ranks equal steps, so "
                 f'{schedule.repeats} of them repeat. tail="exact" never repeats one; "drop" leaves some out.',
-                stacklevel=3,
+                stacklevel=5,
             )
 
-    def _seed_worker(self, steps: Steps, rank: Rank) -> None:
+    def _seed_worker(self, schedule: Schedule, steps: range, rank: Rank) -> None:
         """A DataLoader seeds only its workers' global generators, and alike on ranks that were seeded alike."""
-        options, epoch = self._options, steps.schedule.origin.epoch
+        options, epoch = self._options, schedule.origin.epoch
         if options.transform is not None or options.collate is not None:
             generators = Generators((options.transform, options.collate))
-            label = torch.initial_seed(), options.seed, epoch, rank.number, steps.numbers.start
+            label = torch.initial_seed(), options.seed, epoch, rank.number, steps.start
             seeds = derived_seeds(generators.peek(), *label)
             generators.seed(seeds if rank.world > 1 else (None,) * GLOBALS + seeds[GLOBALS:])
 
-    def _in_worker(self) -> WorkerProgress | None:
-        """Return this copy's own progress, if it is in a DataLoader's worker."""
-        info = get_worker_info()
-        if info is not None and self._worker_progress is None:
-            batching = self._options.batching(self._rank().world)
-            self._worker_progress = WorkerProgress(self._progress, info, batching, wrapped=info.dataset is not self)
-        return self._worker_progress
+    def _in_worker(self) -> "Worker | None":
+        """Return this copy's part, if it is in a DataLoader's worker."""
+        if (info := get_worker_info()) is not None and self._worker is None:
+            from .epochs.worker import Worker
+
+            self._worker = Worker(self._cursor, self._link, info, self._options.batching(self._rank().world))
+        return self._worker
+
+    def _own_cursor(self) -> Cursor:
+        return worker.cursor if (worker := self._in_worker()) else self._cursor
 
     def _rank(self) -> Rank:
         return self._options.sharing.rank()

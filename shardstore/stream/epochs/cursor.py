@@ -1,27 +1,39 @@
-"""Where a dataset's next pass starts, and where its last batch left it."""
+"""Where a dataset's next pass starts, and which pass its state is that of. These are the manual's rules for epochs."""
 
 import copy
+import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from ...plan.position import Position
+from ...plan.schedule import Schedule
 
 _MOST_LEFT = 2  # one may have been a long look by this rank alone
 _FREE_LOOKS = 8  # at a position that the user chose. More are a loop over next(iter(data)), which must move on.
+_LONG = 100  # batches
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Pass:
-    """One iteration of a dataset."""
+    """One iteration of a dataset. Whoever hands out its batches counts them in `taken`."""
 
     start: Position
     alone: bool  # no other process has to keep in step with this one
-    stuck: bool  # passes from this start keep being left early, and this rank cannot move on by itself
-    moves: int
-    reached: Position | None = None  # None where a DataLoader's workers make the batches
-    batches: int = 0
-    running: bool = True
-    ends_a_share: bool = False  # it has come as far as the rank with the fewest steps can
-    outer: "Pass | None" = None  # the one that was running at this one's first batch
+    choice: int  # the cursor's `choices` when it began: a later choice sets it aside
+    stuck: bool = False  # passes from this start keep being left early, and this rank cannot move on by itself
+    taken: int = 0
+    fewest: float = float("inf")  # the batches of the rank that has the fewest
+    finished: bool = False
+    outrun: bool = False  # a long pass has come and gone since this one began
+    schedule: Schedule | None = None  # only while it is open, since a plan can be large
+    reached: Position | None = None  # after that. A pass through a DataLoader's workers has neither.
+
+    def position(self) -> Position | None:
+        return self.reached if self.schedule is None else self.schedule.position(self.schedule.first + self.taken)
+
+    def __getstate__(self) -> Any:
+        plain = {name: getattr(self, name) for name in self.__slots__}
+        return None, plain | {"schedule": None, "reached": self.position()}
 
 
 class Cursor:
@@ -32,13 +44,17 @@ class Cursor:
     """
 
     def __init__(self) -> None:
-        self.reported: Position | None = Position(0)  # what a saved state holds
+        self.begun = self.choices = 0  # passes; calls of set_epoch and load
         self.loaded: Position | None = None
+        self.current: Pass | None = None  # the open pass that handed out the last batch
+        self._open: list[Pass] = []  # in the order of their last batches
         self._asked: int | None = None  # the epoch of a set_epoch that no pass has taken yet
-        self._moves = 0  # by the user: a pass that began before one no longer steers the cursor
-        self._reporter: Pass | None = None
-        self.begun = 0  # passes
+        self._chosen = Position(0)
+        self._closed: Pass | None = None  # the last since that choice
         self.go_to(Position(0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"current": None, "_open": [], "_closed": self._leading()}  # iterators are not copied
 
     def go_to(self, position: Position) -> None:
         """Start the next pass here, whatever became of the earlier ones."""
@@ -47,95 +63,107 @@ class Cursor:
         self._looked, self._left, self._free_looks = False, 0, 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._asked = epoch
         if self.loaded is not None and self.loaded.epoch != epoch:
             self.loaded = None
-        self.go_to(self.loaded or Position(epoch))  # even an epoch's end: the pass is then empty, and not a replay
-        self._free_looks = _FREE_LOOKS
-        current = self._reporter
-        if current is None or not current.running or current.start.epoch != epoch:
-            self._move(self._upcoming)
-        elif self.reported is None:
-            self._moves += 1  # workers that still read ahead for a look must not end the epoch
+        within = [one for one in (*self._open, self._closed) if one and one.start.epoch == epoch and not one.finished]
+        # Where a DataLoader's workers have begun this epoch, the position stays unknown.
+        unknown = self._closed if self._closed in within and self._closed.reached is None else None
+        self._choose(self.loaded or Position(epoch))  # even an epoch's end: the pass is then empty, and not a replay
+        self._asked, self._closed = epoch, unknown
+        for one in within:
+            one.choice = self.choices
 
     def load(self, position: Position) -> None:
+        self._choose(position)
         # A StatefulDataLoader loads after the loop's set_epoch, which must mean the same in either order.
-        over = position.ended and position.epoch != self._asked
-        self.go_to(Position(position.epoch + 1) if over else position)
-        self.loaded, self._asked, self._free_looks = position, None, _FREE_LOOKS
-        self._move(position)
+        if position.ended and position.epoch != self._asked:
+            self._upcoming = Position(position.epoch + 1)
+            self._first_open_epoch += 1
+        self.loaded, self._asked, self._open = position, None, []
 
-    def _move(self, position: Position) -> None:
-        self.reported, self._reporter = position, None
-        self._moves += 1
+    def _choose(self, position: Position) -> None:
+        self.go_to(position)
+        self.choices += 1
+        self._chosen, self._free_looks, self.current, self._closed = position, _FREE_LOOKS, None, None
 
     def upcoming(self) -> Position:
         """Return where a pass would start."""
         return copy.copy(self).begin(alone=True).start
 
+    def is_zipped(self, made_at: int) -> bool:
+        """Whether the last pass is no look, as in zip(data, data). `made_at` is `begun` when an iterator was made."""
+        return made_at < self.begun and self._newest in self._open and self._newest.taken == 1
+
     def begin(self, alone: bool, made_at: int | None = None) -> Pass:
-        """`made_at` is what `begun` was when the iterator was made."""
-        self.begun += 1
-        if (last := self._newest) is not None and last.batches:
-            if made_at is not None and made_at < self.begun - 1 and last.running and last.batches == 1:
-                # Both were made before either began, as by zip(data, data), so the first is no look.
+        """Judge the last pass, and return the next."""
+        if (last := self._newest) is not None and last.taken:
+            if made_at is not None and self.is_zipped(made_at):
                 self._upcoming, self._looked, self._free_looks = Position(last.start.epoch + 1), False, 0
-            elif last.batches == 1 and self._free_looks:
-                self._free_looks -= 1
-                self._looked = True
+            elif last.taken == 1 and self._free_looks:
+                self._looked, self._free_looks = True, self._free_looks - 1
             else:
-                if self._looked or last.batches > 1:
+                if self._looked or last.taken > 1:
                     self._leave(last)
-                self._looked, self._free_looks = last.batches == 1, 0
-        self._newest = Pass(self._upcoming, alone, self._left >= _MOST_LEFT, self._moves)
+                self._looked, self._free_looks = last.taken == 1, 0
+        self.begun += 1
+        self._newest = Pass(self._upcoming, alone, self.choices, self._left >= _MOST_LEFT)
         return self._newest
 
     def _leave(self, left: Pass) -> None:
-        if left.alone or (left.ends_a_share and left.batches > 1):
-            self._upcoming = Position(left.start.epoch + 1)
-            self._outgrow_loaded(left)
-            self._left = 0
-        else:
+        if not left.alone and left.taken < max(2, left.fewest):
             self._left += 1
-
-    def _outgrow_loaded(self, by: Pass) -> None:
-        self._asked = None
-        if self.loaded is not None and by.start.epoch > self.loaded.epoch + self.loaded.ended:
+            return
+        self._upcoming, self._left, self._asked = Position(left.start.epoch + 1), 0, None
+        if self.loaded is not None and left.start.epoch > self.loaded.epoch + self.loaded.ended:
             self.loaded = None
 
-    def is_doubtful(self, current: Pass) -> bool:
-        """Whether another batch of this pass would change how it, or looks from inside its loop, are judged."""
-        return current.batches < 2 or (current is not self._newest and self._left > 0)
+    def switch_to(self, current: Pass) -> None:
+        """Make this the current pass, as it hands out a batch."""
+        self.current, self._open = current, [*(one for one in self._open if one is not current), current]
+        if current is not self._newest and current.choice == self.choices:  # the newer ones were inside its loop
+            self._left = 0
 
-    def advance(self, current: Pass, reached: Position | None) -> None:
-        """Note a batch."""
-        current.reached = reached
-        current.batches += 1
-        if current.moves == self._moves:
-            if current is not self._reporter:
-                current.outer = self._reporter if current.batches == 1 and reached and self.reported else None
-            if current is not self._newest:  # the newer ones were looks from inside this one's loop
-                self._left = 0
-            self.reported, self._reporter = reached, current
-
-    def finish(self, current: Pass, reached: Position | None, taken: bool = True) -> None:
-        """Note that a pass has made all its batches. Unless they were `taken`, workers may only have read ahead."""
-        current.running, epoch = False, current.start.epoch
-        if current.moves != self._moves:
-            return
-        self.reported, self._reporter = reached, current
-        if epoch >= self._first_open_epoch:
-            newest = self._newest
+    def finish(self, current: Pass) -> None:
+        """Note that a pass has handed out all its batches."""
+        epoch, newest = current.start.epoch, self._newest
+        if not current.finished and current.choice == self.choices and epoch >= self._first_open_epoch:
             self.go_to(Position(epoch + 1))
-            if newest is not None and newest.batches > 1 and newest.start.epoch > epoch:
+            self.loaded = self._asked = None
+            if newest is not None and newest.taken > 1 and newest.start.epoch > epoch:
                 self._newest = newest
-            self._outgrow_loaded(current)
-            if taken:
-                self.loaded = None
+        current.finished = True
 
     def close(self, current: Pass) -> None:
-        """Note that a pass's iterator is gone. A look from inside a loop gives the position back to that loop."""
-        outer, current.outer = current.outer, None
-        if current is self._reporter and current.running and current.batches == 1 and outer and outer.running:
-            self.reported, self._reporter = outer.reached, outer
-        current.running = False
+        """Note that a pass has ended, failed or been dropped. It gives the position back to the loop around it."""
+        current.reached, current.schedule = current.position(), None
+        if current not in self._open:
+            return
+        self.current, self._open = None, [one for one in self._open if one is not current]
+        if current.choice == self.choices and not (current.outrun and current.taken == 1):
+            self._closed = current
+        if current.finished or current.taken > _LONG:
+            # A pass at its first batch may be a look whose iterator is kept. Once a later epoch is over, it was one.
+            for look in [one for one in self._open if one.taken == 1]:
+                look.outrun = True
+                if look.schedule is None or (current.finished and look.start.epoch < current.start.epoch):
+                    self._open.remove(look)
+
+    def _leading(self) -> Pass | None:
+        return self.current or next((one for one in self._open[::-1] if one.choice == self.choices), self._closed)
+
+    def position(self) -> Position:
+        """Return what a saved state holds."""
+        if (leading := self._leading()) is None:
+            return self._chosen
+        if (position := leading.position()) is None:
+            raise RuntimeError(
+                "a DataLoader's workers iterate copies of this ShardDataset, so it cannot know its position. Iterate "
+                "it directly (it has num_workers= too), or use torchdata's StatefulDataLoader."
+            )
+        if leading.outrun and leading.taken == 1:
+            warnings.warn(
+                "this is the state of an iterator that has given one batch and is still open, and not that of the "
+                "longer pass since. If it was only a look at the data, drop it: use next(iter(data)), or del.",
+                stacklevel=3,
+            )
+        return position

@@ -26,12 +26,12 @@ def settle_epoch(dataset: ShardDataset, epoch: int) -> None:
 
 def forget_loaded(dataset: ShardDataset) -> None:
     """Let `set_epoch` start the epoch of a loaded state afresh, when the trainer's own count gets there."""
-    dataset._progress.tell(dataset._progress.on_forget_loaded)
+    dataset._cursor.loaded = None
 
 
 def coming_epoch(dataset: ShardDataset) -> int:
     """Return the epoch of a dataset's next pass."""
-    return dataset._progress.upcoming().epoch
+    return dataset._cursor.upcoming().epoch
 
 
 def options_of(dataset: ShardDataset) -> Options:
