@@ -8,6 +8,7 @@ resident memory, hash seeds, a parent's pid or a signal to the process group.
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -60,11 +61,11 @@ def executable(warm=()):
     return str(stand_in)
 
 
-def start(*arguments, env=None, cwd=ROOT, warm=()):
-    """Start Python with these arguments."""
+def start(*arguments, env=None, cwd=ROOT, warm=(), gpus=False):
+    """Start Python with these arguments. Frameworks take a GPU that they see, so without `gpus` it sees none."""
     return subprocess.Popen(
         [executable(warm), *map(str, arguments)],
-        env=os.environ | ENVIRONMENT | (env or {}),
+        env=os.environ | ENVIRONMENT | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {}),
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -110,7 +111,8 @@ def torchrun(ranks, function, *arguments, backend="gloo", timeout=180, warm=OPTI
     """Call a module-level function on each rank, and return their results. `backend=None` starts no group."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function.__module__, function.__name__, arguments, backend)))
-        python(*torchrun_arguments(ranks), "-m", "tests.launch", folder, timeout=timeout, warm=warm)
+        command = *torchrun_arguments(ranks), "-m", "tests.launch", folder
+        python(*command, timeout=timeout, warm=warm, gpus=backend == "nccl")
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
 
 
@@ -124,6 +126,7 @@ def _be_a_rank(folder):
     Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(result))
     if dist.is_initialized():
         dist.barrier()
+        gc.collect()  # a DDP wrapper that outlives its group can hang the exit
         dist.destroy_process_group()
 
 

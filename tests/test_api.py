@@ -49,6 +49,7 @@ ATTRIBUTES = [
     "ShardDataset.batch_size",
     *(f"TrainerMixin.get_{name}_dataloader" for name in ("train", "resumed", "eval", "test")),
     "TrainerMixin.evaluation_loop",
+    *(f"TrainerMixin.{name}" for name in ("get_total_train_batch_size", "evaluate", "predict")),
     "ShardDataset.sampler",
     "ShardDataset.batch_sampler",
 ]

@@ -49,6 +49,12 @@ def test_a_process_that_hangs_is_an_error():
         launch.python("-c", "import time; time.sleep(100)", timeout=0.1)
 
 
+def test_gpus_are_hidden_unless_they_are_asked_for(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    program = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], end='')"
+    assert [launch.python("-c", program, gpus=gpus).stdout for gpus in (False, True)] == ["", "0,1"]
+
+
 def draws():
     import numpy as np
     import torch

@@ -2,17 +2,22 @@
 
 Lightning alone would resume on the wrong batches: it loads no loader's state once `estimated_stepping_batches` has been
 read, sets a cycled dataset back to its own epoch, and sees neither epoch nor state of a dataset inside a DataLoader.
+Nor does it tell an iterable which ranks share a model.
 """
 
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any
 
+from .versions import check_version
+
 _KEY = "shardstore"  # in a checkpoint: for each dataset, its state where Lightning saves none or a wrong one
 _WRAPPED = "shardstore.wrapped"  # and the coming epoch of each that is inside another dataset
+_UNKNOWN_STEPS = 2**20  # stands for those of an epoch, where another loader has no length
 
 
 def for_lightning() -> Any:
@@ -92,12 +97,35 @@ class _Hooks:
         self._wrapped: list[int] = []
         # Lightning counts an epoch that max_steps has stopped as done, and then finishes it under the next number.
         self._counted = self._streamed = 0
+        self._passes: list[int] = []
+        self._has_told_ranks = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback, (self._package,), vars(self)
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        # No hook lies between a loader's making and the counting of its steps, so all datasets are told at once.
+        sampler = trainer.distributed_sampler_kwargs
+        if sampler and sampler["num_replicas"] != trainer.world_size:
+            from ..distributed.rank import Rank, Share, Sharing
+
+            share = Share(Rank(sampler["rank"], sampler["num_replicas"]))
+            if "data_parallel" in (getattr(getattr(module, "device_mesh", None), "mesh_dim_names", None) or ()):
+                share = Share.within(module.device_mesh["data_parallel"])
+            Sharing.by_running_framework, self._has_told_ranks = share, True
+
+    def teardown(self, trainer: Any, module: Any, stage: str | None) -> None:
+        if self._has_told_ranks:
+            from ..distributed.rank import Sharing
+
+            Sharing.by_running_framework, self._has_told_ranks = None, False
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, module, None)
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        states = [_true_state(trainer, self._streamed, *pair) for pair in _datasets(trainer.train_dataloader)]
+        pairs = zip(_datasets(trainer.train_dataloader), chain(self._passes, repeat(1)))
+        states = [_true_state(trainer, self._streamed * passes, *pair) for pair, passes in pairs]
         if any(states) and "loops" in checkpoint:
             checkpoint[_KEY] = states
         if (wrapped := _wrapped(trainer.train_dataloader)) and "loops" in checkpoint:
@@ -115,6 +143,8 @@ class _Hooks:
         wrapped, self._wrapped = list(zip(_wrapped(trainer.train_dataloader), self._wrapped)), []
         if not pairs and not wrapped:
             return
+        version = sys.modules[self._package].__version__
+        check_version("lightning", version, resuming=trainer.ckpt_path is not None)
         for loader, data in pairs:
             _refuse_surplus_batches(loader, data)
         # A DataLoader's iterator exists by now, and its workers have read ahead from the wrong place.
@@ -123,17 +153,21 @@ class _Hooks:
             loop._data_fetcher.teardown()
         try:
             _place_wrapped(trainer, wrapped)
-            self._counted, self._streamed = _epoch(trainer), _place_datasets(trainer, pairs, theirs, ours)
+            self._counted, self._passes = _epoch(trainer), _count_passes(trainer, pairs)
+            self._streamed = _place_datasets(trainer, pairs, self._passes, theirs, ours)
         finally:
             if again:
                 iter(loop._data_fetcher)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        for loader, data in _datasets(trainer.train_dataloader):
-            if _epoch(trainer) != self._counted:
-                self._counted = self._streamed = _epoch(trainer)
-            if _forward_epochs(loader, data):  # the loader was built anew for this epoch
-                data.set_epoch(_epoch(trainer))
+        pairs = _datasets(trainer.train_dataloader)
+        if is_next := _epoch(trainer) != self._counted:
+            self._counted = self._streamed = _epoch(trainer)
+            self._passes = _count_passes(trainer, pairs)
+        for (loader, data), passes in zip(pairs, self._passes):
+            is_new = _forward_epochs(loader, data)  # the loader was built anew for this epoch
+            if is_new or (is_next and passes > 1):
+                data.set_epoch(_epoch(trainer) * passes)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         for _, data in _datasets(trainer.train_dataloader):
@@ -190,6 +224,17 @@ def _cycles(trainer: Any) -> bool:
     return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
 
 
+def _count_passes(trainer: Any, pairs: list[tuple[Any, Any]]) -> list[int]:
+    """Return how many of each dataset's epochs belong to one of Lightning's: each cycle is to have its own order."""
+    combined = trainer.fit_loop._combined_loader
+    if not pairs or len(combined.flattened) == 1 or not _cycles(trainer):
+        return [1] * len(pairs)
+    lengths = dict(zip(map(id, combined.flattened), combined.limits))
+    steps = _UNKNOWN_STEPS if math.inf in combined.limits else max(combined.limits)
+    passes = [math.ceil(steps / (lengths.get(id(loader)) or steps or 1)) or 1 for loader, _ in pairs]
+    return list(trainer.strategy.broadcast(passes))  # with tail="exact", the ranks' lengths differ
+
+
 def _forward_epochs(loader: Any, data: Any) -> bool:
     """Let Lightning's `loader.sampler.set_epoch` reach the dataset. Return whether it did not before."""
     sampler = getattr(loader, "sampler", None)
@@ -218,8 +263,10 @@ def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, A
     return state_after(data, epoch + cycles, steps * size)
 
 
-def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any], ours: list[Any]) -> int:
-    """Put each dataset where this run begins, and return the epoch that it is in."""
+def _place_datasets(
+    trainer: Any, pairs: list[tuple[Any, Any]], counts: list[int], theirs: list[Any], ours: list[Any]
+) -> int:
+    """Put each dataset where this run begins, and return the epoch of Lightning's that they are in."""
     from ..stream.epochs.steering import settle_epoch
 
     loop, epoch = trainer.fit_loop, _epoch(trainer)
@@ -230,19 +277,19 @@ def _place_datasets(trainer: Any, pairs: list[tuple[Any, Any]], theirs: list[Any
         batches.current.completed = max(batches.current.completed, trainer.num_training_batches)
     elif over and loop.restarting and not loop.restarted_mid_epoch:
         batches.reset_on_run()  # or the next epoch would end after one batch
-    epochs = [epoch]
+    resumed = []
     saved = dict(zip(map(id, filter(_stateful, loop._combined_loader.flattened)), theirs))
-    for (loader, data), own in zip(pairs, chain(ours, repeat(None))):
+    for (loader, data), passes, own in zip(pairs, counts, chain(ours, repeat(None))):
         _forward_epochs(loader, data)
-        data.set_epoch(epoch)
+        data.set_epoch(epoch * passes)
         state = own or saved.get(id(loader))
         if loop.restarting and not over and (state or batches.current.processed):
             _resume(loader, data, state, _cycles(trainer))
-            epochs += [own["epoch"] for own in _dataset_states(state)]
-        elif loop.restarting and loader is data and state and state["epoch"] == epoch and state["ended"]:
+            resumed += [own["epoch"] // passes for own in _dataset_states(state)]
+        elif loop.restarting and loader is data and state and state["epoch"] == epoch * passes and state["ended"]:
             data.load_state_dict(state)  # Lightning may ask for one more batch of the epoch that is over
         settle_epoch(data, epoch)
-    return min(epochs)
+    return min(epoch, max(resumed, default=epoch))
 
 
 def _resume(loader: Any, data: Any, state: Mapping[str, Any] | None, cycled: bool) -> None:

@@ -2,7 +2,8 @@
 
 import importlib
 import pickle
-from itertools import repeat
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,9 +96,13 @@ def test_a_shorter_second_dataset_resumes_in_its_own_cycle(store, fit, wrapper, 
     def loaders():
         return CombinedLoader([shuffled(store), WRAPPERS[wrapper](shuffled(store[:8]))], mode)
 
-    whole = fit(loaders())
-    for done in (1, 2, 3, 4, 5) if wrapper == "bare" else (7, 8):
+    whole, reference = fit(loaders()), shuffled(store[:8])
+    if mode == "max_size_cycle":  # three passes in each epoch, the last of them begun
+        passes = [ids_of(reference) for _ in range(6)]
+        assert [ids for _, ids in whole] == [ids for at in (0, 3) for ids in list(chain(*passes[at:]))[:5]]
+    for done in (1, 2, 4, 5, 7, 9) if wrapper == "bare" else (7, 8):
         assert fit(loaders(), f"step={done}") == whole[done:], done
+    assert wrapper != "bare" or fit(loaders(), "epoch=0") == whole[5:]
 
 
 @pytest.mark.parametrize("wrapper", ["bare", "loader"])
@@ -178,8 +183,32 @@ def test_other_programs_get_nothing_in_their_checkpoints_and_can_pickle_the_call
 
     fit(DataLoader([{"id": 0}, {"id": 1}]))
     assert "shardstore" not in str(torch.load(tmp_path / "step=1.ckpt", weights_only=False)).replace(str(tmp_path), "")
-    (ours,) = (each for each in Trainer(logger=False).callbacks if type(each).__name__ == "ShardDatasetResume")
+    (ours,) = (
+        each
+        for each in Trainer(accelerator="cpu", logger=False).callbacks
+        if type(each).__name__ == "ShardDatasetResume"
+    )
     assert type(pickle.loads(pickle.dumps(ours))) is type(ours)
+
+
+def test_an_older_lightning_is_named_and_may_not_resume(store, fit, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.__version__", "2.4.0")
+    with pytest.warns(UserWarning, match=r"needs lightning 2\.5 or later, and this is 2\.4\.0"):
+        assert len(fit(shuffled(store))) == 10
+    with pytest.raises(ImportError, match=r"lightning>=2\.5"):
+        fit(shuffled(store), "epoch=0")
+
+
+def test_deepspeed_finds_the_batch_size(store):
+    from lightning import LightningModule, Trainer
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+
+    module = LightningModule()
+    module.trainer = Trainer(accelerator="cpu", logger=False)
+    for data, size in (shuffled(store), 4), (ShardDataset(store, batch_limit={"bytes": 400}), 1):
+        module.trainer.fit_loop._data_source.instance = data
+        # The strategy itself needs a GPU.
+        assert DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=module)) == size
 
 
 def test_a_loader_that_joins_samples_loses_none(store, fit):

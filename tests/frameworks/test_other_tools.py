@@ -29,6 +29,9 @@ def accelerated(path):
     ids = [n for batch in data for n in accelerator.gather_for_metrics(batch["id"].tolist(), use_gather_object=True)]
     with pytest.raises(ValueError, match="load_state_dict"):
         accelerator.skip_first_batches(data, 2)
+    optimizer = accelerator.prepare(torch.optim.SGD([torch.nn.Parameter(torch.ones(()))]))
+    with pytest.warns(UserWarning, match="steps a prepared scheduler 2 times"):
+        accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=len(data)))
     return stepped, sorted(ids), accelerator.gradient_state.in_dataloader
 
 

@@ -1,0 +1,81 @@
+"""A ShardDataset's batch, as the collator of transformers' Trainer would have made it from the samples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..stream.dataset import ShardDataset
+from ..stream.epochs.steering import options_of
+
+_LABELS = ("label", "label_ids")  # the Trainer calls either "labels"
+
+
+class Inputs:
+    """Drops a batch's unused fields, names its labels, and gives the fields the Trainer's types."""
+
+    def __init__(self, trainer: Any, data: ShardDataset) -> None:
+        import transformers
+
+        collator, options = trainer.data_collator, options_of(data)
+        self._is_tokenized = type(collator) is transformers.DataCollatorWithPadding
+        if options.single:
+            raise ValueError(
+                "this ShardDataset yields single samples, and the Trainer's own batch size is not used with it. "
+                "Give the dataset batch_size=, batch_limit= or global_batch_size=."
+            )
+        if collator is not transformers.default_data_collator and not self._is_tokenized:
+            raise ValueError(
+                "a ShardDataset yields whole batches, so the Trainer's data_collator would not be used. Pass it to "
+                "the dataset as collate=, and leave it out here."
+            )
+        self._trim = trainer._get_collator_with_removed_columns(lambda batches: batches[0])
+        self._has_collator = options.collate is not None and not options.padding
+        self._is_stacked = options.collate is None and options.transform is None
+        self._is_as_stored = self._is_stacked and options.sample_transform is None
+        # The Trainer's types follow a sample's Python types, which a batch no longer shows.
+        sample = data.dataset[0] if data.num_samples and not self._has_collator else None
+        self._sample = sample if isinstance(sample, Mapping) else {}
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"the Trainer needs batches that are dicts, not a {type(batch).__name__}: use transform=")
+        fields = self._trim([dict(batch)]).items()
+        return {"labels" if name in _LABELS else name: self._typed(name, value) for name, value in fields}
+
+    def _typed(self, name: str, values: Any) -> Any:
+        values, one = _stacked(values) if self._is_stacked else values, self._sample.get(name)
+        if self._has_collator or not isinstance(values, torch.Tensor) or values.is_complex():
+            return values
+        if name in _LABELS and self._is_as_stored and not self._is_tokenized:
+            return _as_labels(name, values, one)
+        if values.is_floating_point() and (name in _LABELS or self._is_tokenized or _is_python_float(one)):
+            return values.float() if values.dtype == torch.float64 else values
+        return values.long() if values.dtype != torch.bool and (name in _LABELS or self._is_tokenized) else values
+
+
+def _as_labels(name: str, values: torch.Tensor, one: Any) -> torch.Tensor:
+    """The default collator makes class numbers int64, and all else, such as a row of 0 and 1 in `label`, float32."""
+    if isinstance(one, torch.Tensor):
+        if name == "label_ids" or values.numel() != len(values):
+            return values
+        values, one = values.flatten(), one.item()
+    elif name == "label_ids":
+        return values.float() if values.is_floating_point() else values.long()
+    return values.long() if isinstance(one, int | np.integer) and not values.is_floating_point() else values.float()
+
+
+def _is_python_float(value: Any) -> bool:
+    return any(map(_is_python_float, value)) if isinstance(value, list | tuple) else type(value) is float
+
+
+def _stacked(value: Any) -> Any:
+    """Samples' lists are batched item by item, as torch does it. The Trainer's collator makes one tensor of them."""
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    items = list(map(_stacked, value))
+    if not all(isinstance(item, torch.Tensor) and item.shape == items[0].shape for item in items):
+        return value
+    whole = torch.stack(items, 1)
+    return whole.float() if whole.ndim == 2 and whole.dtype == torch.float64 else whole
