@@ -6,6 +6,7 @@ It needs about 3 GB of temporary disk space, which it frees again.
 """
 
 import argparse
+import gc
 import os
 import pickle
 import resource
@@ -70,8 +71,6 @@ def peak_memory():
 
 
 def train(rank, folder, steps, data_bytes):
-    torch.set_num_threads(max(1, os.cpu_count() // RANKS))
-    dist.init_process_group("gloo", init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
     torch.manual_seed(1)
     model = force_field()
 
@@ -90,6 +89,13 @@ def train(rank, folder, steps, data_bytes):
         print(f"\ndata: {data_bytes / 1e6:,.0f} MB")
         for number, peak in enumerate(peaks):
             print(f"rank {number} peak memory: {peak / 1e6:,.0f} MB, Python and torch included")
+
+
+def run_rank(rank, folder, steps, data_bytes):
+    torch.set_num_threads(max(1, os.cpu_count() // RANKS))
+    dist.init_process_group("gloo", init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+    train(rank, folder, steps, data_bytes)
+    gc.collect()  # nothing that holds the group may outlive it, so train() has returned by now
     dist.destroy_process_group()
 
 
@@ -115,7 +121,7 @@ def main():
         )
 
         print(f"\n3. Full-batch LBFGS on {RANKS} ranks", flush=True)
-        torch.multiprocessing.spawn(train, (folder, options.steps, data_bytes), nprocs=RANKS)
+        torch.multiprocessing.spawn(run_rank, (folder, options.steps, data_bytes), nprocs=RANKS)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 Needs SciPy. Prints the peak memory as the batches grow in number, then fits with torch's LBFGS and with SciPy's.
 """
 
+import gc
 import pickle
 import resource
 import sys
@@ -114,14 +115,7 @@ def fit(name, store, device, checkpoint):
     say(f"{name} checkpoint: energy RMSE {metrics['energy'] ** 0.5:.4f}, force RMSE {metrics['force'] ** 0.5:.4f}")
 
 
-def train(rank, folder):
-    gpus = torch.cuda.device_count()
-    device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
-    backend = "nccl" if gpus >= RANKS else "gloo"  # NCCL cannot share a GPU between ranks
-    if gpus:
-        torch.cuda.set_device(device)
-    torch.set_num_threads(1)
-    dist.init_process_group(backend, init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+def train(folder, device):
     store = shardstore.open(folder / "train.store")
     batch_bytes = (folder / "pickles" / "batches_0.pckl").stat().st_size
     for count in (BATCHES // 8, BATCHES // 2, BATCHES):
@@ -130,6 +124,18 @@ def train(rank, folder):
     say(f"goal: energy RMSE {ENERGY_GOAL}, force RMSE {FORCE_GOAL}")
     for name in ("torch", "SciPy"):
         fit(name, store, device, folder / f"{name}.pt")
+
+
+def run_rank(rank, folder):
+    gpus = torch.cuda.device_count()
+    device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
+    backend = "nccl" if gpus >= RANKS else "gloo"  # NCCL cannot share a GPU between ranks
+    if gpus:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+    train(folder, device)
+    gc.collect()  # nothing that holds the group may outlive it, so train() has returned by now
     dist.destroy_process_group()
 
 
@@ -138,7 +144,7 @@ def main():
         folder = Path(name)
         write_pickles(folder / "pickles")
         shardstore.convert(folder / "pickles", folder / "train.store")
-        torch.multiprocessing.spawn(train, (folder,), nprocs=RANKS)
+        torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
 
 
 if __name__ == "__main__":

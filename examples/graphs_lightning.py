@@ -5,6 +5,7 @@
 Needs lightning and torch_geometric. Prints each rank's peak memory, beside its peak once it loads the list.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import lightning
 import torch
+import torch.distributed.nn.functional  # now, or the first optimizer does: it then keeps the group, and the exit aborts
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, global_mean_pool
 
@@ -66,6 +68,14 @@ class CompareMemory(lightning.Callback):
         print(f"{report} with all {len(graphs):,} graphs in RAM\n", end="", flush=True)
 
 
+class EndGroup(lightning.Callback):
+    """Lightning leaves a gloo group open, which can abort the exit."""
+
+    def teardown(self, trainer, model, stage):
+        gc.collect()  # a DDP wrapper that outlives its group can hang the exit, and Lightning has dropped its own
+        torch.distributed.destroy_process_group()
+
+
 def main():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
@@ -82,7 +92,7 @@ def main():
             devices=min(2, gpus or 2),
             strategy="ddp_spawn",
             max_epochs=1,
-            callbacks=[CompareMemory(pickles)],
+            callbacks=[CompareMemory(pickles), EndGroup()],
             default_root_dir=name,
             logger=False,
             enable_checkpointing=False,

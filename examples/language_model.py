@@ -5,6 +5,7 @@
 Prints the loss and the share of real tokens, and checks that no sample was skipped or repeated.
 """
 
+import gc
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -54,14 +55,7 @@ class Model(nn.Module):
         return self.head(self.read(self.embed(tokens))[0])
 
 
-def train(rank, world, folder, stop_after):
-    gpus = torch.cuda.device_count()
-    device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
-    if gpus:
-        torch.cuda.set_device(device)
-    torch.set_num_threads(1)
-    backend = "nccl" if gpus >= world else "gloo"  # NCCL cannot share a GPU between ranks
-    dist.init_process_group(backend, init_method=(folder / f"ranks-{world}").as_uri(), rank=rank, world_size=world)
+def train(rank, world, folder, stop_after, device):
     torch.manual_seed(0)
     model, data, checkpoint = Model().to(device), make_data(folder), folder / "checkpoint.pt"
     parts = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.02), "data": data}
@@ -84,6 +78,18 @@ def train(rank, world, folder, stop_after):
         print(
             f"{world} ranks: {step} steps, loss {loss.item():.2f}, {100 * real / padded:.0f}% real tokens", flush=True
         )
+
+
+def run_rank(rank, world, folder, stop_after):
+    gpus = torch.cuda.device_count()
+    device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(1)
+    backend = "nccl" if gpus >= world else "gloo"  # NCCL cannot share a GPU between ranks
+    dist.init_process_group(backend, init_method=(folder / f"ranks-{world}").as_uri(), rank=rank, world_size=world)
+    train(rank, world, folder, stop_after, device)
+    gc.collect()  # a DDP wrapper that outlives its group can hang the exit, so train() has returned by now
     dist.destroy_process_group()
 
 
@@ -94,7 +100,7 @@ def main():
         write_store(folder / "web.store", WEB, 1, rng)
         write_store(folder / "books.store", BOOKS, 7, rng)
         for world, stop_after in ((2, STOP_AFTER), (3, None)):
-            torch.multiprocessing.spawn(train, (world, folder, stop_after), nprocs=world)
+            torch.multiprocessing.spawn(run_rank, (world, folder, stop_after), nprocs=world)
         seen = Counter(index for path in folder.glob("seen-*.npy") for index in np.load(path).tolist())
         unbroken = Counter(index for indices, _ in make_data(folder) for index in indices.tolist())
     print(

@@ -6,6 +6,7 @@ Prints the bytes that each rank reads in an epoch (on Linux), and the validation
 """
 
 import argparse
+import gc
 import pickle
 import tempfile
 from pathlib import Path
@@ -58,15 +59,7 @@ def bytes_read():
     return int(counters.read_text().split()[1]) if counters.exists() else float("nan")
 
 
-def train(rank, folder, devices_per_rank):
-    gpus = torch.cuda.device_count()
-    numbers = [rank * devices_per_rank, (rank + 1) * devices_per_rank - 1]
-    first, second = (torch.device(f"cuda:{number % gpus}" if gpus else "cpu") for number in numbers)
-    backend = "nccl" if gpus >= RANKS * devices_per_rank else "gloo"  # NCCL cannot share a GPU between ranks
-    if gpus:
-        torch.cuda.set_device(first)
-    torch.set_num_threads(1)
-    dist.init_process_group(backend, init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+def train(rank, folder, first, second):
     torch.manual_seed(0)
     network = Network(first, second)
     model = nn.parallel.DistributedDataParallel(network)
@@ -97,6 +90,19 @@ def train(rank, folder, devices_per_rank):
             alone = [(network(torch.from_numpy(s["image"])[None].to(first)).item(), s["label"]) for s in store]
             print(f"AUC of {len(scores)} volumes: {auc(scores, labels):.4f} through gather, ", end="")
             print(f"{auc(*torch.tensor(alone).T):.4f} in a single process")
+
+
+def run_rank(rank, folder, devices_per_rank):
+    gpus = torch.cuda.device_count()
+    numbers = [rank * devices_per_rank, (rank + 1) * devices_per_rank - 1]
+    first, second = (torch.device(f"cuda:{number % gpus}" if gpus else "cpu") for number in numbers)
+    backend = "nccl" if gpus >= RANKS * devices_per_rank else "gloo"  # NCCL cannot share a GPU between ranks
+    if gpus:
+        torch.cuda.set_device(first)
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, init_method=(folder / "ranks").as_uri(), rank=rank, world_size=RANKS)
+    train(rank, folder, first, second)
+    gc.collect()  # a DDP wrapper that outlives its group can hang the exit, so train() has returned by now
     dist.destroy_process_group()
 
 
@@ -111,7 +117,7 @@ def main():
         shardstore.convert(folder / "pickles", folder / "scans.store")
         size = sum(path.stat().st_size for path in (folder / "scans.store").rglob("*") if path.is_file())
         print(f"store: {size / 1e6:.1f} MB", flush=True)
-        torch.multiprocessing.spawn(train, (folder, 2 if options.two_devices else 1), nprocs=RANKS)
+        torch.multiprocessing.spawn(run_rank, (folder, 2 if options.two_devices else 1), nprocs=RANKS)
 
 
 if __name__ == "__main__":

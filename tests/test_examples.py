@@ -14,18 +14,23 @@ import sys
 sys.modules.update(dict.fromkeys("scipy torch_geometric dgl pandas zarr lz4 backports.zstd lightning pytest".split()))
 """
 
-# Threads of gloo that outlive their group abort one exit in a few. This makes every such run fail.
-# It can tell only if torch._dynamo has not been imported beforehand.
+# Threads of gloo that outlive destroy_process_group() hang or abort one exit in many. This makes every such run fail.
+# It can blame the first optimizer's imports only if torch._dynamo has not been imported beforehand.
 NO_GLOO_LEFT = """
-import atexit, glob, os, pathlib, sys
+import atexit, contextlib, glob, os, pathlib, sys, time
 
-@atexit.register
 def check():
-    dist = sys.modules.get("torch.distributed")
-    if dist and not dist.is_initialized():
-        if any("gloo" in pathlib.Path(name).read_text() for name in glob.glob("/proc/self/task/*/comm")):
-            print("gloo's threads outlive their group", file=sys.stderr, flush=True)
-            os._exit(1)
+    for _ in range(100):  # a thread that has been joined is listed a moment longer
+        with contextlib.suppress(OSError):
+            if not any("gloo" in pathlib.Path(name).read_text() for name in glob.glob("/proc/self/task/*/comm")):
+                return
+        time.sleep(0.02)
+    print("gloo's threads outlive their group", file=sys.stderr, flush=True)
+    os._exit(1)
+
+atexit.register(check)
+if dist := sys.modules.get("torch.distributed"):
+    dist.destroy_process_group = lambda destroy=dist.destroy_process_group: destroy() or check()
 """
 
 
@@ -39,7 +44,7 @@ def run(tmp_path):
         env = {"PYTHONPATH": f"{tmp_path}:{launch.ROOT}"}
         env |= {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
         script = launch.ROOT / "examples" / name
-        out = launch.python(script, *arguments, env=env, cwd=scratch, timeout=280, warm=warm).stdout
+        out = launch.python(script, *arguments, env=env, cwd=scratch, timeout=280, warm=warm, gpus=True).stdout
         assert list(scratch.iterdir()) == []
 
         def figures(pattern):

@@ -6,6 +6,7 @@ python -m tools.two_hosts --loopback   # two launchers on this host
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import os
@@ -28,13 +29,21 @@ SELF = ["-m", "tools.two_hosts"]
 
 
 def rank_main(stage: str, root: str, endpoint: str) -> None:
+    import torch.distributed as dist
+    import torch.distributed.nn.functional  # noqa: F401 - before the group exists, which it would otherwise keep alive
+
+    dist.init_process_group("gloo")
+    train(stage, root, endpoint)
+    gc.collect()  # a DDP wrapper that outlives its group can hang the exit
+    dist.destroy_process_group()
+
+
+def train(stage: str, root: str, endpoint: str) -> None:
     import torch
     import torch.distributed as dist
-    import torch.distributed.nn.functional  # before the group exists, which it would otherwise keep alive
 
     import shardstore
 
-    dist.init_process_group("gloo")
     options, rank = servers.s3_options(endpoint), dist.get_rank()
     fs = fsspec.filesystem("s3", **options)
     store = shardstore.open(f"{root}/store", storage_options=options, cache_dir="cache")
@@ -90,7 +99,6 @@ def rank_main(stage: str, root: str, endpoint: str) -> None:
     assert torch.allclose(resumed, parameters, rtol=1e-12, atol=0)
     say(f"restart: {before} samples before the checkpoint and {len(again) - before} after; every sample exactly once,")
     say("  in the order and with the parameters of a run that was not killed")
-    dist.destroy_process_group()
 
 
 def launch(hosts: list[list[str]], master: str, ranks: int, arguments: list[str], must_fail: bool = False) -> None:
