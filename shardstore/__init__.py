@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .stream.batch.pad import Pad
     from .stream.dataset import ShardDataset
     from .train.closure import FullBatch
-    from .train.gathering import gather
-    from .train.statistics import moments
+    from .train.gather import gather
+    from .train.moments import moments
 
 __all__ = [
     "CorruptStoreError",
@@ -46,8 +46,8 @@ _HOMES = {
     "TrainerMixin": "frameworks.transformers",
     "Writer": "store.writer",
     "convert": "conversion.run",
-    "gather": "train.gathering",
-    "moments": "train.statistics",
+    "gather": "train.gather",
+    "moments": "train.moments",
     "open": "store.store",
 }
 

@@ -28,7 +28,7 @@ SIGNATURES = {
     "rank=None, world_size=None, with_index=False, weights=None, epoch_size=None, global_batch_size=None, "
     "sample_transform=None, group=None)",
     "Pad": "(*, values=0, multiple=1, masks=None, bucket=None)",
-    "moments": "(fn, dataset, *, group=None)",
+    "moments": "(fn, dataset, *, group=None, lockstep=False)",
     "ShardDataset.set_epoch": "(self, epoch)",
     "ShardDataset.state_dict": "(self)",
     "ShardDataset.load_state_dict": "(self, state)",
@@ -36,7 +36,7 @@ SIGNATURES = {
     "FullBatch.closure": "(self)",
     "FullBatch.evaluate": "(self)",
     "FullBatch.minimize": "(self, max_iter=1000, until=None, *, options=None)",
-    "gather": "(fn, dataset, *, group=None)",
+    "gather": "(fn, dataset, *, group=None, lockstep=False)",
     "Record.to": "(self, *args, **kwargs)",
 }
 ATTRIBUTES = [

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from ..base.sizes import MIB
 from ..errors import ShardstoreError
-from .rank import Rank, group_rank, resolve_device, variable
+from .rank import Rank, group_rank, process_group, resolve_device, variable
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 16 * MIB
@@ -22,11 +23,11 @@ class Group:
     """A process group, or this process alone where there is none. `device` is the one that NCCL should use."""
 
     def __init__(self, group: Any, device: torch.device | None) -> None:
-        self._group = group
+        group = None if group is None else process_group(group)
+        # Weakly: a group that outlives destroy_process_group() can hang the exit.
+        self._given = None if group is None else weakref.ref(group)
         self.rank, self._device = Rank(0, 1), None
         if group_rank() is not None:
-            if dist.get_rank(group) < 0:
-                raise ValueError("this process is not a member of the group that it passed")
             self.rank = Rank(dist.get_rank(group), dist.get_world_size(group))
             # Not get_backend, which is "undefined" where init_process_group was left to choose.
             backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -38,6 +39,12 @@ class Group:
                 f"WORLD_SIZE is {variable('WORLD_SIZE')}, but the ranks cannot reach one another yet. "
                 'Call torch.distributed.init_process_group("gloo") first, or "nccl" on GPUs.'
             )
+
+    @property
+    def _group(self) -> Any:
+        if self._given is not None and self._given() is None:
+            raise ValueError("the process group that this was made for has been destroyed")
+        return self._given and self._given()
 
     def exchange(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""

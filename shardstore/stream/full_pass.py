@@ -1,16 +1,23 @@
 """Every sample once, for `FullBatch`, `gather` and `moments`."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Generator
+import weakref
+from collections.abc import Generator, Iterator
 from typing import Any
 
-import torch
-
+from ..base.workspace import PLAIN
 from ..distributed.rank import Rank
 from ..plan.position import Position
+from ..plan.schedule import Schedule
 from .dataset import ShardDataset, _next
+from .feed import StepSamples
 from .stats import Stats
+
+Batches = Generator[tuple[Any, int], None, None]
+
+_epochs: weakref.WeakKeyDictionary[ShardDataset, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class FullPass:
@@ -27,23 +34,57 @@ class FullPass:
         self._dataset, self._pipeline = dataset, dataset._unshuffled(any_order)
         self.options, self.identity, self.samples = self._pipeline.options, dataset._view.identity, dataset.num_samples
 
+    @property
+    def has_functions(self) -> bool:
+        """Whether a batch passes through any function of the user's."""
+        options = self.options
+        collate = None if options.padding else options.collate
+        return any(function is not None for function in (options.sample_transform, collate, options.transform))
+
+    def next_epoch(self) -> int:
+        """Count one more epoch of the dataset's full passes, and return its number. It decides their random draws."""
+        return next(_epochs.setdefault(self._dataset, itertools.count()))
+
     def steps(self, rank: Rank) -> int:
         return self._pipeline.planner.length(self.options.batching(rank.world, "exact"), rank.number, 0)
 
-    def share(self, rank: Rank, first: int = 0, watched: bool = False) -> Generator[tuple[Any, int], None, None]:
-        """Return a rank's batches from step `first` on, each with its number of samples. See `Pipeline.batches`."""
-        schedule = self._pipeline.planner.schedule(Position(0), self.options.batching(rank.world, "exact"), rank.number)
-        # It has no epochs. As a DataLoader does, it takes its workers' seed from the global generator.
-        seed = int(torch.randint(2**62, (), device="cpu")) if self.options.workers else 0
-        stats = self._dataset._stats = Stats()
+    def share(self, rank: Rank, first: int = 0, epoch: int = 0) -> Batches:
+        """Return a rank's batches from step `first` on, each with its number of samples."""
+        schedule, stats = self._schedule(rank), self._new_stats()
         steps = range(first, schedule.steps)
+        return self._counted(self._pipeline.batches(schedule, steps, stats, epoch), schedule, steps, stats)
 
-        def counted() -> Generator[tuple[Any, int], None, None]:
-            with contextlib.closing(self._pipeline.batches(schedule, steps, stats, seed, watched)) as batches:
-                for step in steps:
-                    asked = time.perf_counter()
-                    ready = [_next(batches, self._pipeline.view)]
-                    stats.count_batch(schedule.size(step), time.perf_counter() - asked)
-                    yield ready.pop(), schedule.size(step)
+    def raw(self, rank: Rank, first: int = 0) -> Generator[Any, None, None]:
+        """Return what each step from `first` on holds before the user's functions. It can be pickled."""
+        schedule, stats = self._schedule(rank), self._new_stats()
+        steps = range(first, schedule.steps)
+        parts = self._counted(self._pipeline.parts(schedule, steps, stats), schedule, steps, stats)
+        return (_alone(part) for part, _ in parts)
 
-        return counted()
+    def finish(self, raws: Iterator[Any], rank: Rank, epoch: int) -> Batches:
+        """Return what `share` does, given what `raw` gave for all of a rank's steps. Those are used up."""
+        schedule, stats = self._schedule(rank), Stats()
+        steps = range(schedule.steps)
+        return self._counted(self._pipeline.batches(schedule, steps, stats, epoch, raws), schedule, steps, stats)
+
+    def _schedule(self, rank: Rank) -> Schedule:
+        return self._pipeline.planner.schedule(Position(0), self.options.batching(rank.world, "exact"), rank.number)
+
+    def _new_stats(self) -> Stats:
+        self._dataset._stats = Stats()
+        return self._dataset._stats
+
+    def _counted(self, items: Any, schedule: Schedule, steps: range, stats: Stats) -> Batches:
+        with contextlib.closing(items):
+            for step in steps:
+                asked = time.perf_counter()
+                ready = [_next(items, self._pipeline.view)]
+                stats.count_batch(schedule.size(step), time.perf_counter() - asked)
+                yield ready.pop(), schedule.size(step)
+
+
+def _alone(part: StepSamples) -> StepSamples:
+    """A single sample may be a row of a table that other steps share."""
+    if part.row is None:
+        return part
+    return part._replace(samples=part.samples.take(slice(part.row, part.row + 1), PLAIN), row=None)

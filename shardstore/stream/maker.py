@@ -102,21 +102,3 @@ def _call(function: Function, argument: Any) -> Any:
         return function(argument)
     except StopIteration as error:  # it would pass for the end of the epoch
         raise RuntimeError("the transform or collate function raised StopIteration") from error
-
-
-class Watched:
-    """Gives each batch with whether making it drew a random number."""
-
-    def __init__(self, make: BatchMaker) -> None:
-        self._make = make
-
-    @cached_property
-    def _generators(self) -> Generators:
-        return Generators((self._make.transform, self._make.collate))
-
-    def __call__(self, part: StepSamples) -> tuple[Any, bool]:
-        if self._make.transform is None and self._make.collate is None:
-            return self._make(part), False
-        is_first, before = "_generators" not in vars(self), self._generators.peek()
-        batch = self._make(part)
-        return batch, before != self._generators.peek() or (is_first and self._generators.adopt_late())

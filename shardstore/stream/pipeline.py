@@ -31,7 +31,7 @@ from .batch.collate import Collator
 from .batch.variants import Variants
 from .budget import Demand, MemoryBudget, plan_budget
 from .feed import StepSamples, feed
-from .maker import BatchMaker, Watched
+from .maker import BatchMaker
 from .options import SAMPLES, Options
 from .staging import PINNED_BYTES, to_device
 from .stats import Stats
@@ -169,33 +169,44 @@ class Pipeline:
                 warnings.warn(message, stacklevel=4)
 
     def batches(
-        self, schedule: Schedule, steps: range, stats: Stats, seed: int = 0, watched: bool = False
+        self,
+        schedule: Schedule,
+        steps: range,
+        stats: Stats,
+        epoch: int | None = None,
+        parts: Iterator[StepSamples] | None = None,
     ) -> Generator[Any, None, None]:
-        """Yield the batches of these steps, or if `watched` each with whether it is random. None is kept afterwards."""
+        """Yield the batches of these steps. A full pass has its own `epoch`, and may have read its `parts` before."""
         if not self._warned:
             self._warn_of_rereading(schedule.batching.world)
-        batches = self._batches(schedule, steps, stats, seed, watched)
+        batches = self._batches(schedule, steps, stats, epoch, parts)
         _passes.add(batches)
         return batches
 
+    def parts(self, schedule: Schedule, steps: range, stats: Stats) -> Iterator[StepSamples]:
+        """Yield the samples of each of these steps."""
+        options, budget = self.options, replace(self.budget(schedule.batching.world), steps_per_cut=1)
+        if steps:
+            yield from feed(self.view, schedule, steps, budget, options.single, stats, options.labelled)
+
     def _batches(
-        self, schedule: Schedule, steps: range, stats: Stats, seed: int, watched: bool
+        self, schedule: Schedule, steps: range, stats: Stats, epoch: int | None, parts: Iterator[StepSamples] | None
     ) -> Generator[Any, None, None]:
         if not steps:
             return
-        options, make = self.options, Watched(self._make) if watched else self._make
+        options, make = self.options, self._make
         budget = self.budget(schedule.batching.world)
-        budget = replace(budget, steps_per_cut=1) if watched or steps.step > 1 else budget
+        budget = replace(budget, steps_per_cut=1) if parts or steps.step > 1 else budget
         with contextlib.ExitStack() as stack:
 
             def stage(items: Any) -> Iterator[Any]:
                 return stack.enter_context(contextlib.closing(items))
 
-            parts = stage(feed(self.view, schedule, steps, budget, options.single, stats, options.labelled))
+            parts = parts or stage(feed(self.view, schedule, steps, budget, options.single, stats, options.labelled))
             if options.labelled:
-                parts = map(partial(self._as_given, schedule.origin.epoch), parts)
+                parts = map(partial(self._as_given, schedule.origin.epoch if epoch is None else epoch), parts)
             if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
-                position = schedule.origin
+                position, seed = schedule.origin, 0 if epoch is None else epoch + 1
                 key = derive_key(
                     torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
                 )
@@ -207,7 +218,7 @@ class Pipeline:
             if (device := options.fixed_device()) is not None:
                 batches = stage(to_device(batches, device, self.view.assembler.classes))
             if options.with_index and not options.single:  # only now, so that they stay on the CPU
-                batches = map(partial(_with_tensor, watched), batches)
+                batches = map(_with_tensor, batches)
             process = os.getpid()
             for _ in steps:
                 yield next(batches)
@@ -224,8 +235,8 @@ class Pipeline:
         return part._replace(epoch=epoch)
 
 
-def _with_tensor(watched: bool, made: Any) -> Any:
-    return (_with_tensor(False, made[0]), made[1]) if watched else (torch.from_numpy(made[0].copy()), made[1])
+def _with_tensor(made: Any) -> Any:
+    return torch.from_numpy(made[0].copy()), made[1]
 
 
 class _Measures:

@@ -18,14 +18,14 @@ class Backward:
     A batch's own tensors may require a gradient too, and nobody needs that one.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], differentiate: bool, keep_graphs: bool) -> None:
-        self._parameters, self._differentiate, self._keep_graphs = parameters, differentiate, keep_graphs
+    def __init__(self, parameters: Sequence[torch.Tensor], differentiate: bool) -> None:
+        self._parameters, self._differentiate = parameters, differentiate
         self._known = set(map(id, parameters))
         self._hooked = any(parameter._post_accumulate_grad_hooks for parameter in parameters)
         self._first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
     def __call__(self, loss: Any, source: str, seed: float | None = None) -> tuple[Slopes, list[torch.Tensor]]:
-        """Return the gradient of `seed * loss`, and the loss's other leaves in an order that its graph decides."""
+        """Return the gradient of `seed * loss`, and the loss's other leaves."""
         if not isinstance(loss, torch.Tensor):
             if loss and self._differentiate:  # sum() of no tensors gives a plain 0
                 raise TypeError(f"{source} must return a tensor: a plain number has no gradient. Leave out .item().")
@@ -40,7 +40,7 @@ class Backward:
         if self._differentiate:
             start = None if seed is None else torch.full_like(loss, seed)
             custom = [node for node in inner if isinstance(node, BackwardCFunction)]
-            keep = self._keep_graphs or bool(earlier)  # the next batch goes through those nodes too
+            keep = bool(earlier)  # the next batch goes through those nodes too
             if custom or self._hooked:
                 slopes = self._through_grad(partial(loss.backward, start, keep), custom, leaves)
             elif self._parameters:
@@ -50,15 +50,15 @@ class Backward:
     def _through_grad(self, backward: Callable[[], Any], custom: list[Any], leaves: list[torch.Tensor]) -> Slopes:
         """autograd.grad skips post-accumulate hooks, and Functions that call backward(), such as checkpoints."""
         _watch_checkpoints(custom, leaves)
-        before = [parameter.grad for parameter in self._parameters]
+        before = [(leaf, leaf.grad) for leaf in (*self._parameters, *leaves)]
         try:
-            for parameter in self._parameters:
-                parameter.grad = None
+            for leaf, _ in before:
+                leaf.grad = None
             backward()
             return [parameter.grad for parameter in self._parameters]
         finally:
-            for parameter, grad in zip(self._parameters, before):
-                parameter.grad = grad
+            for leaf, grad in before:
+                leaf.grad = grad
 
 
 def _watch_checkpoints(nodes: list[Any], leaves: list[torch.Tensor]) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ..base.sizes import parse_size, whole_number
 from ..stream.dataset import ShardDataset
 from ..stream.full_pass import FullPass
-from .caller import find_caller
 from .minimize import OPTIONS, minimize, not_finite_at_start
-from .objective import Evaluation, Objective, Problem
+from .model_checks import refuse_distributed
+from .objective import Evaluation, Objective, Problem, Search
+from .optimizer_step import current_step, watch_optimizers
 from .shares import Shares
 from .snapshots import Values
 from .vector import Vector
@@ -22,14 +22,15 @@ class FullBatch:
     """A closure for LBFGS. Calling it fills `.grad` and returns the global loss: the same bits on every rank.
 
     Args:
-        model: A plain module. Rank 0's parameters and buffers are copied to the other ranks at each evaluation.
+        model: Not a sharded one. Rank 0's parameters and buffers are copied to the other ranks at each evaluation.
         loss_fn: Returns a batch's loss, or a dict with "loss" and other terms.
         dataset: Its samples are each visited once, in a fixed order, whatever its tail, shuffle and epoch.
         reduction: "sum" adds the batches' losses. "mean" takes each as a mean, and weights it by `count(batch)`.
         count: By default the batch's rows. It is required for pre-made batches, and where a batch has no one length.
         penalty: Returns a term that is added once, such as a weight decay.
-        group: The ranks that share the work; by default all.
-        keep_in_memory: Keeps so much of this rank's finished batches between evaluations, and streams the rest.
+        group: The ranks that share the work; by default the dataset's group, or all.
+        keep_in_memory: Keeps so much of this rank's data between evaluations, and streams the rest. The dataset's
+            `transform`, `collate` and `sample_transform` still run at each one.
 
     Attributes:
         metrics: The last evaluation's global terms. A line search may have rejected that point.
@@ -49,8 +50,7 @@ class FullBatch:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-        if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-            raise TypeError("FullBatch adds up gradients itself, and DDP would hang or skew them: pass model.module")
+        refuse_distributed(model)
         for name, function in {"loss_fn": loss_fn, "count": count, "penalty": penalty}.items():
             if not callable(function) and (function is not None or name == "loss_fn"):
                 raise TypeError(f"{name} must be a function, not {function!r}")
@@ -68,6 +68,12 @@ class FullBatch:
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy parameters: run one batch through it first")
         shares = Shares(data, group, tensors[0].device if tensors else data.options.device, keep)
+        if len(set(shares.places)) < len(shares.places):
+            raise ValueError(
+                f"the dataset's world_size is {shares.places[0].world}, but FullBatch's group has {len(shares.places)} "
+                "ranks. If each holds a whole model, build the dataset without rank= and world_size=. If they hold "
+                "parts of one, copying rank 0's parameters would destroy the others'."
+            )
         shapes = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
         shares.ranks.check_same(
             "models, reductions or penalties", (shapes, reduction, penalty is None), "Build the same on each."
@@ -77,6 +83,7 @@ class FullBatch:
         self._objective = Objective(self._problem)
         self._best: _Point | None = None
         self._latest: Values | None = None  # the last finite point, if that is another
+        watch_optimizers()
 
     def __call__(self) -> torch.Tensor:
         """Fill `.grad`, and return the global loss.
@@ -84,9 +91,16 @@ class FullBatch:
         Where either is not finite, the line search of torch's LBFGS is made to take a shorter step. Any other caller
         gets a FloatingPointError, with the parameters put back to the best point so far.
         """
-        searching, flat, to_clear, optimized = find_caller()
-        evaluation = self._objective(differentiate=True, replay=searching, optimized=optimized)
-        self.metrics, gradient, fault, unused = evaluation
+        step, search, searching, to_clear = current_step.get(), None, False, []
+        if step is not None:
+            if step.has_line_search:
+                search, searching = step.searches.setdefault(self, Search()), step.calls > 1  # the first is no trial
+            # A function of the user's in between may have computed gradients for what this loss does not use.
+            is_direct = step.closure in (self, self.closure)
+            to_clear = [parameter for parameter in step.parameters if is_direct or not parameter.requires_grad]
+        self.metrics, gradient, fault, unused = self._objective(differentiate=True, search=search, step=step)
+        if step is not None:
+            step.share_lbfgs_state(self._problem.shares.ranks)
         loss, trained = self.metrics["loss"], list(map(id, gradient.parameters))
         with torch.inference_mode(False):
             for parameter in (*self._objective.parameters(), *to_clear):
@@ -103,15 +117,18 @@ class FullBatch:
                 self._best, self._latest = _Point(loss, trained, Values(gradient.parameters)), None
             else:
                 self._latest = Values(gradient.parameters)
-            gradient.store_as_gradients(contiguous=flat)
-            for parameter in () if optimized is None else unused:
-                parameter.grad = None  # zeros would let weight decay and momentum move it
+            # Zeros would let weight decay and momentum move what no loss uses. LBFGS takes flat views of gradients.
+            skipped = set() if step is None else set(map(id, unused))
+            gradient.store_as_gradients(skipped, contiguous=bool(step and not step.is_fused))
             return torch.tensor(loss, dtype=torch.float64, device=gradient.flat.device)
 
     closure = __call__
 
     def evaluate(self) -> dict[str, float]:
-        """Return the global terms at the current parameters, without touching `.grad`. Autograd stays on."""
+        """Return the global terms at the current parameters, and change neither `.grad` nor a buffer.
+
+        Autograd stays on.
+        """
         self.metrics = self._objective(differentiate=False).metrics
         return dict(self.metrics)
 
@@ -133,14 +150,14 @@ class FullBatch:
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
         ranks, parameters = self._problem.shares.ranks, list(self._problem.model.parameters())
         ranks.check_same("frozen parameters", [p.requires_grad for p in parameters], "Set requires_grad alike on each.")
-        objective = Objective(self._problem)
+        objective, search = Objective(self._problem), Search()
 
         def evaluate() -> Evaluation:
-            evaluation = objective(differentiate=True, replay=True)
-            if objective.outside.leaves:  # there is no optimizer to say whether they are unknowns or constants
+            evaluation = objective(differentiate=True, search=search)
+            if objective.extra.trained:  # there is no optimizer to say whether they are unknowns or constants
                 raise ValueError(
                     "minimize trains the model's parameters, but the loss uses other tensors that require a gradient, "
-                    f"of the shapes {[list(leaf.shape) for leaf in objective.outside.leaves[:8]]}. To train one, make "
+                    f"of the shapes {[list(leaf.shape) for leaf in objective.extra.trained[:8]]}. To train one, make "
                     "it a Parameter of the model. To keep it fixed, call requires_grad_(False) on it; if the loss "
                     "needs derivatives by it, use tensor.detach().requires_grad_() inside the loss."
                 )
@@ -152,9 +169,7 @@ class FullBatch:
 
     def _loss_at(self, point: Values) -> float:
         point.restore()
-        buffers = Values(self._problem.model.buffers())
         loss = self._objective(differentiate=False).metrics["loss"]
-        buffers.restore()
         return loss if math.isfinite(loss) else math.inf
 
     def _give_up(self, fault: str) -> NoReturn:

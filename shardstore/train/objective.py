@@ -1,21 +1,25 @@
 """One evaluation of a loss over all samples of all ranks."""
 
+import contextlib
 import math
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .backward import Backward
-from .outside import PENALTY, WAY_OUT, Outside
-from .rows import RowCounter
+from .extra_leaves import PENALTY, ExtraLeaves
+from .loss_terms import Part, Totals, global_terms, scalar
+from .model_checks import refuse_batch_statistics, refuse_distributed
+from .optimizer_step import Step
+from .row_count import RowCounter
 from .shares import Shares
-from .snapshots import Draws, Values
-from .totals import Part, Totals, global_terms, scalar
+from .snapshots import Buffers, Draws
 from .vector import Vector
+
+_evaluating = ContextVar("evaluating", default=False)
 
 
 @dataclass(frozen=True)
@@ -39,62 +43,69 @@ class Evaluation(NamedTuple):
     unused: list[torch.Tensor]  # the gradient's parameters that no loss depended on
 
 
+@dataclass
+class Search:
+    """A line search needs the same loss at the same point, so all its evaluations repeat the draws of the first."""
+
+    epoch: int = 0  # decides those of the dataset's functions
+    draws: Draws | None = None  # for dropout, and whatever else the loss draws
+
+
 class Objective:
     """Evaluates a problem at rank 0's parameters. Every method is collective."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._model, self._ranks = problem, problem.model, problem.shares.ranks
-        self.outside = Outside(self._ranks)
+        self.extra = ExtraLeaves(self._ranks)
         self._rows = RowCounter()
-        self._draws: Draws | None = None
 
     def parameters(self) -> list[torch.Tensor]:
-        """Return the model's parameters and then the leaves outside it, frozen ones too."""
-        return list({id(tensor): tensor for tensor in (*self._model.parameters(), *self.outside.leaves)}.values())
+        """Return the model's parameters, frozen ones too, and then the extra leaves."""
+        return list({id(tensor): tensor for tensor in (*self._model.parameters(), *self.extra.trained)}.values())
 
-    def __call__(
-        self, *, differentiate: bool, replay: bool = False, optimized: list[torch.Tensor] | None = None
-    ) -> Evaluation:
-        """With `replay`, dropout and transforms draw what they drew for the last gradient without it."""
-        with torch.inference_mode(False), torch.enable_grad():
-            self.outside.expect(optimized, differentiate)
-            self._agree((differentiate, replay))
-            draws = Draws(self.parameters())
-            if not replay or self._draws is None:
-                self._draws = draws if differentiate else self._draws
-                return self._evaluate(differentiate, draws)
-            try:
-                self._draws.restore()
-                return self._evaluate(differentiate, self._draws)
-            finally:
-                draws.restore()
+    def __call__(self, *, differentiate: bool, search: Search | None = None, step: Step | None = None) -> Evaluation:
+        """`step` is that of the optimizer that asks, if one does."""
+        if differentiate and _evaluating.get():
+            raise ValueError(
+                "a FullBatch was called inside another's penalty or loss_fn. It returns a value without a graph, so "
+                "its gradient would be lost. Compute that term from tensors inside penalty, or give one FullBatch "
+                'a list of both stores, with reduction="sum".'
+            )
+        with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as after:
+            after.callback(_evaluating.reset, _evaluating.set(True))
+            self._agree(differentiate, step)
+            search, now = search or Search(), Draws(self.parameters())
+            if search.draws is None:
+                search.epoch, search.draws = self._problem.shares.data.next_epoch(), now
+            else:
+                after.callback(now.restore)
+                search.draws.restore()
+            buffers = Buffers(self._model)
+            if not differentiate:
+                after.callback(buffers.restore)
+            return self._evaluate(differentiate, search.epoch, search.draws, buffers)
 
-    def _agree(self, call: Any) -> None:
+    def _agree(self, differentiate: bool, step: Step | None) -> None:
         """Check that the ranks do the same, and give all of them rank 0's parameters and buffers."""
-        if self._ranks.rank.world == 1:
-            return
-        parameters = self.parameters()
-        mine = (call, [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in parameters])
-        for rank, theirs in enumerate(everyone := self._ranks.exchange(mine)):
+
+        def intention() -> Any:
+            optimized = None if step is None else step.parameters
+            refuse_distributed(self._model, optimized or ())
+            refuse_batch_statistics(self._model, self._problem.shares.data.options.single, self._ranks.rank.world)
+            self.extra.begin(optimized, differentiate)
+            forms = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in self.parameters()]
+            return differentiate, step and step.calls, forms
+
+        for rank, theirs in enumerate(everyone := self._ranks.together(intention)):
             if theirs != everyone[0]:
-                frozen = (
-                    ""
-                    if any(trained for *_, trained in theirs[1])
-                    else " It has no parameter that requires a gradient."
-                )
+                is_frozen = not any(trained for *_, trained in theirs[-1])
                 raise ValueError(
                     f"ranks 0 and {rank} differ in which parameters require a gradient, in their shapes, or in which "
-                    f"method they called. Do on rank {rank} what rank 0 does.{frozen}"
+                    f"method they called or how often their optimizer did. Do on rank {rank} what rank 0 does."
+                    + " It has no parameter that requires a gradient."
+                    * is_frozen
                 )
-        if doubtful := [leaf for leaf in self.outside.leaves if not self.outside.is_parameter(leaf)]:
-            values = [leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for leaf in doubtful]
-            if len(set(self._ranks.exchange(tuple(zlib.crc32(value.data) for value in values)))) > 1:
-                self.outside.drop(doubtful)
-                raise ValueError(
-                    "the loss uses tensors that require a gradient and are not the model's, and they differ between "
-                    f"the ranks, so they may be unknowns or each rank's own data. {WAY_OUT}"
-                )
-        self._ranks.broadcast(*parameters)
+        self._ranks.broadcast(*self.parameters())
         self._share_buffers()
 
     def _share_buffers(self) -> None:
@@ -107,18 +118,14 @@ class Objective:
             alike = [name for name, form in forms[0].items() if all(other.get(name) == form for other in forms)]
             self._ranks.broadcast(*(buffers[name] for name in alike))
 
-    def _evaluate(self, differentiate: bool, draws: Draws) -> Evaluation:
-        self.outside.forget(self.parameters())
-        buffers = Values(self._model.buffers())
-        parts, gradient = self._add_up(differentiate)
-        if any(part.unsettled for part in parts):
-            after = Values(self._model.buffers()), Draws(self.parameters())
-            found = self.outside.settle(partial(self._rerun, differentiate))
-            for snapshot in (buffers, draws) if found else after:
-                snapshot.restore()
-            if found:
-                self._agree(None)
-                parts, gradient = self._add_up(differentiate)
+    def _evaluate(self, differentiate: bool, epoch: int, draws: Draws, buffers: Buffers) -> Evaluation:
+        parts, gradient = self._add_up(differentiate, epoch)
+        for _ in range(2):  # once to see whether a leaf comes again, and once for its gradient
+            if any(part.unsettled for part in parts):
+                buffers.restore()
+                draws.restore()
+                self.extra.settle()
+                parts, gradient = self._add_up(differentiate, epoch)
         metrics = global_terms(parts, self._problem.mean)
         if differentiate:
             self._check_reached(parts)
@@ -127,16 +134,16 @@ class Objective:
         fault = fault if math.isfinite(metrics["loss"]) else f"the loss is {metrics['loss']}"
         if fault:
             buffers.restore()  # BatchNorm would keep a NaN for good
-        if any(part.buffers for part in parts):
+        if differentiate and any(part.buffers for part in parts):
             self._share_buffers()
         unused = [gradient.parameters[n] for n in frozenset.intersection(*(part.unused for part in parts))]
-        self.outside.drop(unused)
+        self.extra.end([part.checksums for part in parts], unused, differentiate)
         return Evaluation(metrics, gradient, fault, unused)
 
-    def _add_up(self, differentiate: bool) -> tuple[list[Part], Vector]:
+    def _add_up(self, differentiate: bool, epoch: int) -> tuple[list[Part], Vector]:
         """Return every rank's terms, and this rank's part of the gradient."""
         problem, ranks, trained = self._problem, self._ranks, self._trained()
-        backward, totals = Backward(trained, differentiate, self._holds_results()), Totals()
+        backward, totals = Backward(trained, differentiate), Totals()
         own = sum(parameter.requires_grad for parameter in self._model.parameters()) or len(trained)
         gradient, reached, penalty = Vector([]), False, 0.0
 
@@ -146,7 +153,7 @@ class Objective:
                 slopes, others = backward(totals.add(problem.loss_fn(batch), weight), "loss_fn")
                 gradient.add(slopes, weight)
                 reached = reached or any(slope is not None for slope in slopes[:own])
-                self.outside.note(others, step, batch)
+                self.extra.note(others, step, batch)
             torch.clear_autocast_cache()
 
         def batches() -> Part:
@@ -154,7 +161,9 @@ class Objective:
             if differentiate:  # in here, so that a rank that cannot make it does not leave the others waiting
                 gradient = Vector(trained)
             torch.clear_autocast_cache()  # under autocast, it holds casts of the parameters as they were
-            problem.shares.visit(add_batch)
+            problem.shares.visit(add_batch, epoch)
+            if differentiate and problem.penalty is not None:
+                self._renew_held_results(epoch)
             return part()
 
         def add_penalty() -> None:
@@ -164,7 +173,7 @@ class Objective:
             # Rank 0's counts. The others take part, as its forward and its backward may both communicate.
             slopes, others = backward(value, "penalty", float(ranks.rank.number == 0))
             gradient.add(slopes)
-            self.outside.note(others, PENALTY, None)
+            self.extra.note(others, PENALTY, None)
             torch.clear_autocast_cache()
 
         def with_penalty() -> Part:
@@ -179,7 +188,8 @@ class Objective:
                 penalty,
                 reached,
                 frozenset(gradient.untouched),
-                self.outside.unsettled(),
+                self.extra.unsettled(),
+                self.extra.checksums(),
                 buffers,
             )
 
@@ -190,27 +200,13 @@ class Objective:
             parts = ranks.together(with_penalty)
         return parts, gradient
 
-    def _rerun(self, differentiate: bool, rank: int, steps: Collection[int]) -> list[torch.Tensor]:
-        problem, backward = self._problem, Backward(self._trained(), differentiate, self._holds_results())
-        others: list[torch.Tensor] = []
-
-        def run(batch: Any, samples: int, step: int) -> None:
-            if step in steps and self._weight(batch, samples):
-                others[:] = backward(Totals().add(problem.loss_fn(batch), 1.0), "loss_fn")[1]
-                self.outside.note(others, step, batch)
-
-        if PENALTY in steps and problem.penalty is not None:
-            others = backward(problem.penalty(), "penalty")[1]
-            self.outside.note(others, PENALTY, None)
-        elif steps:
-            problem.shares.visit(run, rank, max(steps) + 1)
-        torch.clear_autocast_cache()
-        return others
-
-    def _holds_results(self) -> bool:
-        """Whether a penalty may use a weight that the last batch computed, as pruning and weight_norm leave it."""
+    def _renew_held_results(self, epoch: int) -> None:
+        """A penalty may use a weight that the last forward computed, as pruning leaves it. Give that a graph again."""
         held = (value for module in self._model.modules() for value in vars(module).values())
-        return self._problem.penalty is not None and any(torch.is_tensor(one) and one.grad_fn for one in held)
+        if any(torch.is_tensor(one) and one.grad_fn for one in held):
+            buffers = Buffers(self._model)
+            self._problem.loss_fn(self._problem.shares.spare_batch(epoch))
+            buffers.restore()
 
     def _trained(self) -> list[torch.Tensor]:
         return [tensor for tensor in self.parameters() if tensor.requires_grad]

@@ -7,25 +7,42 @@ import numpy as np
 import torch
 
 
-def map_results(asker: str, leaf: Callable[[Any], Any], result: Any) -> Any:
-    """Apply `leaf` to each tensor, and to each list or array of text, which it gets as `Texts`."""
+def checked(asker: str, fn: Any) -> Callable[[Any], Any]:
+    """Return `fn`, with results that hold only plain detached tensors and `Texts`."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of a batch, not {fn!r}")
+    return lambda batch: _plain(asker, fn(batch))
+
+
+def _plain(asker: str, result: Any) -> Any:
     if isinstance(result, Mapping):
-        return {key: map_results(asker, leaf, value) for key, value in result.items()}
+        return {key: _plain(asker, value) for key, value in result.items()}
     if isinstance(result, np.ndarray) and result.dtype.kind in "OUS":
         result = np.atleast_1d(result).tolist()
     if isinstance(result, str | bytes):
         result = [result]
     if isinstance(result, list) and (any(isinstance(v, str | bytes) for v in result) or all(v is None for v in result)):
-        return leaf(Texts(result))
+        return Texts(result)
     if isinstance(result, list) and any(isinstance(value, int | float) for value in result):
         raise TypeError(f"{asker}'s fn must return tensors, not a list of numbers: leave out .tolist()")
     if isinstance(result, tuple | list):
-        return _rebuild(result, [map_results(asker, leaf, value) for value in result])
+        return _rebuild(result, [_plain(asker, value) for value in result])
     if not isinstance(result, torch.Tensor | np.ndarray | np.generic | int | float):
         raise TypeError(f"{asker}'s fn must return tensors, alone or in a tuple or dict, not a {type(result).__name__}")
-    return leaf(
-        torch.atleast_1d((result if isinstance(result, torch.Tensor) else torch.from_numpy(np.array(result))).detach())
-    )
+    tensor: Any = result.detach() if isinstance(result, torch.Tensor) else torch.from_numpy(np.array(result))
+    if hasattr(tensor, "full_tensor"):  # a DTensor has only this rank's part
+        tensor = tensor.full_tensor()
+    # A subclass may be a collective's result that is yet to come, or do work for each row, as MONAI's does.
+    return tensor if type(tensor) is torch.Tensor else tensor.clone().as_subclass(torch.Tensor)
+
+
+def map_results(leaf: Callable[[Any], Any], result: Any) -> Any:
+    """Apply `leaf` to each tensor and `Texts` of a checked result."""
+    if isinstance(result, dict):
+        return {key: map_results(leaf, value) for key, value in result.items()}
+    if isinstance(result, tuple) or type(result) is list:
+        return _rebuild(result, [map_results(leaf, value) for value in result])
+    return leaf(result)
 
 
 class Texts(list[Any]):

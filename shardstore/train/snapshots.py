@@ -16,8 +16,28 @@ class Values:
     @torch.no_grad()
     def restore(self) -> None:
         for tensor, value in self._pairs:
-            if tensor.shape == value.shape and not torch.equal(tensor, value := value.to(tensor)):
+            if not torch.equal(tensor, value := value.to(tensor)):  # autograd counts each write
+                if tensor.shape != value.shape:
+                    tensor.data = torch.empty_like(value)
                 tensor.copy_(value)
+
+
+class Buffers:
+    """A copy of a model's buffers, which its forward may change in place, resize or replace."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._places = [(module, *named) for module in model.modules() for named in module._buffers.items()]
+        self._values = Values(model.buffers())
+
+    def restore(self) -> None:
+        for module, name, old in self._places:
+            new = module._buffers[name]
+            if old is None or new is old:
+                continue
+            # A cache that has grown stays, as its module may have noted the new length.
+            if name not in module._non_persistent_buffers_set or (new is not None and new.shape == old.shape):
+                module._buffers[name] = old
+        self._values.restore()
 
 
 class Draws:
@@ -34,10 +54,3 @@ class Draws:
         torch.set_rng_state(self._states[2])
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
-
-
-def seed_generators(seed: int) -> None:
-    """Seed the global generators of the CPU."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)

@@ -35,10 +35,12 @@ class Vector:
         """Return whether all values are, in their parameters' dtypes."""
         return all(part.to(p.dtype).isfinite().all() for p, part in zip(self.parameters, self.parts))
 
-    def store_as_gradients(self, *, contiguous: bool) -> None:
+    def store_as_gradients(self, skipped: set[int], *, contiguous: bool) -> None:
+        """Set `.grad` of all parameters but those with the `skipped` ids."""
         layout = torch.contiguous_format if contiguous else torch.preserve_format
         for parameter, part in zip(self.parameters, self.parts):
-            parameter.grad = torch.empty_like(parameter, memory_format=layout).copy_(part.to(parameter.dtype))
+            if id(parameter) not in skipped:
+                parameter.grad = torch.empty_like(parameter, memory_format=layout).copy_(part.to(parameter.dtype))
 
     @torch.no_grad()
     def store_as_values(self) -> None:

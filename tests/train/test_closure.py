@@ -238,3 +238,12 @@ def test_ranks_that_have_no_group_are_refused(store, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match="init_process_group"):
         mean_closure(network(), store)
+
+
+@pytest.mark.parametrize("wrap", [lambda closure: closure, lambda closure: lambda: 10 * closure()])
+def test_a_closure_inside_another_is_refused(store, wrap):
+    model = network()
+    inner = mean_closure(model, store)
+    with pytest.raises(ValueError, match="inside another's penalty"):
+        mean_closure(model, store, penalty=wrap(inner))()
+    assert float(inner()) == inner.evaluate()["loss"]

@@ -73,3 +73,9 @@ def test_a_stray_stop_iteration_does_not_cut_the_result_short(data):
 def test_an_unusable_result_is_refused(data, fn, error, message):
     with pytest.raises(error, match=message):
         gather(fn, data)
+
+
+def test_groups_of_results_are_joined_in_order(data, monkeypatch):
+    monkeypatch.setattr("shardstore.train.gather._GROUP_BYTES", 1000)
+    ids, names = gather(lambda batch: (batch["id"][batch["id"] > 11], list(map(str, batch["id"].tolist()))), data)
+    assert (ids.tolist(), names) == (list(range(12, 23)), list(map(str, range(23))))

@@ -296,9 +296,9 @@ def test_leaves_that_are_replaced_are_let_go(store):
         first = weakref.ref(points[0])
     points[:] = [scalar()]
     closure()
+    assert points[0].grad == 1
     closure()
     assert first() is None
-    assert points[0].grad == 1
 
 
 def test_an_optimizer_does_not_decay_a_parameter_that_nothing_uses(store):
@@ -308,14 +308,6 @@ def test_an_optimizer_does_not_decay_a_parameter_that_nothing_uses(store):
     assert model.spare == 0.5
     closure()
     assert model.spare.grad == 0
-
-
-def test_a_penalty_may_use_a_pruned_weight(store):
-    model = network()
-    prune.l1_unstructured(model[0], "weight", 0.5)
-    got = problems.outcome(mean_closure(model, store, penalty=lambda: model[0].weight.square().sum()), model)
-    loss = mean_error(model, problems.rows())["loss"] + model[0].weight.square().sum()
-    problems.assert_close(got, problems.in_memory(loss, model))
 
 
 def test_samples_on_any_later_axis_are_not_counted_as_rows(store):
@@ -337,12 +329,39 @@ def test_a_best_point_of_an_earlier_loss_does_not_undo_later_progress(store):
     assert model[0] == 8
 
 
-def test_a_plain_tensor_that_another_optimizer_holds_gets_its_gradient(store):
+def test_another_optimizer_does_not_step_on_a_plain_tensor_that_was_left_out(store):
     model, others, data, loss_fn = build(outside, store)
-    plain, theirs = others[-1], torch.optim.SGD(others[-1:], 0.1)
-    plain_closure([plain], loss_fn, data)()
-    expected = plain.item() - 0.1 * plain.grad.item()
-    plain.grad = None
-    torch.optim.SGD(model.parameters(), 0.0).step(FullBatch(model, loss_fn, data, reduction="mean"))
-    theirs.step()
-    assert plain.item() == pytest.approx(expected)
+    closure, theirs = FullBatch(model, loss_fn, data, reduction="mean"), torch.optim.SGD(others[-1:], 0.1)
+    torch.optim.SGD(model.parameters(), 0.0).step(closure)
+    assert others[0].grad is not None  # a Parameter
+    with pytest.raises(ValueError, match="Make it a Parameter of the model"):
+        theirs.step()
+    plain_closure(others, loss_fn, data)()
+    expected = others[-1].item() - 0.1 * others[-1].grad.item()
+    theirs.step(closure)
+    assert others[-1].item() == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_penalty_may_use_a_pruned_weight(store, compiled):
+    model = network().insert(1, nn.LayerNorm(6).double())
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    forward = torch.compile(model, backend="aot_eager") if compiled else model
+    data = ShardDataset(store[:80], batch_size=40)
+    closure = FullBatch(
+        model, lambda b: mean_error(forward, b), data, reduction="mean", penalty=lambda: model[0].weight.square().sum()
+    )
+    for _ in range(2):
+        model[0].weight_orig.data += 0.1
+        got = problems.outcome(closure, model)
+        rows = {name: values[:80] for name, values in problems.rows().items()}
+        loss = mean_error(model, rows)["loss"] + model[0].weight.square().sum()
+        problems.assert_close(got, problems.in_memory(loss, model))
+
+
+def test_leaves_that_the_caller_merely_keeps_cost_one_more_pass_once(store):
+    model, _, data, loss_fn = build(kept_leaves_of_its_own, store)
+    calls = []
+    closure = FullBatch(model, lambda batch: calls.append(1) or loss_fn(batch), data, reduction="mean")
+    assert [(closure(), len(calls))[1] for _ in range(3)] == [6, 9, 12]

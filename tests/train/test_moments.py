@@ -41,3 +41,26 @@ def test_minimize_takes_scipys_options(tmp_path):
     assert closure.minimize(options={"gtol": 1e9}).nit == 0 < closure.minimize().nit
     with pytest.raises(ValueError, match="not 'memory'"):
         closure.minimize(options={"memory": 3})
+
+
+def test_one_number_for_a_whole_batch_is_refused(tmp_path):
+    store = numbered(tmp_path, 10)
+    for fn in (lambda batch: batch["x"].mean(), lambda batch: {"n": len(batch["x"])}):
+        with pytest.raises(ValueError, match="one number for a whole batch"):
+            moments(fn, ShardDataset(store, batch_size=3))
+    for size in (None, 1):
+        assert moments(lambda batch: batch["x"].mean(), ShardDataset(store, batch_size=size)).mean == 4.5
+
+
+def test_a_subclass_is_reduced_as_a_plain_tensor(tmp_path):
+    calls = []
+
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            calls.append(function.__name__)
+            return super().__torch_function__(function, types, arguments, options)
+
+    found = moments(lambda batch: batch["id"].as_subclass(Noting), ShardDataset(numbered(tmp_path, 10), batch_size=4))
+    assert (type(found.mean), found.mean) == (torch.Tensor, 4.5)
+    assert set(calls) == {"detach", "clone"}

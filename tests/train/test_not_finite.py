@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shardstore import FullBatch, ShardDataset
+from tests.stores import write
 
 from . import problems
 from .problems import logarithm
@@ -72,9 +73,9 @@ def test_a_gradient_that_overflows_half_precision_is_not_finite(store):
         closure()
 
 
-def test_batch_norm_keeps_no_nan(store):
+def test_batch_norm_keeps_no_nan(tmp_path):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1)).double()
-    data = ShardDataset(store, batch_size=64)
+    data = ShardDataset(write(tmp_path, [problems.rows()]))
     with pytest.raises(FloatingPointError):
         FullBatch(model, lambda batch: model(batch["x"].log()).sum(), data, reduction="sum")()
     assert model[0].running_mean.tolist() == [0, 0, 0]

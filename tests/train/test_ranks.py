@@ -1,5 +1,6 @@
 """FullBatch and gather on real ranks. Each launch runs many scenes, and the tests look at what they returned."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -38,6 +39,7 @@ def _write_stores(folder):
     for count in (2, 7):
         write(folder / f"batches{count}", problems.force_field_batches(count))
     problems.write_rows(folder / "rows")
+    write(folder / "premade", [{name: one[n::4] for name, one in problems.rows().items()} for n in range(4)])
     lengths = np.random.default_rng(0).integers(1, 30, 50)
     write(folder / "ragged", [{"id": n, "x": np.zeros(length)} for n, length in enumerate(lengths)], shard_size=2000)
     return folder
@@ -77,6 +79,17 @@ def _shared_decay(model):
     return torch.distributed.nn.functional.all_reduce(decay(model) / dist.get_world_size())
 
 
+def _out_of_step(model, closure, rank):
+    """Rank 1's step ends after one evaluation, as a near tie could make it, and it begins the next."""
+
+    class Uneven(torch.optim.SGD):
+        def step(self, closure):
+            return [closure() for _ in range(1 + (rank != 1))]
+
+    for _ in range(2):
+        Uneven(model.parameters()).step(closure)
+
+
 def _failures(folder, rank):
     model, data = network(), ShardDataset(folder / "rows", batch_size=8)
     closure = mean_closure(model, folder / "rows")
@@ -91,6 +104,7 @@ def _failures(folder, rank):
         return mean_closure(twins, folder / "rows")
 
     mine = torch.ones(1 + rank, requires_grad=True)
+    unlike = torch.nn.Parameter(torch.tensor(float(rank)))
     points = torch.tensor(float(rank), requires_grad=True)
     calls = {
         "frozen": freezing(rank % 2),
@@ -109,6 +123,12 @@ def _failures(folder, rank):
         "start": FullBatch(model, lambda b: model(b["x"]).sum() / (rank - 1), data, reduction="sum").minimize,
         "outside": FullBatch(model, lambda b: model(b["x"]).sum() * mine.sum(), data, reduction="sum"),
         "points": FullBatch(model, lambda b: model(b["x"]).sum() * points, data, reduction="sum"),
+        "unlike": FullBatch(model, lambda b: model(b["x"]).sum() * unlike, data, reduction="sum").evaluate,
+        "settings": lambda: torch.optim.LBFGS(model.parameters(), max_iter=1 + rank).step(closure),
+        "out of step": lambda: _out_of_step(model, closure, rank),
+        "lockstep": lambda: gather(len, data, lockstep=rank == 1),
+        "synced": FullBatch(torch.nn.SyncBatchNorm(3), len, ShardDataset(folder / "batches2"), reduction="sum"),
+        "one norm": mean_closure(torch.nn.BatchNorm1d(3).train(rank == 1), folder / "rows"),
         "ddp": lambda: mean_closure(torch.nn.parallel.DistributedDataParallel(model), folder / "rows"),
     }
     failures = {name: _failure(call) for name, call in calls.items()}
@@ -143,10 +163,28 @@ def _unknowns(rank):
     return torch.nn.Parameter(torch.tensor(1.0 + rank).double()), torch.tensor(2.0).double().requires_grad_()
 
 
+def _resumed(folder, rank):
+    """Return the loss of an unbroken run of LBFGS, and of one whose checkpoint only rank 0 loads."""
+    saved, losses = None, []
+    for _ in range(2):
+        closure = mean_closure(model := network(), folder / "rows", 40)
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, max_eval=9, line_search_fn="strong_wolfe")
+        if saved is None:
+            optimizer.step(closure)
+            saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        elif rank == 0:
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+        optimizer.step(closure)
+        losses.append((closure.evaluate(), flat(model.parameters()).tolist()))
+    return losses
+
+
 def _like_one_process(folder, rank):
-    seen, data = {}, ShardDataset(folder / "rows", batch_size=8)
+    seen, data = {"resumed": _resumed(folder, rank)}, ShardDataset(folder / "rows", batch_size=8)
     model, unknowns = network(), _unknowns(rank)
     closure = FullBatch(model, lambda batch: _rare_unknowns(model, unknowns, batch), data, reduction="mean")
+    torch.optim.SGD([*model.parameters(), *unknowns], 0).step(closure)  # from now on it knows them
     seen["unknowns"] = float(closure()), flat(each.grad for each in (*model.parameters(), *unknowns))
 
     closure = mean_closure(model, folder / "rows", penalty=lambda: _shared_decay(model))
@@ -155,9 +193,8 @@ def _like_one_process(folder, rank):
 
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout(0.2), torch.nn.Linear(3, 1)).double()
     torch.manual_seed(rank)
-    torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe").step(
-        mean_closure(model, folder / "rows")
-    )
+    premade = FullBatch(model, lambda b: mean_error(model, b), ShardDataset(folder / "premade"), reduction="sum")
+    torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe").step(premade)
     seen["normed"] = flat(model.state_dict().values()).tolist()
 
     model, closure = problems.logarithm(folder / "rows")
@@ -180,6 +217,7 @@ def _check_like_one_process(seen, first):
     assert_close(seen["unknowns"], (loss.item(), flat(torch.autograd.grad(loss, [*model.parameters(), *unknowns]))))
     model = network(5)
     assert_close(seen["loaded"], in_memory(mean_error(model, rows)["loss"] + decay(model), model))
+    assert seen["resumed"][0] == seen["resumed"][1]
     assert seen["normed"] == first["normed"]
     assert max(seen["backed off"]) < 1e-6
     assert torch.equal(seen["pieces"], rows["x"].repeat(1, 10))
@@ -228,8 +266,14 @@ def _check_failures(failures, rank):
     assert "different frozen parameters" in failures["frozen minimize"]
     assert failures["no scipy"].startswith("MissingExtraError")
     assert failures["start"].startswith("FloatingPointError")
-    assert "unknowns or each rank's own data" in failures["points"]
-    assert "do not have the same ones" in failures["outside"]
+    assert "cannot tell which of them are the same" in failures["points"]
+    assert "cannot tell which of them are the same" in failures["outside"]
+    assert "values differ between ranks" in failures["unlike"]
+    assert "settings of the LBFGS optimizer" in failures["settings"]
+    assert "how often their optimizer did" in failures["out of step"]
+    assert "values of lockstep" in failures["lockstep"]
+    assert "SyncBatchNorm" in failures["synced"]
+    assert "BatchNorm1d" in failures["one norm"]
     assert failures["ddp"].startswith("TypeError")
     assert "model.module" in failures["ddp"]
 

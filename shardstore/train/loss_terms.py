@@ -14,7 +14,8 @@ class Part(NamedTuple):
     penalty: float
     reached: bool  # whether any batch's loss depended on a parameter
     unused: frozenset[int]  # the places of the parameters that no loss depended on
-    unsettled: bool  # whether it may have met a parameter that is not the model's
+    unsettled: bool  # see `ExtraLeaves.unsettled`
+    checksums: set[int]  # see `ExtraLeaves.checksums`
     buffers: bool  # whether its model has any
 
 
