@@ -1,30 +1,23 @@
 """The random generators that a transform draws from. Unless seeded, each worker's copies would draw alike."""
 
 import contextlib
-import dis
-import functools
-import gc
-import importlib
+import ctypes
 import random
 import sys
-import sysconfig
-from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .permutations import derive_key
+from .references import INSTALLED as INSTALLED
+from .references import find
 
 Seeds = tuple[int | None, ...]  # for each generator; None for one that is left as it is
 GLOBALS = 3  # the first are those of `random`, numpy and torch
 
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_GLOBAL_ONLY = sys.stdlib_module_names | {"numpy", "torch", "shardstore"}  # they draw from no generator of their own
-_OPAQUE = ("builtins", "functools", "itertools")  # a cache or an iterator shows its parts only to the collector
-_MAX_ITEMS = 1000  # a longer container is a table of data
-_PLAIN = (str, bytes, int, float, type(None), CodeType, FrameType, np.ndarray, np.generic)
+_TWISTER_BYTES = 625 * 4  # numpy's Mersenne Twister: its words, and a position
+_SHARED = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
 
 class _Handling(NamedTuple):
@@ -40,8 +33,8 @@ _PYTHON = _Handling(
     lambda g: g.getstate(), lambda g, s: g.setstate(s), lambda g, n: g.seed(n), lambda g: g.getrandbits(48)
 )
 _RANDOM_STATE = _Handling(
-    lambda g: g.get_state(legacy=False),
-    lambda g, state: g.set_state(state),
+    lambda g: _save_random_state(g),
+    lambda g, state: _restore_random_state(g, state),
     lambda g, seed: _seed_random_state(g, seed),
     lambda g: int(g.random_sample() * 2**48),
 )
@@ -66,6 +59,42 @@ _TORCH = _Handling(
 )
 
 
+def _bits_of(generator: Any) -> Any:
+    return (_SHARED[1] if generator is np.random else generator)._bit_generator
+
+
+def _save_random_state(generator: Any) -> Any:
+    """`get_state` and `set_state` take 30 microseconds each, more than a small batch. A copy of the bytes takes one."""
+    if type(bits := _bits_of(generator)) is not np.random.MT19937:
+        return generator.get_state(legacy=False)
+    address = bits.ctypes.state_address
+    words = ctypes.string_at(address, _TWISTER_BYTES)
+    if (normal := _take_kept_normal(generator, address)) is None:
+        ctypes.memmove(address, words, _TWISTER_BYTES)
+        return bits, words
+    *key, position = np.frombuffer(words, np.uint32).tolist()
+    state = {"bit_generator": "MT19937", "state": {"key": key, "pos": position}, "has_gauss": 1, "gauss": normal}
+    generator.set_state(state)
+    return state
+
+
+def _restore_random_state(generator: Any, state: Any) -> None:
+    if isinstance(state, dict):
+        generator.set_state(state)
+    else:
+        _take_kept_normal(generator, address := state[0].ctypes.state_address)
+        ctypes.memmove(address, state[1], _TWISTER_BYTES)
+
+
+def _take_kept_normal(generator: Any, address: int) -> float | None:
+    """Normal numbers come in pairs, and the second is kept apart from the words. Only a draw shows if one is there."""
+    words, normal = ctypes.string_at(address, _TWISTER_BYTES), generator.standard_normal()
+    if ctypes.string_at(address, _TWISTER_BYTES) == words:
+        return normal
+    generator.standard_normal()
+    return None
+
+
 def _seed_random_state(generator: Any, seed: int) -> None:
     try:
         generator.seed([seed >> 32, seed & 0xFFFFFFFF])
@@ -84,72 +113,6 @@ def _kind_of(value: Any) -> _Handling | None:
     return _TORCH if "torch" in sys.modules and issubclass(cls, sys.modules["torch"].Generator) else None
 
 
-def _is_installed(module: Any) -> bool:
-    file = getattr(module, "__file__", None)
-    return file.startswith(INSTALLED) if file else getattr(module, "__name__", "") in sys.stdlib_module_names
-
-
-def _is_followed(module: Any) -> bool:
-    return str(module).partition(".")[0] not in _GLOBAL_ONLY
-
-
-def _codes(code: CodeType) -> list[CodeType]:
-    return [code, *(one for inner in code.co_consts if type(inner) is CodeType for one in _codes(inner))]
-
-
-def _named(names: list[str], space: dict[str, Any], depth: int = 0) -> Iterator[Any]:
-    """Yield what these names may mean, also as in `helpers.rng`."""
-    for value in [space[name] for name in names if name in space]:
-        yield value
-        if type(value) is ModuleType and depth < 4 and _is_followed(value.__name__):
-            yield from _named(names, vars(value), depth + 1)
-
-
-def _used_by(function: FunctionType) -> Iterator[Any]:
-    codes = _codes(function.__code__)
-    names = list(dict.fromkeys(name for code in codes for name in code.co_names))
-    yield from _named(names, function.__globals__)
-    if function.__code__.co_filename.startswith(INSTALLED):
-        return
-    # What it imports when it runs must be there by then, or the first source in each worker would go unseeded.
-    for name in (one.argval for code in codes for one in dis.get_instructions(code) if one.opname == "IMPORT_NAME"):
-        with contextlib.suppress(Exception):  # the transform itself will say so, if it comes to that line
-            module = importlib.import_module(name)
-            yield from _named(names, vars(module)) if _is_followed(name) else ()
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    """Yield what a value holds or refers to."""
-    cls = type(value)
-    if cls is FunctionType:
-        yield from (value.__defaults__, value.__kwdefaults__, vars(value))
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
-                yield cell.cell_contents
-        if _is_followed(value.__globals__.get("__name__")):
-            yield from _used_by(value)
-    elif cls in (MethodType, BuiltinMethodType):
-        yield from (value.__self__, getattr(value, "__func__", None))
-    elif issubclass(cls, functools.partial):
-        yield from (value.func, value.args, value.keywords)
-    elif cls in (staticmethod, classmethod, property):
-        yield value.fget if cls is property else value.__func__
-    elif issubclass(cls, np.random.Generator):
-        yield value.bit_generator
-    elif issubclass(cls, list | tuple | deque | dict):
-        if len(value) <= _MAX_ITEMS:
-            yield from list(value.values() if issubclass(cls, dict) else value)
-    elif issubclass(cls, type):
-        installed = _is_installed(sys.modules.get(value.__module__))
-        members = [member for _, member in sorted(vars(value).items())]
-        yield from filter(_kind_of, members) if installed else members  # MONAI's transforms share one of their class
-        yield from value.__bases__
-    elif not issubclass(cls, ModuleType) and not str(cls.__module__).startswith(("logging", "threading")):
-        with contextlib.suppress(Exception):  # it has both attributes and slots, whatever its class defines
-            yield object.__getstate__(value)
-        yield from gc.get_referents(value) if cls.__module__ in _OPAQUE else [cls]
-
-
 class Generators:
     """The global generators of `random`, numpy and torch, and those that a transform holds or names."""
 
@@ -164,25 +127,19 @@ class Generators:
         """All but the global ones."""
         return [one for _, one in self._own]
 
-    def _search(self) -> Iterator[tuple[_Handling, Any]]:
-        seen: dict[int, Any] = {id(one): one for _, one in self._own}
-        waiting = deque([self._transform])
-        while waiting:
-            value = waiting.popleft()
-            if issubclass(type(value), _PLAIN) or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if kind := _kind_of(value):
-                yield kind, value
-            else:
-                waiting.extend(_parts(value))
+    def _search(self) -> list[tuple[_Handling, Any]]:
+        known, torch = {id(one) for _, one in self._own}, sys.modules.get("torch")
+        shared = {id(one) for one in (*_SHARED, _bits_of(np.random), torch and torch.default_generator)}
+        # Much code refers to a global one somewhere. That is no reason to seed it a second time.
+        found = (one for one, is_far in find(self._transform, _kind_of) if not (is_far and id(one) in shared))
+        return [(kind, one) for one in found if id(one) not in known and (kind := _kind_of(one))]
 
     def adopt_late(self) -> bool:
         """Take in, once, those that the transform has made on its first use, and return whether there are any.
 
         What it made with them must be made again, with seeds.
         """
-        if self.late or not (found := list(self._search())):
+        if self.late or not (found := self._search()):
             return False
         self._own += found
         draws = self.peek()[-len(found) :]
