@@ -11,8 +11,8 @@ from ..base.bitset import Selection, count_below
 from ..base.values import Array
 from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
+from .slicing import SLICE
 
-SLICE = 1 << 16  # blocks that are worked on at once
 _ROW_BYTES = 16  # what a sample adds to a window besides its own bytes: its entry in the permutation
 
 

@@ -17,23 +17,34 @@ from ...columns.gather import running_total
 from ..blocks import Runs
 from ..partition import Interval
 from ..riffle import RIFFLED_FROM, Riffle
-from .order import EpochOrder, Order, Span
+from .order import EpochOrder, Order, Span, look_up
 
 PLACE_BYTES = 48  # of a listed sample in a window: its place in the list, in the arrangement and in what was read
 SINGLE_WINDOW = 1024  # samples, where each fills a block. They are not read together, so this costs no memory.
 
 
 class Stretch(NamedTuple):
-    """A part of a list: what to read, the rows of that in the list's order (None for all), and which copy each is."""
+    """A part of a list: what to read, the rows of that in the list's order (None for all), and which copy each is.
+
+    As in a `Span`, the functions may be called on any thread.
+    """
 
     runs: Runs
-    rows: Array | None
+    rows: Callable[[], Array] | None
     copies: Callable[[], Array]
 
-    def at(self, places: Array) -> Span:
-        """Return the span of some of its places."""
-        rows = places if self.rows is None else self.rows[places]
-        return Span(self.runs, len(places), lambda *_: rows.copy(), copies=lambda: self.copies()[places])
+    def at(self, length: int, places: Callable[[Array | None], Array]) -> Span:
+        """Return the span of some of its places, which a function puts in the room that it is given."""
+
+        def rows(room: Array | None, _: bool) -> Array:
+            return places(room) if self.rows is None else look_up(self.rows(), places(room))
+
+        return Span(self.runs, length, rows, copies=lambda: look_up(self.copies(), places(None)))
+
+
+def _room_for(count: int, room: Array | None) -> Array:
+    """A list can have more places than what is read for it has samples."""
+    return np.empty(count, np.int64) if room is None or room.nbytes < 8 * count else room.view(np.int64)[:count]
 
 
 class EpochList(ABC):
@@ -75,9 +86,15 @@ class _Arranged(EpochOrder):
         return self._listed.list(self._epoch, self._key)
 
     @cached_property
-    def _stretch(self) -> Callable[[tuple[int, ...]], Stretch]:
-        # Without windows, each step asks again.
-        return self._list.stretch if self.order.windowed else lru_cache(1)(self._list.stretch)
+    def _labels(self) -> Callable[[tuple[int, ...]], Array]:
+        """Those of a stretch. The latest are kept, since without windows each step asks again."""
+        stretch = self._list.stretch
+
+        @lru_cache(1)
+        def labels(cuts: tuple[int, ...]) -> Array:
+            return stretch(cuts).at(cuts[-1] - cuts[0], lambda _: np.arange(cuts[-1] - cuts[0])).labels()
+
+        return labels
 
     def _snapped(self, edge: int) -> int:
         return edge
@@ -105,19 +122,27 @@ class _Shuffled(_Arranged):
             while start < stop:
                 low, high = self.window(start)
                 span = self._span(low, high, slice(start - low, min(stop, high) - low))
-                yield span.picked() if self.order.windowed else Span.of(span.labels())
+                yield span
                 start += span.length
 
     def _span(self, low: int, high: int, part: slice) -> Span:
-        stretch, key = self._stretch((low, high)), derive_key(self._key, "window", low)
-        riffle = Riffle(high - low, key) if high - low >= RIFFLED_FROM else None
+        count, key = high - low, derive_key(self._key, "window", low)
+        riffle = Riffle(count, key) if count >= RIFFLED_FROM else None
 
-        def places(room: Array | None = None, shuffled_piles: bool = False) -> Array:
-            return (riffle.order(room, shuffled_piles) if riffle else permutation(high - low, key, room))[part]
+        def places(room: Array | None, shuffled_piles: bool = False) -> Array:
+            room = _room_for(count, room)
+            return (riffle.order(room, shuffled_piles) if riffle else permutation(count, key, room))[part]
 
-        if stretch.rows is not None:
-            return stretch.at(places())
-        return Span(stretch.runs, part.stop - part.start, places, riffle, lambda: stretch.copies()[places()])
+        def arranged(listed: Array, room: Array | None) -> Array:
+            if riffle:
+                riffle.shuffle_piles(listed)
+            return look_up(listed, places(room, True))
+
+        if not self.order.windowed:
+            return Span.of(self._labels((low, high))[:, places(None)])
+        runs, rows, copies = self._list.stretch((low, high))
+        span = Span(runs, part.stop - part.start, places, riffle, lambda: arranged(copies(), None))
+        return (span._replace(rows=lambda room, _: arranged(rows(), room), riffle=None) if rows else span).picked()
 
 
 class Columns(_Arranged):
@@ -143,47 +168,77 @@ class Columns(_Arranged):
         while step < steps.stop:
             low, high = self.window(min(step * size, self.order.length - 1))
             last = min(steps.stop, -(-high // size))
-            places = self._places(low, high, slice(step - low // size, last - low // size), evened, part)
-            yield self._span(low, high, places)
+            yield self._span(low, high, range(step - low // size, last - low // size), evened, part)
             step = last
 
-    def _places(self, low: int, high: int, steps: slice, evened: bool, part: Callable[[int], slice]) -> Array:
-        size, key = self._size, derive_key(self._key, "window", low)
-        full, rest = divmod(high - low, size)
-        order = np.append(permutation(full, key), full)
-
-        def places(columns: slice, rows: Array) -> tuple[Array, Array]:
-            numbers = np.arange(columns.start, columns.stop + 1)
-            bounds = numbers * (high - low) // size
-            heights = np.diff(bounds)
-            turns = hashes(numbers[:-1].view(np.uint64), derive_key(key, "turns")) % np.maximum(heights, 1).view(
-                np.uint64
-            )
-            depths = rows[:, None] + turns.view(np.int64)
-            depths -= heights * (depths >= heights)
-            depths += bounds[:-1]
-            return depths, heights
-
-        even = full if not (rest and evened) else max(0, full - 1)
-        found = [places(part(size), order[:even][steps])[0].reshape(-1)]
+    def _span(self, low: int, high: int, steps: range, evened: bool, part: Callable[[int], slice]) -> Span:
+        """Return the span of some of a window's steps, which are counted from its first."""
+        grid, columns = _Grid(high - low, self._size, derive_key(self._key, "window", low)), part(self._size)
+        full, rest = divmod(high - low, self._size)
+        even = max(0, full - 1) if rest and evened else full
+        rows, ends = slice(steps.start, min(steps.stop, even)), [np.empty(0, np.int64)]
         if steps.stop > even:
-            depths, heights = places(slice(0, size), order[even:])
-            left = np.sort(np.append(depths[:-1], depths[-1, heights > full]))
-            ends = [left[::2], left[1::2]] if full else [left]
-            found += [end[part(len(end))] for end in ends[max(0, steps.start - even) : steps.stop - even]]
-        return np.concatenate(found)
+            ends += [end[part(len(end))] for end in grid.last_steps()[max(0, steps.start - even) : steps.stop - even]]
+        late, early = np.concatenate(ends), len(steps[: max(0, even - steps.start)]) * (columns.stop - columns.start)
+        extent = np.append(late, [grid.start(columns.start), grid.start(columns.stop) - 1]) if early else late
+        first, last = int(extent.min()), int(extent.max()) + 1
+        cuts = self._cuts_around(high - low, first, last)
 
-    def _span(self, low: int, high: int, places: Array) -> Span:
-        first, last = (int(places.min()), int(places.max()) + 1) if self.order.windowed else (0, high - low)
-        cuts = [first, last]
-        if slabs := self._list.slabs:
-            grid = [(high - low) * number // slabs for number in range(slabs + 1)]
-            cuts = grid[bisect_right(grid, first) - 1 : bisect_right(grid, last - 1) + 1]
-        stretch = self._stretch(tuple(low + cut for cut in cuts))
-        span = stretch.at(places - cuts[0])
+        def places(room: Array | None) -> Array:
+            found = _room_for(early + len(late), room)
+            grid.fill(found[:early], grid.rows()[rows], columns, cuts[0])
+            found[early:] = late - cuts[0]
+            return found
+
         if not self.order.windowed:
-            return Span.of(span.labels())
-        return _pruned(span) if 1.1 * len(places) < last - first else span
+            return Span.of(self._labels(tuple(low + cut for cut in cuts))[:, places(None)])
+        span = self._list.stretch(tuple(low + cut for cut in cuts)).at(early + len(late), places)
+        return _pruned(span) if 1.1 * span.length < last - first else span
+
+    def _cuts_around(self, count: int, first: int, last: int) -> Sequence[int]:
+        """Return the cuts of a stretch that holds these of a window's places."""
+        first, last = (first, last) if self.order.windowed else (0, count)
+        if not (slabs := self._list.slabs):
+            return first, last
+        cuts = [count * number // slabs for number in range(slabs + 1)]
+        return cuts[bisect_right(cuts, first) - 1 : bisect_right(cuts, last - 1) + 1]
+
+
+class _Grid(NamedTuple):
+    """A window's places, as columns."""
+
+    places: int
+    columns: int
+    key: int
+
+    def start(self, column: int) -> int:
+        return column * self.places // self.columns
+
+    def rows(self) -> Array:
+        """Return the rows that every column has, in the order of the steps."""
+        return permutation(self.places // self.columns, self.key)
+
+    def fill(self, out: Array, rows: Array, columns: slice, origin: int = 0) -> None:
+        """Write the places of these rows and columns, counted from `origin`."""
+        bounds = np.arange(columns.start, columns.stop + 1) * self.places // self.columns
+        heights = np.maximum(bounds[1:] - bounds[:-1], 1).view(np.uint64)
+        turns = hashes(np.arange(columns.start, columns.stop, dtype=np.uint64), derive_key(self.key, "turns")) % heights
+        narrow = np.min_scalar_type(2 * (self.places // self.columns + 1))
+        depths = rows.astype(narrow)[:, None] + turns.astype(narrow)
+        np.minimum(
+            depths, depths - heights.astype(narrow), out=depths
+        )  # the remainder: what is below zero wraps around
+        np.add(depths, bounds[:-1] - origin, out=out.reshape(depths.shape), dtype=np.int64)
+
+    def last_steps(self) -> list[Array]:
+        """Return the steps that share the last row, and the places that are in no row."""
+        full = self.places // self.columns
+        rows = np.append(self.rows()[-1:], full)
+        found = np.empty((len(rows), self.columns), np.int64)
+        self.fill(found, rows, slice(0, self.columns))
+        taller = np.diff(np.arange(self.columns + 1) * self.places // self.columns) > full
+        left = np.sort(np.append(found[:-1], found[-1, taller]), kind="stable")  # it merges the two
+        return [left[::2], left[1::2]] if full else [left]
 
 
 def _pruned(span: Span) -> Span:

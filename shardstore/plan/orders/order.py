@@ -13,14 +13,14 @@ import numpy as np
 
 from ...base.bitset import Selection
 from ...base.values import Array
-from ...columns.gather import expand_runs
+from ...columns.gather import expand_runs, running_total
 from ...formats.entry import ShardEntry
 from ..blocks import Runs
 from ..partition import Interval
 from ..riffle import Riffle
+from ..slicing import SLICE
 from ..state import OPTIONAL_SETTINGS
 
-_SLICE = 1 << 16
 _PICKED_WINDOW = 1 << 21  # samples: picking permutes them outside the memory budget
 
 
@@ -49,8 +49,9 @@ class Part(NamedTuple):
 class Span(NamedTuple):
     """The next `length` samples of an order: what to read for them, and which rows to take of what was read.
 
-    `rows` takes 8 bytes of room for each sample read, and whether the piles of `riffle` have been shuffled. Without it,
-    all are taken as read. `copies` tells apart the times that a sample comes in one epoch.
+    `rows` takes room to work in, best 8 bytes for each sample that is read or taken, and whether the piles of `riffle`
+    have been shuffled. Without it, all are taken as read. `copies` tells apart the times that a sample comes in one
+    epoch. Both do the work that there is for each row, on any thread, and return an array that is the caller's.
     """
 
     runs: Runs
@@ -60,8 +61,13 @@ class Span(NamedTuple):
     copies: Callable[[], Array] | None = None
 
     def samples(self) -> Array:
-        read = expand_runs(self.runs.starts, self.runs.stops - self.runs.starts)
-        return read if self.rows is None else read[self.rows(None, False)]
+        starts, counts = self.runs.starts, self.runs.stops - self.runs.starts
+        if self.rows is None:
+            return expand_runs(starts, counts)
+        if 16 * self.length > counts.sum():
+            return look_up(expand_runs(starts, counts), self.rows(None, False))
+        rows, bounds = self.rows(None, False), running_total(counts)
+        return rows + (starts - bounds[:-1])[bounds.searchsorted(rows, "right") - 1]
 
     def labels(self) -> Array:
         """Return a row with its samples, and one with which copy each is."""
@@ -79,6 +85,11 @@ class Span(NamedTuple):
             self.rows is not None and 2 * self.length <= len(starts) and (stops - starts).sum() <= _PICKED_WINDOW
         )
         return Span.of(self.labels()) if is_sparse else self
+
+
+def look_up(table: Array, places: Array) -> Array:
+    """Replace each of these places by what a table has there."""
+    return table.take(places, out=places, mode="clip")
 
 
 class Order(ABC):
@@ -141,7 +152,7 @@ class EpochOrder(ABC):
     def samples(self, intervals: Sequence[Interval]) -> Iterator[Array]:
         """Yield the samples at these offsets, some at a time."""
         if not self.order.windowed:
-            intervals = [(low, min(low + _SLICE, stop)) for at, stop in intervals for low in range(at, stop, _SLICE)]
+            intervals = [(low, min(low + SLICE, stop)) for at, stop in intervals for low in range(at, stop, SLICE)]
         return map(Span.samples, self.spans(intervals))
 
     def window(self, offset: int) -> Interval:

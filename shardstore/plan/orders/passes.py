@@ -16,7 +16,7 @@ from ...formats.entry import ShardEntry
 from ..blocks import Blocks, Runs
 from ..shuffled_blocks import ShuffledBlocks
 from .listed import PLACE_BYTES, SINGLE_WINDOW, EpochList, Listed, Stretch, most_bytes
-from .order import OrderOptions, Part
+from .order import OrderOptions, Part, look_up
 
 _TINY_BYTES = 8 * MIB  # a store within its share of this is read whole for each window, and so can be permuted freely
 _SLABS = 64
@@ -118,17 +118,21 @@ class _List(EpochList):
             for n, (start, count) in enumerate(zip(starts.tolist(), counts.tolist()))
             if count
         ]
-        runs = Runs(*map(np.concatenate, zip(*(part.runs for part in parts))))
-        turns: Array | slice = slice(None)
-        if len(cuts) > 2:
+
+        def in_turns(listed: Array) -> Array:
+            if len(cuts) == 2:
+                return listed
             firsts = running_total(counts)[:-1] + reached[:-1] - starts
-            turns = expand_runs(firsts.reshape(-1), np.diff(reached, axis=0).reshape(-1))
-        rows = None if isinstance(turns, slice) else turns
-        if any(part.rows is not None for part in parts):
+            return look_up(listed, expand_runs(firsts.reshape(-1), np.diff(reached, axis=0).reshape(-1)))
+
+        def rows() -> Array:
             read = pairwise(accumulate((int((p.runs.stops - p.runs.starts).sum()) for p in parts), initial=0))
-            own = [np.arange(a, b) if part.rows is None else part.rows + a for part, (a, b) in zip(parts, read)]
-            rows = np.concatenate(own)[turns]
-        return Stretch(runs, rows, lambda: np.concatenate([part.copies() for part in parts])[turns])
+            own = (np.arange(a, b) if part.rows is None else part.rows() + a for part, (a, b) in zip(parts, read))
+            return in_turns(np.concatenate(list(own)))
+
+        as_read = (len(cuts) == 2 or len(parts) == 1) and all(part.rows is None for part in parts)
+        runs = Runs(*map(np.concatenate, zip(*(part.runs for part in parts))))
+        return Stretch(runs, None if as_read else rows, lambda: in_turns(np.concatenate([p.copies() for p in parts])))
 
     def _of_store(self, number: int, start: int, stop: int) -> Stretch:
         """Return a part of a store's endless run. A sample's copy is known by the number of its pass."""
@@ -136,9 +140,9 @@ class _List(EpochList):
         size, key = blocks.samples, derive_key("passes", self._order.options.seed, number)
         passes, copies = range(start // size, (stop - 1) // size + 1), partial(_passes_of, start, stop, size)
         if is_tiny:
-            drawn = hashes(np.arange(passes.start * size, passes.stop * size, dtype=np.uint64), key)
-            rows = drawn.reshape(-1, size).argsort().reshape(-1)[start % size :][: stop - start]
-            return Stretch(Runs(np.array([first]), np.array([first + size])), rows, copies)
+            return Stretch(
+                Runs(np.array([first]), np.array([first + size])), partial(_sorted, start, stop, size, key), copies
+            )
         runs = []
         for one in passes:
             if self._passes.get(number, (None,))[0] != one:
@@ -146,6 +150,12 @@ class _List(EpochList):
             runs.append(self._passes[number][1].between(max(0, start - one * size), min(size, stop - one * size)))
         starts, stops = map(np.concatenate, zip(*runs))
         return Stretch(Runs(starts + first, stops + first), None, copies)
+
+
+def _sorted(start: int, stop: int, size: int, key: int) -> Array:
+    """Return a part of the passes of a tiny store."""
+    drawn = hashes(np.arange(start - start % size, stop + -stop % size, dtype=np.uint64), key)
+    return drawn.reshape(-1, size).argsort().reshape(-1)[start % size :][: stop - start]
 
 
 def _passes_of(start: int, stop: int, size: int) -> Array:

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ...base.bitset import Selection
 from ...base.permutations import derive_key, hashes, permutation
@@ -16,6 +19,7 @@ from .listed import PLACE_BYTES, SINGLE_WINDOW, EpochList, Listed, Stretch, most
 from .order import OrderOptions
 
 _VISIT_BYTES = 100  # while an epoch's visits are put in order
+_AT_ONCE = 1 << 16  # samples
 
 
 def _visits(copies: Array, samples: Array) -> Array:
@@ -99,34 +103,80 @@ class _List(EpochList):
         order, (first, last) = self._order, (self._bounds.searchsorted((cuts[0], cuts[-1] - 1), "right") - 1).tolist()
         part = slice(cuts[0] - int(self._bounds[first]), cuts[-1] - int(self._bounds[first]))
         blocks, which = np.unique(self._blocks[self._index[first : last + 1]], return_inverse=True)
-        bases = running_total(order.samples[blocks])[which].tolist()
-        rows = [(inner + base).repeat(counts) for base, (inner, counts, _) in zip(bases, self._dealt(first, last))]
-
-        def copies() -> Array:
-            found = []
-            for visit, (_, counts, before) in enumerate(self._dealt(first, last), first):
-                points = np.arange(counts.sum()) * self._visits[self._index[visit]] + self._turn[visit]
-                found.append(points - before.repeat(counts))
-            return np.concatenate(found)[part]
-
+        bases, visits = running_total(order.samples[blocks])[which], range(first, last + 1)
         runs = Runs(order.starts[blocks], order.starts[blocks] + order.samples[blocks])
-        return Stretch(runs, np.concatenate(rows)[part], copies)
+        return Stretch(runs, lambda: self._rows(visits, bases)[part], lambda: self._copies(visits)[part])
 
-    def _dealt(self, first: int, last: int) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield for each visit its block's rows in a random order, each one's copies in it, and all copies before."""
-        order, index = self._order, self._index[first : last + 1]
-        blocks, twice = self._blocks[index], dict[int, Array]()
-        turned = hashes(blocks.view(np.uint64), derive_key(self._key, "turns")) % order.samples[blocks].view(np.uint64)
-        facts = order.starts[blocks], order.samples[blocks], turned, self._phases[index], self._visits[index]
-        for start, size, cut, phase, visits, turn in zip(
-            *(one.tolist() for one in (*facts, self._turn[first:][: len(index)]))
-        ):
-            if size not in twice:
-                twice = {size: np.tile(self._inner[self._inner < size], 2)}
-            inner, points = twice[size][cut : cut + size], np.empty(size + 1, np.int64)
-            points[0] = phase
-            order.expected[start : start + size].take(inner, out=points[1:], mode="clip")
-            np.cumsum(points, out=points)
+    def _rows(self, visits: range, bases: Array) -> Array:
+        """Return the rows that some visits hand out, given the first row of each one's block."""
+        found = np.empty(self._bounds[visits.stop] - self._bounds[visits.start], np.int64)
+        for dealt in self._dealt(visits):
+            dealt.rows[:] += bases[dealt.visits, None]
+            dealt.rows.take(dealt.owners, out=found[dealt.places], mode="clip")
+        return found
+
+    def _copies(self, visits: range) -> Array:
+        """Return which copy of its sample each of those is."""
+        found = np.empty(self._bounds[visits.stop] - self._bounds[visits.start], np.int64)
+        bounds = self._bounds[visits.start : visits.stop + 1]
+        strides, turns = self._visits[self._index[visits.start : visits.stop]], self._turn[visits.start : visits.stop]
+        for dealt in self._dealt(visits):
+            sizes, before = np.diff(bounds[dealt.visits.start : dealt.visits.stop + 1]), np.zeros_like(dealt.points)
+            before[:, 1:] = dealt.points[:, :-1]
+            points = expand_runs(np.zeros_like(sizes), sizes) * strides[dealt.visits].repeat(sizes)
+            found[dealt.places] = points + turns[dealt.visits].repeat(sizes) - before.take(dealt.owners)
+        return found
+
+    def _dealt(self, visits: range) -> Iterator["_Dealt"]:
+        """Work out some visits, as many at a time as stay in the cache."""
+        order, index = self._order, self._index[visits.start : visits.stop]
+        blocks, bounds = self._blocks[index], self._bounds[visits.start : visits.stop + 1] - self._bounds[visits.start]
+        starts, sizes = order.starts[blocks], order.samples[blocks]
+        strides, phases = self._visits[index], self._phases[index]
+        cuts = (hashes(blocks.view(np.uint64), derive_key(self._key, "turns")) % sizes.view(np.uint64)).view(np.int64)
+        ahead = strides - 1 - self._turn[visits.start : visits.stop]
+        # One sum runs through all these blocks, so each begins by taking back what the one before has come to.
+        carried = phases + order.totals[blocks]
+        together, orders = max(1, _AT_ONCE // int(sizes.max())), lru_cache(1)(self._turned_orders)
+        for first in range(0, len(blocks), together):
+            own = slice(first, min(first + together, len(blocks)))
+            kinds, low, high = np.unique(sizes[own]), bounds[own.start], bounds[own.stop]
+            rows = orders(*kinds.tolist())[kinds.searchsorted(sizes[own]), cuts[own]]
+            expected, width = self._expected(starts[own], rows), rows.shape[1]
+            if len(kinds) > 1:
+                expected *= np.arange(width) < sizes[own, None]
+            expected[:, 0] += phases[own]
+            expected[1:, 0] -= carried[own][:-1]
+            points = np.add.accumulate(expected.reshape(-1)).reshape(-1, width)
             points >>= order.bits
-            own = points if visits == 1 else (points + (visits - 1 - turn)) // visits
-            yield inner, own[1:] - own[:-1], points[:-1]
+            # Where in the list each sample's copies end. A copy is of the sample that follows all who end by it.
+            ends = np.add(points, (ahead[own] + (bounds[own] - low) * strides[own])[:, None], out=expected)
+            if strides[own].max() > 1:
+                ends //= strides[own, None]
+            owners = np.add.accumulate(np.bincount(ends.reshape(-1))[: high - low])
+            yield _Dealt(own, slice(low, high), rows, points, owners)
+
+    def _turned_orders(self, *sizes: int) -> Array:
+        """Return the order of a block's rows for each of these sizes and for each turn, padded to the last size."""
+        twice = np.zeros((len(sizes), 2 * sizes[-1]), np.int64)
+        for line, size in zip(twice, sizes):
+            line[:size] = line[size : 2 * size] = self._inner[self._inner < size]
+        return sliding_window_view(twice, sizes[-1], 1)
+
+    def _expected(self, starts: Array, rows: Array) -> Array:
+        """Return what these rows of each block expect. Whole blocks come from memory faster than single rows do."""
+        lines = sliding_window_view(self._order.expected, rows.shape[1])
+        firsts = np.minimum(starts, len(lines) - 1)
+        return lines[firsts].take(
+            rows + (starts - firsts + np.arange(0, rows.size, rows.shape[1]))[:, None], mode="clip"
+        )
+
+
+class _Dealt(NamedTuple):
+    """Some of a stretch's visits."""
+
+    visits: slice
+    places: slice  # that their copies have in the stretch
+    rows: Array  # a line for each visit: the rows of its block, in their order
+    points: Array  # for each of those, the copies that it and the earlier ones have in all visits
+    owners: Array  # for each place, where in `rows` its sample is
