@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from ...distributed.agreement import Agreement
@@ -46,7 +46,7 @@ class BatchIterator:
         return self
 
     def __next__(self) -> Any:
-        asked, done = perf_counter(), self._done
+        asked, done = time.perf_counter(), self._done
         if done >= self._pause:
             self._prepare()
         work: Any = self._work
@@ -57,7 +57,7 @@ class BatchIterator:
                 work.cursor.switch_to(own)
             if done + 1 == self._length:
                 self._end_early(work)
-            stats.waited += perf_counter() - asked
+            stats.waited += time.perf_counter() - asked
         except BaseException as error:
             self._release(work)
             self._done += isinstance(error, Exception)
