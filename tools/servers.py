@@ -5,7 +5,10 @@ import contextlib
 import copy
 import http.client
 import re
+import select
+import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -21,6 +24,8 @@ KEY, SECRET = "dummy-key-id", "dummy-secret-value"
 
 # The S3 client must never go looking for real credentials.
 ENVIRONMENT = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+
+_CODES = {400: "RequestTimeout", 403: "AccessDenied", 404: "NoSuchKey", 503: "SlowDown"}
 
 
 def s3_options(endpoint: str, **more: Any) -> dict[str, Any]:
@@ -72,19 +77,25 @@ class Front(ThreadingHTTPServer):
     """Serves a folder, or passes requests on to an endpoint. `fault(request)` may name what goes wrong with one:
 
     a status; "reset"; "stall"; "cut" (the connection ends within the body); "short" (a whole reply with half the
-    bytes); "lost" (the request takes effect, and the connection is reset); "whole" (the range is ignored).
+    bytes); "lost" (the request takes effect, and the connection is reset); "whole" (the range is ignored);
+    "interim" (a 103 comes first); "moved" (a redirect to the same file). With `tls`, it speaks HTTPS. As a proxy it
+    also makes tunnels, which all lead to its endpoint.
     """
 
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, origin: Path | str, delay: float = 0.0, port: int = 0) -> None:
+    def __init__(
+        self, origin: Path | str, delay: float = 0.0, port: int = 0, tls: ssl.SSLContext | None = None
+    ) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.origin, self.delay = origin, delay
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.fault: Callable[[Request], int | str | None] = lambda request: None
         self.requests: list[Request] = []
-        self.headers: list[Any] = []  # of each request, with its target under ":path"
+        self.headers: list[Any] = []  # of each request, with its target under ":path" and its client's ":port"
         self.waiting = self.most_at_once = 0
         self.lock, self.ending = threading.Lock(), threading.Event()
 
@@ -116,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
         with front.lock:
             front.requests.append(request)
             front.headers.append(headers := copy.deepcopy(self.headers))
-            headers[":path"] = self.path
+            headers[":path"], headers[":port"] = self.path, str(self.client_address[1])
             fault = front.fault(request)
             front.waiting += 1
             front.most_at_once = max(front.most_at_once, front.waiting)
@@ -126,8 +137,12 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "whole":
             del self.headers["Range"]
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 404: "NoSuchKey", 503: "SlowDown"}.get(fault, "InternalError")
+            code = _CODES.get(fault, "InternalError")
             status, headers, data = fault, {}, f"<Error><Code>{code}</Code></Error>".encode()
+        elif fault == "moved":
+            status, headers, data = 307, {"location": f"{self.path}?moved"}, b"It has moved."
+        elif fault == "whole" and isinstance(front.origin, Path) and self.command == "GET" and self._file():
+            return self._send_whole()
         elif fault not in ("reset", "stall"):
             status, headers, data = self._from_folder() if isinstance(front.origin, Path) else self._passed_on(body)
         if fault in ("reset", "stall", "lost"):
@@ -136,6 +151,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if fault == "short":
             data = data[: len(data) // 2]
+        if fault == "interim":
+            self.wfile.write(b"HTTP/1.1 103 Early Hints\r\n\r\n")
         self.send_response_only(status)
         length = headers.get("content-length", 0) if self.command == "HEAD" else len(data)
         for name, value in (headers | {"content-length": length}).items():
@@ -148,11 +165,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _answer
 
-    def _from_folder(self) -> tuple[int, dict[str, Any], bytes]:
+    def do_CONNECT(self) -> None:
+        self.server.headers.append(self.headers)
+        target = urllib.parse.urlsplit(str(self.server.origin))
+        with socket.create_connection((target.hostname, target.port)) as onward:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other, self.close_connection = {onward: self.connection, self.connection: onward}, True
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[source].sendall(data)
+
+    def _send_whole(self) -> None:
+        """In pieces, since a test may measure this process's memory."""
+        with self._file().open("rb") as file:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % self._file().stat().st_size)
+            shutil.copyfileobj(file, self.wfile)
+
+    def _file(self) -> Any:
         root = Path(self.server.origin).resolve()
         path = (root / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")).resolve()
         path = path / "index.html" if path.is_dir() else path
-        if not path.is_relative_to(root) or not path.is_file():
+        return path if path.is_relative_to(root) and path.is_file() else None
+
+    def _from_folder(self) -> tuple[int, dict[str, Any], bytes]:
+        if not (path := self._file()):
             return 404, {}, b""
         size, wanted = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(wanted[1]), min(size, int(wanted[2]) + 1)) if wanted else (0, size)

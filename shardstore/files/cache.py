@@ -10,6 +10,7 @@ import copy
 import hashlib
 import os
 import re
+import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ _ENTRY = re.compile(r"[0-9a-f]{40}")
 _USAGE, _USAGE_BYTES = "usage", 20
 _REST_SECONDS = 30  # how long a process adds no entries after it found no room, or could not get the lock
 _LOCK_SECONDS = 5
+_LEFT_FREE, _LEFT_FREE_BYTES = 0.05, 20 * 10**9  # of the disk, for checkpoints and the like: the smaller counts
 
 
 class Cache:
@@ -64,6 +66,11 @@ class Cache:
 
     def _store(self, key: str, size: int, start: int, data: memoryview) -> None:
         """Keep checked bytes, if there is room."""
+        if self._limit is None:
+            os.makedirs(self.entries.path, exist_ok=True)
+            disk = shutil.disk_usage(self.entries.path)
+            if disk.free < min(_LEFT_FREE * disk.total, _LEFT_FREE_BYTES):
+                return
         if not os.path.exists(self._path(key)) and not self._create(key, size):
             return
         descriptor = os.open(self._path(key), os.O_WRONLY)

@@ -1,26 +1,26 @@
-"""Requests through fsspec: retried where that can help, and reported without credentials."""
+"""Requests through fsspec: one filesystem for each process, and retries where they can help."""
 
-import contextlib
-import errno
-import ftplib
 import os
 import random
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ..base.extras import install_advice
 from ..errors import MissingExtraError, ShardstoreError, printable
+from .failures import RefusedError, is_transient, reported, summary
 from .location import Location
+from .ranges import read_range
 from .urls import is_s3, is_web, links_of, protocol_of, shown
 
 T = TypeVar("T")
 
 CONCURRENCY = 64
+FILE_SERVERS = ("sftp", "ssh", "ftp")
 ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds; it doubles, so all pauses together take up to 13 s
 
@@ -62,20 +62,8 @@ class _Inline(ThreadPoolExecutor):
         return future
 
 
-class RemoteError(ShardstoreError, OSError):
-    """A server cannot be reached, or keeps failing."""
-
-
-class RefusedError(RemoteError, PermissionError):
-    """A server refuses access."""
-
-
 class UnknownProtocolError(ShardstoreError, ValueError):
     """A URL starts with a protocol that fsspec does not have."""
-
-
-class ShortReply(Exception):
-    """Fewer bytes came than the file has."""
 
 
 def is_folder(info: Mapping[str, Any]) -> bool:
@@ -141,52 +129,6 @@ def connect(location: Location) -> tuple[Any, str]:
     return fs, path.replace(_COLONS, "::")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def status_of(error: BaseException) -> int | None:
-    """Return the HTTP status behind an error of aiohttp, botocore or fsspec."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        if isinstance(status := status or getattr(cause, "status", None), int):
-            return status
-        if type(cause).__module__.startswith("gcsfs") and isinstance(status := getattr(cause, "code", None), int):
-            return status
-        if type(cause) is OSError and str(cause).startswith("Forbidden: "):  # gcsfs again
-            return 403
-    return None
-
-
-def _is_transient(error: Exception, status: int | None) -> bool:
-    if status is not None and status >= 400:
-        timed_out = status == 400 and "RequestTimeout" in str(error.__cause__)
-        return status in (408, 409, 429) or (status >= 500 and status != 501) or timed_out
-    if isinstance(error, FileNotFoundError):
-        # fsspec's HTTP says so of any failure, and keeps the real one as its cause.
-        absent = FileNotFoundError | LookupError | StopIteration | ftplib.error_perm
-        return error.__cause__ is not None and not isinstance(error.__cause__, absent)
-    final = (FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
-    return not isinstance(error, (*final, ValueError, TypeError)) and "Param" not in type(error).__name__
-
-
-def _is_refusal(error: Exception) -> bool:
-    named = any(word in type(error).__name__ for word in ("Credential", "Authentication"))  # botocore's, paramiko's
-    at_login = isinstance(error, ftplib.error_perm) and str(error).startswith("530")
-    return named or at_login or isinstance(error, PermissionError) or status_of(error) in (401, 403)
-
-
-def _turn_at(fs: Any, url: str) -> contextlib.AbstractContextManager[Any]:
-    """A synchronous filesystem, such as sftp's or a tar's, has one connection or position for all threads."""
-    if fs.async_impl or fs.protocol in _THREAD_SAFE:
-        return contextlib.nullcontext()
-    server = links_of(url)[-1].partition("://")[2].partition("/")[0]  # fsspec shares a filesystem among its URLs
-    return _turns.setdefault((os.getpid(), server), threading.RLock())
-
-
 class Connection:
     """One URL's filesystem. It is made anew in each process, as none survives a fork."""
 
@@ -201,9 +143,9 @@ class Connection:
     def filesystem(self) -> tuple[Any, str]:
         """Return the filesystem, and the URL's path in it."""
         process = os.getpid()
-        with self._locks.setdefault(process, threading.Lock()):
-            if process not in self._open:
-                self._open[process] = self._connect()
+        if process not in self._open:
+            with self._locks.setdefault(process, threading.Lock()):
+                self._open[process] = self._open.get(process) or self._connect()
         return self._open[process]
 
     def _connect(self) -> tuple[Any, str]:
@@ -221,11 +163,11 @@ class Connection:
             raise
         except (ValueError, TypeError) as error:
             failure = ValueError(
-                printable(f"{url} cannot be opened ({self._summary(error)}). Check it and its options.")
+                printable(f"{url} cannot be opened ({summary(error, self.location)}). Check it and its options.")
             )
         except Exception as error:  # some filesystems sign in when they are made
-            failure = self._failure(url, error, status_of(error), _is_refusal(error), 1)
-        raise failure  # outside the handler, as the original may hold credentials
+            failure = reported(error, self.location, url)
+        raise failure
 
     def call(self, url: str, request: Callable[[Any], T]) -> T:
         """Return `request(filesystem)`. `url` names the object in errors. Only a real absence is FileNotFoundError."""
@@ -234,21 +176,27 @@ class Connection:
             if not threading.main_thread().is_alive() and hasattr(fs, "loop"):
                 fs.loop.set_default_executor(_Inline())
             try:
-                with _turn_at(fs, self.location.url):
-                    if protocol_of(self.location.url) in (*_SSH, "ftp"):
+                if fs.async_impl or fs.protocol in _THREAD_SAFE:
+                    return request(fs)
+                with self._turn():
+                    if protocol_of(self.location.url) in FILE_SERVERS:
                         fs = self._current(failed=fs if attempt > 1 else None)
                     return request(fs)
             except ShardstoreError:
                 raise
             except Exception as error:
-                status, refused = status_of(error), _is_refusal(error)
-                if refused or not _is_transient(error, status) or attempt == ATTEMPTS:
-                    failure = self._failure(url, error, status, refused, attempt)
+                if not is_transient(error) or attempt == ATTEMPTS:
+                    failure = reported(error, self.location, url, attempt)
                     break
             if _thread.unwanted.wait(FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1)):
                 raise CancelledError
             attempt += 1
-        raise failure  # outside the handler, as the original may hold credentials
+        raise failure
+
+    def _turn(self) -> Any:
+        """A synchronous filesystem, such as sftp's or a tar's, has one connection or position for all its URLs."""
+        server = links_of(self.location.url)[-1].partition("://")[2].partition("/")[0]
+        return _turns.setdefault((os.getpid(), server), threading.RLock())
 
     def _current(self, failed: Any) -> Any:
         """Return the filesystem, after connecting again if it is the one that failed: these never do so themselves."""
@@ -260,47 +208,6 @@ class Connection:
             self._open[os.getpid()] = connect(self.location)
         return self.filesystem()[0]
 
-    def _failure(self, url: str, error: Exception, status: int | None, refused: bool, attempts: int) -> OSError:
-        if isinstance(error, FileExistsError) or status == 412:
-            return FileExistsError(errno.EEXIST, "It exists", url)
-        if isinstance(error, FileNotFoundError) and not refused and not _is_transient(error, status):
-            return FileNotFoundError(errno.ENOENT, "No such object or bucket", url)
-        cause = [*_causes(error)][-1]
-        detail = f"{f'HTTP {status}, ' if status else ''}{self._summary(cause)}"
-        if refused:
-            return RefusedError(
-                f"access was refused ({detail})", place=url, advice="Check the credentials and storage_options."
-            )
-        tries = f" {attempts} times" if attempts > 1 else ""
-        return RemoteError(
-            f"the request failed{tries} ({detail})", place=url, advice="Check the URL, the network and the server."
-        )
-
-    def _summary(self, error: BaseException) -> str:
-        return f"{type(error).__name__}: {self.location.without_secrets(str(error))}"[:300]
-
     def read(self, url: str, path: str, start: int, length: int) -> bytes:
         """Return a range of an object. It is short only if the object is."""
-
-        def request(fs: Any) -> bytes:
-            options: dict[str, Any] = {"cache_type": "none"} if fs.protocol == "hf" else {}  # it would read 5 MiB ahead
-            if "http" in fs.protocol:  # a range of a compressed reply is of no use
-                options = {"headers": {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}}
-            try:
-                data: bytes = fs.cat_file(path, start=start, end=start + length, **options)
-            except Exception as error:
-                if status_of(error) != 416:  # the range starts past the end
-                    raise
-                return b""
-            if len(data) == length:
-                return data
-            if len(data) >= start + length:  # the server ignored the range
-                return data[start : start + length]
-            size = fs.info(path)["size"]
-            if size is not None and len(data) == size:
-                return data[start : start + length]
-            if size is not None and start + len(data) < size:
-                raise ShortReply(f"{len(data)} bytes came in place of {length}")
-            return data[:length]
-
-        return self.call(url, request) if length else b""
+        return bytes(self.call(url, lambda fs: read_range(fs, url, path, start, length))) if length else b""

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ..base.sizes import MIB
-from .connection import Connection, ShortReply
+from .connection import Connection
+from .failures import ShortReply
 from .location import Location
 from .urls import is_web, shown
 

@@ -1,146 +1,61 @@
-"""Ranged GETs over connections that stay open. An HTTP library's work for one takes longer than decoding its bytes.
+"""A range of a remote file. Whatever the server sends, little more than the range is held."""
 
-So the request is ready-made bytes, and the usual reply is recognised by a pattern.
-http.client connects, and reads any other.
-"""
+import asyncio
+from typing import Any
 
-import base64
-import contextlib
-import http.client
-import io
-import re
-import socket
-import ssl
-import time
-import weakref
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from ..base.sizes import MIB
+from .failures import RemoteError, ShortReply, status_of
+from .folder import Bytes
 
-from .connection import ShortReply
-
-_USUAL = re.compile(rb"HTTP/1\.1 206 [^\r]*(?:\r\n[^\r]+)*\r\n\r\n")
-_UNUSUAL = re.compile(rb"\r\n(?:transfer-encoding|connection: *close)")
-_IDLE_SECONDS = 15  # a router may forget an older connection, and tell neither side
-_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+_PASSED_OVER = MIB  # the most that is downloaded to get to a range, where a server only sends whole files
 
 
-class StatusError(Exception):
-    def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-
-
-class _Line(NamedTuple):
-    socket: socket.socket
-    file: io.BufferedReader
-
-
-class Origin:
-    """The connections to one server, perhaps through an HTTP proxy. `timeouts` are for connecting and for reading."""
-
-    def __init__(self, url: str, proxy: str | None, tls: ssl.SSLContext | None, timeouts: tuple[float, float]) -> None:
-        self._server, self._tls, self._timeouts = urlsplit(url), tls, timeouts
-        self._proxy = urlsplit(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
-        self._for_proxy: dict[str, str] = {}
-        if self._proxy and self._proxy.username:
-            pair = unquote(f"{self._proxy.username}:{self._proxy.password or ''}").encode()
-            self._for_proxy = {"Proxy-Authorization": f"Basic {base64.b64encode(pair).decode()}"}
-        self._idle: list[tuple[_Line, float]] = []  # each with when it was last used
-        weakref.finalize(self, _close_idle, self._idle)
-
-    def request(self, url: str, headers: Mapping[str, str]) -> bytes:
-        """Return a request that lacks only its range."""
-        is_relayed = self._proxy and not self._tls
-        target = url if is_relayed else url.removeprefix(f"{self._server.scheme}://{self._server.netloc}")
-        host = self._server.netloc.removesuffix(":443" if self._tls else ":80")
-        fields = {"Host": host, "Accept-Encoding": "identity", **headers, **(self._for_proxy if is_relayed else {})}
-        lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
-        if any("\r" in line or "\n" in line for line in lines):
-            raise ValueError("a header holds a line break")
-        return "".join(f"{line}\r\n" for line in lines).encode("latin-1")
-
-    def _connect(self) -> _Line:
-        host = (self._proxy or self._server).netloc.rpartition("@")[2]
-        connection = http.client.HTTPConnection(host, timeout=self._timeouts[0])
-        if self._proxy and self._tls:
-            connection.set_tunnel(self._server.hostname or "", self._server.port or 443, self._for_proxy)
-        elif self._tls:
-            connection.port = self._server.port or 443
-        connection.connect()
-        line = (
-            self._tls.wrap_socket(connection.sock, server_hostname=self._server.hostname)
-            if self._tls
-            else connection.sock
-        )
-        line.settimeout(self._timeouts[1])
-        return _Line(line, line.makefile("rb"))
-
-    def _ask(self, request: bytes) -> _Line:
-        """Return a line on which the reply has begun. The server may have closed those that were idle."""
-        while True:
-            try:
-                (line, used), is_new = self._idle.pop(), False
-            except IndexError:
-                line, used, is_new = self._connect(), time.monotonic(), True
-            if time.monotonic() - used > _IDLE_SECONDS:
-                _close(line)
-                continue
-            try:
-                line.socket.sendall(request)
-                if line.file.peek(1):
-                    return line
-                raise ConnectionResetError("the server closed the connection")
-            except BaseException as error:
-                _close(line)
-                if isinstance(error, TimeoutError):  # the others may be as dead, and each would cost an attempt
-                    _close_idle(self._idle)
-                if is_new or not isinstance(error, ConnectionError | ssl.SSLError):
-                    raise
-
-    def read_into(self, request: bytes, start: int, out: memoryview) -> int:
-        """Fill `out` from `start` on, and return how many bytes came. They are too few only if the file ends."""
-        line = self._ask(b"%sRange: bytes=%d-%d\r\n\r\n" % (request, start, start + len(out) - 1))
+async def _from_web(fs: Any, path: str, start: int, length: int) -> bytes:
+    """fsspec's `cat_file` would take in all that comes."""
+    wanted = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    options = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **wanted}}
+    async with (await fs.set_session()).get(fs.encode_url(path), **options) as reply:
+        reply.raise_for_status()
         try:
-            head = found[0].lower() if (found := _USUAL.match(line.file.peek(1))) else b""
-            wanted = b"\r\ncontent-length: %d\r\n" % len(out), b"\r\ncontent-range: bytes %d-" % start
-            if wanted[0] in head and wanted[1] in head and not _UNUSUAL.search(head):
-                line.file.read(len(head))
-                if (count := line.file.readinto(out)) < len(out):
-                    raise ShortReply(f"{count} bytes came in place of {len(out)}")
-                self._idle.append((line, time.monotonic()))
-                return count
-            data = _any_reply(line, start, len(out))
-        except BaseException:
-            _close(line)
+            return await reply.content.readexactly(length + 1)
+        except asyncio.IncompleteReadError as end:
+            return end.partial
+
+
+def _reply(fs: Any, path: str, start: int, length: int, out: memoryview | None) -> Bytes:
+    if fs.protocol == ("s3", "s3a"):
+        if "_shardstore_reader" not in vars(fs):  # it lives with its filesystem, which is one process's own
+            from .s3 import SignedReader
+
+            vars(fs).setdefault("_shardstore_reader", SignedReader(fs))
+        return fs._shardstore_reader.get(path, start, out or memoryview(bytearray(length)))
+    if fs.protocol == ("http", "https"):
+        from fsspec.asyn import sync
+
+        return sync(fs.loop, _from_web, fs, path, start, length)
+    options = {"cache_type": "none"} if fs.protocol == "hf" else {}  # it would read 5 MiB ahead
+    return fs.cat_file(path, start=start, end=start + length, **options)
+
+
+def read_range(fs: Any, url: str, path: str, start: int, length: int, out: memoryview | None = None) -> Bytes:
+    """Return a range of a file, perhaps in `out`. It is short only if the file is. `url` names the file in errors."""
+    try:
+        data = _reply(fs, path, start, length, out)
+    except Exception as error:
+        if status_of(error) != 416:  # the range starts past the end
             raise
-        _close(line)
-        out[: len(data)] = data
-        return len(data)
-
-
-def _any_reply(line: _Line, start: int, length: int) -> bytes:
-    source: Any = SimpleNamespace(makefile=lambda *_: line.file)
-    (reply := http.client.HTTPResponse(source)).begin()
-    if reply.status == 200:  # the range was ignored
-        return reply.read()[start : start + length]
-    if reply.status == 416:  # it starts past the end
         return b""
-    if reply.status != 206:
-        raise StatusError(reply.status, reply.reason)
-    data, given = reply.read(), _RANGE.match(reply.headers.get("Content-Range", ""))
-    if not given or int(given[1]) != start or (len(data) < length and given[2] != str(start + len(data))):
+    if len(data) == length:
+        return data
+    size = fs.info(path)["size"] if len(data) < length else None
+    if start and (len(data) > length or len(data) == size):
+        if start > _PASSED_OVER:
+            raise RemoteError(
+                "the server ignores the Range header, so each read would download the file from its start",
+                place=url,
+                advice="Use a server that sends ranges, which `python -m http.server` does not, or copy the files.",
+            )
+        return read_range(fs, url, path, 0, start + length)[start:]
+    if size is not None and start + len(data) < size:
         raise ShortReply(f"{len(data)} bytes came in place of {length}")
     return data[:length]
-
-
-def _close(line: _Line) -> None:
-    line.file.close()
-    line.socket.close()
-
-
-def _close_idle(idle: list[tuple[_Line, float]]) -> None:
-    with contextlib.suppress(IndexError):  # other threads take from it too
-        while True:
-            _close(idle.pop()[0])

@@ -2,36 +2,33 @@
 
 import contextlib
 import errno
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import WriteError
-from .connection import CONCURRENCY, Connection, ShortReply, is_folder
+from .connection import CONCURRENCY, FILE_SERVERS, Connection, is_folder
+from .failures import ShortReply
 from .folder import Bytes, Folder
 from .location import Location
-from .urls import is_s3, is_web, links_of, shown
+from .ranges import read_range
+from .urls import is_web, shown
 
 T = TypeVar("T")
 
-
-def _signed_reader(fs: Any) -> Any:
-    """It lives with its filesystem, which is one process's own."""
-    if "_shardstore_reader" not in vars(fs):
-        from .s3 import SignedReader
-
-        vars(fs).setdefault("_shardstore_reader", SignedReader(fs))
-    return fs._shardstore_reader
+_LOOKS = 100  # at other writers' tickets, a tenth of a second apart
 
 
 class RemoteFolder(Folder):
-    """A URL's files. Only whole objects are written, so a failure never leaves a part of one."""
+    """A URL's files. Each is uploaded in one request."""
 
     concurrency = CONCURRENCY
     request_bytes = 1 << 19
 
     def __init__(self, location: Location) -> None:
         self.url = shown(location.url).rstrip("/")
-        self._on_web, self._on_s3 = is_web(location.url), is_s3(location.url) and len(links_of(location.url)) == 1
+        self._on_web = is_web(location.url)
         self._connection = Connection(location)
 
     def above(self, levels: int) -> Folder:
@@ -49,13 +46,7 @@ class RemoteFolder(Folder):
         return self._connection.call(self.locate(name), lambda fs: request(fs, path))
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        if not self._on_s3:
-            return self._connection.read(self.locate(name), self._path(name), start, length)
-        out = memoryview(bytearray(length))
-        return bytes(out[: self._from_s3(name, start, out)])
-
-    def _from_s3(self, name: str, start: int, out: memoryview) -> int:
-        return self._call(name, lambda fs, path: _signed_reader(fs).read_into(path, start, out)) if len(out) else 0
+        return self._connection.read(self.locate(name), self._path(name), start, length)
 
     def read_latest(self, name: str, limit: int) -> bytes:
         def request(fs: Any, path: str) -> bytes:
@@ -68,10 +59,9 @@ class RemoteFolder(Folder):
         return self._call(name, request)
 
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
-        if self._on_s3:
-            return self._from_s3(name, start, out) == len(out)
-        data = self.read(name, start, len(out))
-        out[: len(data)] = data
+        url, path = self.locate(name), self._path(name)
+        data = self._connection.call(url, lambda fs: read_range(fs, url, path, start, len(out), out)) if out else b""
+        out[: len(data)] = data  # which costs nothing where they are there already
         return len(data) == len(out)
 
     def size(self, name: str) -> int:
@@ -81,25 +71,53 @@ class RemoteFolder(Folder):
 
         return self._call(name, request)
 
-    def write(self, name: str, pieces: Iterable[Bytes]) -> None:
-        self.publish(name, b"".join(pieces))
-
-    def publish(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+    def write(self, name: str, pieces: Iterable[Bytes], **options: str) -> None:
         def request(fs: Any, path: str) -> None:
             if any(name in fs.protocol for name in ("file", "ftp", "sftp")):  # these have real folders
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            fs.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
+            fs.pipe_file(path, data, **options)
 
-        if not exclusive:
-            return self._call(name, request)
-        # Some servers ignore the condition, so look before and after. That also tells a lost reply from another writer.
-        if not self.exists(name):
-            with contextlib.suppress(FileExistsError):
-                self._call(name, request)
+        data = b"".join(pieces)
+        self._call(name, request)
+
+    def publish(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        draft = f"{name}.{uuid.uuid4().hex}.tmp"
+        if exclusive:
+            self._claim(name, data, draft)
+        elif self.url.partition("://")[0] in FILE_SERVERS:  # these write a file in place
+            self.write(draft, [data])
+            self._call(draft, lambda fs, path: fs.mv(path, self._path(name)))
+        else:
+            self.write(name, [data])
+
+    def _claim(self, name: str, data: bytes, ticket: str) -> None:
+        try:
+            if self._is_alone(name, ticket) and not self.exists(name):
+                with contextlib.suppress(FileExistsError):  # it may be ours, and the first reply was lost
+                    self.write(name, [data], mode="create")
+        finally:
+            self.remove(ticket, may_be_folder=False)
         with contextlib.suppress(FileNotFoundError):
             if self.read_latest(name, len(data) + 1) == data:
                 return
         raise FileExistsError(errno.EEXIST, "It exists", self.locate(name))
+
+    def _is_alone(self, name: str, ticket: str) -> bool:
+        """Many servers ignore a write's condition. So each writer leaves a ticket, and all but the first withdraw."""
+        self.write(ticket, [b""])
+        (under, slash, stem), stays = name.rpartition("/"), True
+        for _ in range(_LOOKS):
+            tickets = [under + slash + one for one in self.names(under) if one.startswith(f"{stem}.")]
+            if not (others := [one for one in tickets if one != ticket]):
+                return stays
+            if stays and others[0] < ticket:
+                self.remove(ticket, may_be_folder=False)
+                stays = False
+            time.sleep(0.1)
+        raise WriteError(
+            f"another writer has begun to commit to {self.url}, and does not go on",
+            advice=f"If none is running, one was killed at that very step: delete {self.locate(others[0])}.",
+        )
 
     def _children(self, under: str) -> dict[str, bool]:
         """Return the names in a folder, each with whether it is a folder. One may be listed as an object of its own."""

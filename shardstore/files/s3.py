@@ -1,23 +1,24 @@
 """Ranges of S3 objects, without botocore's work for each request.
 
 botocore makes and signs the request for a whole object, with its credentials, region and options. A signature does not
-cover the Range header, so that request is then sent again and again, for minutes, through plain connections.
+cover the Range header, so libcurl then sends that request again and again, for minutes.
 """
 
 import contextvars
+import math
 import os
-import ssl
 import time
-from typing import Any
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from botocore.httpsession import get_cert_path
+from botocore.httpsession import ProxyConfiguration, get_cert_path
 from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 
 from ..base.lru import Lru
-from .connection import status_of
-from .ranges import Origin, StatusError
+from .curl import Handle
+from .failures import StatusError
+from .folder import Bytes
 
 _SIGNED_FOR = 120  # seconds. S3 allows at least 300, and botocore renews credentials 600 before they expire.
 _STALE = (301, 307, 400, 403)  # what another signature may cure
@@ -29,75 +30,84 @@ class _Signed(Exception):
     """Carries a request out of botocore in place of sending it."""
 
 
+class _Request(NamedTuple):
+    url: str
+    headers: list[bytes]
+    client: Any  # botocore's
+    expires: float
+
+
 def _intercept(request: Any, **_: Any) -> None:
     if _signing.get():
         raise _Signed(request)
+
+
+def _curl_options(fs: Any, request: _Request) -> dict[str, Any]:
+    """Return botocore's timeouts, proxy and certificates in libcurl's words."""
+    meta, verify = request.client.meta, fs.client_kwargs.get("verify")
+    if verify is None:
+        verify = fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
+    config, trusted = meta.config, os.fsencode(get_cert_path(verify or True))
+    proxies = get_environ_proxies(meta.endpoint_url) if config.proxies is None else config.proxies
+    proxy = ProxyConfiguration(proxies, config.proxies_config)
+    options = {
+        "CONNECTTIMEOUT_MS": math.ceil(1000 * (config.connect_timeout or 0)),
+        "LOW_SPEED_LIMIT": 1,
+        "LOW_SPEED_TIME": math.ceil(config.read_timeout or 0),
+        "PROXY": proxy.proxy_url_for(request.url) or "",
+        "NOPROXY": "",  # or libcurl would read the environment by its own rules
+    }
+    for side, own in {"": config.client_cert, "PROXY_": proxy.settings.get("proxy_client_cert")}.items():
+        options |= {f"{side}SSL_VERIFYPEER": bool(verify), f"{side}SSL_VERIFYHOST": 2 * bool(verify)}
+        options |= {f"{side}CAINFO": trusted, f"{side}CAPATH": None}
+        files = [own] if isinstance(own, str) else filter(None, own or ())
+        options |= zip((f"{side}SSLCERT", f"{side}SSLKEY"), map(os.fsencode, files))
+    if also := proxy.settings.get("proxy_ca_bundle"):
+        options["PROXY_CAINFO_BLOB"] = b"\n".join(Path(os.fsdecode(one)).read_bytes() for one in (trusted, also))
+    return options
 
 
 class SignedReader:
     """Reads through one s3fs filesystem, in one process."""
 
     def __init__(self, fs: Any) -> None:
-        self._fs, self._requests, self._origins = fs, Lru(2000), dict[str, Origin]()
-        self._asked: set[str] = set()  # buckets: botocore learns a region from its first answer
+        self._fs, self._requests, self._idle = fs, Lru(2000), list[Handle]()
 
-    async def _sign(self, path: str) -> tuple[Any, Any]:
-        bucket, key, _ = self._fs.split_path(path)
-        await self._fs.set_session()
-        client = await self._fs.get_s3(bucket)
+    async def _sign(self, path: str, ask_first: bool) -> _Request:
+        fs, (bucket, key, version) = self._fs, self._fs.split_path(path)
+        where = {"Bucket": bucket, "Key": key, **fs.req_kw, **({"VersionId": version} if version else {})}
+        if ask_first:  # botocore learns a bucket's region from an answer, and explains a refusal
+            (await fs._call_s3("get_object", Range="bytes=0-0", **where))["Body"].close()
+        await fs.set_session()
+        client = await fs.get_s3(bucket)
         client.meta.events.register("before-send.s3.GetObject", _intercept, unique_id="shardstore")
         _signing.set(True)
         try:
-            await self._fs._call_s3("get_object", Bucket=bucket, Key=key, **self._fs.req_kw)
+            await fs._call_s3("get_object", **where)
         except _Signed as signed:
-            return signed.args[0], client.meta.config
-        raise RuntimeError("botocore sent a request without announcing it")
+            request = signed.args[0]
+        else:
+            raise RuntimeError("botocore sent a request without announcing it")
+        headers = [b"%s: %s" % (os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
+        if any(b"\r" in header or b"\n" in header for header in headers):  # libcurl would send it
+            raise ValueError("a header holds a line break")
+        return _Request(request.url, headers, client, time.time() + _SIGNED_FOR)
 
-    def _request(self, path: str, again: bool) -> tuple[Origin, bytes]:
-        held: list[Any] = self._requests.get(path, lambda: ([0, None], 1))
-        if again or time.time() > held[0]:
-            if again or path.partition("/")[0] not in self._asked:  # this also raises what botocore makes of a refusal
-                try:
-                    self._fs.cat_file(path, start=0, end=1)
-                except OSError as error:
-                    if status_of(error) != 416:  # an empty object, which the caller will find too short
-                        raise
-                self._asked.add(path.partition("/")[0])
-            request, config = sync(self._fs.loop, self._sign, path)
-            headers = {name: one.decode() if isinstance(one, bytes) else one for name, one in request.headers.items()}
-            origin = self._origin(request.url, config)
-            held[:] = time.time() + _SIGNED_FOR, (origin, origin.request(request.url, headers))
-        return held[1]
-
-    def _origin(self, url: str, config: Any) -> Origin:
-        scheme, host, *_ = urlsplit(url)
-        if host not in self._origins:
-            proxy = (get_environ_proxies(url) if config.proxies is None else config.proxies).get(scheme)
-            tls = self._tls(config) if scheme == "https" else None
-            self._origins.setdefault(host, Origin(url, proxy, tls, (config.connect_timeout, config.read_timeout)))
-        return self._origins[host]
-
-    def _tls(self, config: Any) -> ssl.SSLContext:
-        """Trust what botocore does."""
-        verify = self._fs.client_kwargs.get("verify")
-        if verify is None:
-            verify = self._fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or True
-        path = get_cert_path(verify or True)
-        tls = ssl.create_default_context(**{"capath" if os.path.isdir(path) else "cafile": path})
-        if not verify:
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        if own := config.client_cert:
-            tls.load_cert_chain(*([own] if isinstance(own, str) else own))
-        return tls
-
-    def read_into(self, path: str, start: int, out: memoryview, again: bool = False) -> int:
-        """Fill `out` with a range of an object, and return how many bytes came."""
-        origin, request = self._request(path, again)
+    def get(self, path: str, start: int, out: memoryview, again: bool = False) -> Bytes:
+        """Return the reply to a request for a range of an object, as `Handle.get` does."""
+        held: list[Any] = self._requests.get(path, lambda: ([None], 1))
+        if again or held[0] is None or time.time() > held[0].expires:
+            held[0] = sync(self._fs.loop, self._sign, path, again)
+        request = held[0]
         try:
-            return origin.read_into(request, start, out)
+            handle = self._idle.pop()
+        except IndexError:
+            handle = Handle(_curl_options(self._fs, request))
+        try:
+            return handle.get(request.url, request.headers, start, out)
         except StatusError as error:
-            if error.status == 404:
-                raise FileNotFoundError(path) from None
             if again or error.status not in _STALE:
                 raise
-        return self.read_into(path, start, out, again=True)
+        finally:
+            self._idle.append(handle)
+        return self.get(path, start, out, again=True)

@@ -1,19 +1,15 @@
 """Where fsspec's backends differ: on real servers on loopback, or on their own errors and listings."""
 
 import asyncio
-import contextlib
 import gc
 import json
 import os
 import socket
-import ssl
 import tarfile
 import threading
 import time
 import weakref
 from datetime import UTC, datetime, timedelta
-from functools import partial
-from ipaddress import ip_address
 
 import asyncssh
 import fsspec
@@ -21,10 +17,6 @@ import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 from pyftpdlib.authorizers import DummyAuthorizer
@@ -33,7 +25,6 @@ from pyftpdlib.servers import ThreadedFTPServer
 
 import shardstore
 from shardstore.files import Location, connection, folder_at, is_folder, shown
-from shardstore.files.ranges import Origin
 from shardstore.sources.find.listing import Remote
 from tests.conversion.legacy import dump
 from tests.remote.rows import assert_epoch, fill, rows
@@ -105,6 +96,25 @@ def test_a_lost_connection_is_made_again_and_a_wrong_password_is_a_refusal(tmp_p
         shardstore.open(f"{url.replace(':word@', ':wrong@')}/store", storage_options=options)
 
 
+@pytest.mark.parametrize("server", ["sftp", "ftp"])
+def test_an_upload_that_breaks_off_leaves_the_old_manifest(tmp_path, request, server, monkeypatch):
+    url, options = request.getfixturevalue(server)
+    fill_folder(tmp_path / "store")
+    kind = type(connection.connect(Location(url, options))[0])
+
+    def pipe_file(fs, path, data, whole=kind.pipe_file, **more):
+        whole(fs, path, data[:9] if "manifest" in path else data, **more)
+        if "manifest" in path:
+            raise ConnectionResetError
+
+    monkeypatch.setattr(kind, "pipe_file", pipe_file)
+    monkeypatch.setattr(connection, "ATTEMPTS", 1)
+    writer = shardstore.Writer(f"{url}/store", append=True, storage_options=options)
+    with pytest.raises(OSError, match="manifest"), writer:
+        writer.add_rows(rows(count=1))
+    assert_epoch(shardstore.open(tmp_path / "store"))
+
+
 def test_a_stalled_sftp_server_is_given_up(tmp_path, sftp, stall, monkeypatch):
     fill_folder(tmp_path / "store")
     store = shardstore.open(f"{sftp[0]}/store", storage_options=sftp[1] | {"timeout": 1})
@@ -124,19 +134,6 @@ def test_a_child_leaves_its_parents_http_session_alone(web):
         gc.collect()
         os._exit(session() is None)
     assert os.waitpid(child, 0)[1] == 0
-
-
-@pytest.mark.parametrize("cause", ["age", "timeout"])
-def test_idle_connections_that_may_be_dead_are_not_used(web, monkeypatch, cause):
-    (web.path.parent / "a").write_bytes(b"x")
-    origin = Origin(web.front.url, None, None, (10, 0.5))
-    read = partial(origin.read_into, origin.request(f"{web.front.url}/a", {}), 0, memoryview(bytearray(1)))
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        deaf = Origin(f"http://127.0.0.1:{silent.getsockname()[1]}", None, None, (10, 0.5))
-        origin._idle += [(deaf._connect(), time.monotonic() - 60 * (cause == "age")) for _ in range(3)]
-        with pytest.raises(TimeoutError) if cause == "timeout" else contextlib.nullcontext():
-            read()
-        assert read() == 1
 
 
 def test_an_emptied_s3_object_is_damage(s3_place):
@@ -281,24 +278,3 @@ def test_what_gcsfs_says_of_a_refusal_and_of_a_folder(monkeypatch):
     with pytest.raises(PermissionError, match="HTTP 403"):
         shardstore.open("gs://bucket/store")
     assert is_folder({"name": "bucket/batches/", "type": "file", "size": 0})
-
-
-@pytest.mark.parametrize("trusted", [True, False])
-def test_s3_over_tls(s3_place, tmp_path, trusted):
-    name, key = (
-        x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")]),
-        ec.generate_private_key(ec.SECP256R1()),
-    )
-    now, hosts = datetime.now(UTC), x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
-    made = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    certificate = made.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
-    (tmp_path / "pem").write_bytes(certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
-    front = servers.Front(s3_place.front.url)
-    front.socket, url = tls.wrap_socket(front.socket, server_side=True), front.url.replace("http", "https")
-    with front:
-        options = servers.s3_options(url, client_kwargs={"verify": str(tmp_path / "pem") if trusted else False})
-        assert_epoch(shardstore.open(s3_place.url, storage_options=options))
-        origin = Origin(url, None, ssl.create_default_context(), (10, 10))
-        with pytest.raises(ssl.SSLCertVerificationError):
-            origin.read_into(origin.request(f"{url}/a", {}), 0, memoryview(bytearray(1)))

@@ -2,7 +2,9 @@ import errno
 import fcntl
 import multiprocessing
 import os
+import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -168,3 +170,12 @@ def test_a_lock_that_is_never_released_is_not_waited_for_at_every_read(web, cach
     first = len(waits)
     assert_epoch(store)
     assert 0 < first == len(waits)
+
+
+def test_a_cache_without_a_size_leaves_room_on_the_disk(web, cache, monkeypatch):
+    fill(web)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**7))
+    assert_epoch(open_at(web, cache_dir=cache))
+    assert size_of(cache) < 100
+    assert_epoch(open_at(web, cache_dir=cache, cache_size="5MB"))
+    assert size_of(cache) > 500_000

@@ -1,10 +1,13 @@
+import contextlib
 import json
 import multiprocessing
 import pickle
+import re
 import signal
 import sys
 import threading
 import traceback
+import tracemalloc
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import count
 
@@ -13,7 +16,7 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.files import Location, folder_at, give_up_at
+from shardstore.files import Location, folder_at, give_up_at, remote
 from shardstore.files.connection import ATTEMPTS, connect
 from tests import launch
 from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
@@ -81,7 +84,7 @@ def test_a_missing_object_or_refused_access_fails_at_once(place, status, kind):
         store[0]
     assert isinstance(caught.value, shardstore.ShardstoreError)
     assert f"{place.url}/shards/" in str(caught.value)
-    assert len(data_requests(place)) == 1
+    assert len(data_requests(place)) == 1 + (status == 403 and "s3:" in place.url)  # botocore is asked why
 
 
 def test_no_store_at_a_url(place):
@@ -98,12 +101,32 @@ def test_a_short_object_is_damage(web, keep):
         assert_epoch(open_at(web))
 
 
-def test_a_server_that_ignores_ranges_still_gives_right_data(web):
-    fill(web)
-    web.front.fault = lambda request: "whole"
-    store = open_at(web)
+def test_a_server_that_ignores_ranges_still_gives_small_files(place):
+    fill(place)
+    place.front.fault = lambda request: "whole"
+    store = open_at(place)
     assert [int(store[i]["id"]) for i in (0, 1500, COUNT - 1)] == [0, 1500, COUNT - 1]
     assert_epoch(store)
+
+
+def test_a_large_file_without_ranges_is_refused_at_once_and_never_held(web):
+    (web.path.parent / "bucket").mkdir()
+    with (web.path.parent / "bucket/large").open("wb") as file:
+        file.write(b"start")
+        file.truncate(30 << 20)
+    web.front.fault = lambda request: "whole"
+    for url, options in {"s3://bucket": servers.s3_options(web.front.url), f"{web.front.url}/bucket": {}}.items():
+        folder = folder_at(Location(url, options))
+        assert folder.read("large", 1, 4) == b"tart"
+        web.front.requests.clear()
+        tracemalloc.start()
+        try:
+            with pytest.raises(shardstore.ShardstoreError, match="large: the server ignores the Range header"):
+                folder.read("large", 20 << 20, 100)
+            assert tracemalloc.get_traced_memory()[1] < 4 << 20
+        finally:
+            tracemalloc.stop()
+        assert len(web.front.requests) == 1
 
 
 def test_nothing_hangs_after_a_fork(place):
@@ -163,15 +186,41 @@ def test_of_writers_at_once_each_lands_whole_or_fails_clearly(s3, exists):
     assert [int(row["id"]) for row in store[COUNT * exists :]] == list(range(landed[0], landed[0] + 10))
 
 
-def test_a_claim_is_respected_on_a_server_without_conditional_writes(s3, monkeypatch):
-    folder = folder_at(Location(s3.url, s3.options))
-    fs = connect(Location(s3.url, s3.options))[0]
-    put = fs.pipe_file
-    monkeypatch.setattr(fs, "pipe_file", lambda path, data, **ignored: put(path, data))
-    folder.publish("claim", b"first", exclusive=True)
+def test_one_claim_wins_on_a_server_without_conditional_writes(s3, monkeypatch):
+    folder, fs = folder_at(Location(s3.url, s3.options)), connect(Location(s3.url, s3.options))[0]
+    put, ready, claimed = fs.pipe_file, threading.Barrier(3), []
+
+    def pipe_file(path, data, **ignored):
+        if path.endswith("claim"):
+            claimed.append(data)
+        put(path, data)
+
+    def claim(data):
+        ready.wait(60)
+        with contextlib.suppress(FileExistsError):
+            folder.publish("in/claim", data, exclusive=True)
+            return data
+
+    monkeypatch.setattr(fs, "pipe_file", pipe_file)
+    s3.front.delay = 0.03  # so that all look before any writes
+    with ThreadPoolExecutor(3) as threads:
+        [winner] = filter(None, threads.map(claim, [b"a", b"b", b"c"]))
     with pytest.raises(FileExistsError):
-        folder.publish("claim", b"second", exclusive=True)
-    assert folder.read_latest("claim", 10) == b"first"
+        folder.publish("in/claim", b"late", exclusive=True)
+    assert claimed == [winner] == [folder.read_latest("in/claim", 10)]
+    assert folder.names("in") == ["claim"]
+
+
+@pytest.mark.parametrize("digit", "0f")
+def test_the_ticket_of_a_killed_writer_is_named(s3, monkeypatch, digit):
+    fill(s3, shard_size="10MB")
+    s3.fs.pipe_file(ticket := f"{s3.url}/unfinished/0002.commit.{digit * 32}.tmp", b"")
+    monkeypatch.setattr(remote, "_LOOKS", 2)
+    with pytest.raises(shardstore.ShardstoreError, match=f"delete {re.escape(ticket)}"):
+        fill(s3, append=True)
+    s3.fs.rm_file(ticket)
+    fill(s3, append=True)
+    assert len(open_at(s3)) == 2 * COUNT
 
 
 def test_overwriting_touches_no_neighbour(s3):

@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--rounds", type=int, default=3)
-    given, port, ranges, read = parser.parse_args(), servers.free_port(), [], SignedReader.read_into
+    given, port, ranges, read = parser.parse_args(), servers.free_port(), [], SignedReader.get
     os.environ.update(servers.ENVIRONMENT)
 
     def noted(reader, path, start, out):
@@ -59,13 +59,13 @@ def main() -> None:
                 writer.add_rows(part)
         with servers.listening([sys.executable, "-m", "tools.servers", folder, str(port), "0"], port) as endpoint:
             options = servers.s3_options(endpoint)
-            with mock.patch.object(SignedReader, "read_into", noted):
+            with mock.patch.object(SignedReader, "get", noted):
                 epoch(options)
             rounds = [(*timed(epoch, options), *timed(plainly, options, ranges)) for _ in range(given.rounds)]
     cpu, wall, plain_cpu, plain_wall = map(statistics.median, zip(*rounds))
     print(f"{len(ranges):,} ranges, {sum(end - start for _, start, end in ranges) / 1e6:.0f} MB")
     print(f"shardstore: {cpu:.2f} s of CPU in {wall:.2f} s; s3fs: {plain_cpu:.2f} s of CPU in {plain_wall:.2f} s")
-    print(f"ratio of CPU times: {statistics.median(one[0] / one[2] for one in rounds):.2f} (target: at most 0.33)")
+    print(f"ratio of CPU times: {statistics.median(one[0] / one[2] for one in rounds):.2f} (target: at most 0.25)")
 
 
 if __name__ == "__main__":
