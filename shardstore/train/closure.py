@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,7 +12,7 @@ from ..stream.dataset import ShardDataset
 from ..stream.full_pass import FullPass
 from .minimize import OPTIONS, minimize, not_finite_at_start
 from .model_checks import refuse_distributed
-from .objective import Evaluation, Objective, Problem, Search
+from .objective import Evaluation, Objective, Search
 from .optimizer_step import current_step, watch_optimizers
 from .shares import Shares
 from .snapshots import Values
@@ -79,8 +80,7 @@ class FullBatch:
             "models, reductions or penalties", (shapes, reduction, penalty is None), "Build the same on each."
         )
         shares.ranks.broadcast(*tensors)
-        self._problem = Problem(model, loss_fn, shares, reduction == "mean", count, penalty)
-        self._objective = Objective(self._problem)
+        self._objective = Objective(model, loss_fn, shares, reduction == "mean", count, penalty)
         self._best: _Point | None = None
         self._latest: Values | None = None  # the last finite point, if that is another
         watch_optimizers()
@@ -100,7 +100,7 @@ class FullBatch:
             to_clear = [parameter for parameter in step.parameters if is_direct or not parameter.requires_grad]
         self.metrics, gradient, fault, unused = self._objective(differentiate=True, search=search, step=step)
         if step is not None:
-            step.share_lbfgs_state(self._problem.shares.ranks)
+            step.share_lbfgs_state(self._objective.ranks)
         loss, trained = self.metrics["loss"], list(map(id, gradient.parameters))
         with torch.inference_mode(False):
             for parameter in (*self._objective.parameters(), *to_clear):
@@ -125,10 +125,7 @@ class FullBatch:
     closure = __call__
 
     def evaluate(self) -> dict[str, float]:
-        """Return the global terms at the current parameters, and change neither `.grad` nor a buffer.
-
-        Autograd stays on.
-        """
+        """Return the global terms at the current parameters. No `.grad` or buffer changes, and autograd stays on."""
         self.metrics = self._objective(differentiate=False).metrics
         return dict(self.metrics)
 
@@ -148,9 +145,9 @@ class FullBatch:
             raise ValueError(f"options may hold {list(OPTIONS)}, not {unknown[0]!r}")
         if until is not None and not callable(until):
             raise TypeError(f"until must be a function of the metrics, not {until!r}")
-        ranks, parameters = self._problem.shares.ranks, list(self._problem.model.parameters())
+        ranks, parameters = self._objective.ranks, list(self._objective.model.parameters())
         ranks.check_same("frozen parameters", [p.requires_grad for p in parameters], "Set requires_grad alike on each.")
-        objective, search = Objective(self._problem), Search()
+        objective, search = replace(self._objective), Search()  # without the extra leaves of earlier calls
 
         def evaluate() -> Evaluation:
             evaluation = objective(differentiate=True, search=search)

@@ -1,30 +1,23 @@
 """The terms of a loss, added up over a rank's batches and then over the ranks."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 
-class Part(NamedTuple):
-    """What one rank tells the others. Each term has a weight of its own, as a batch may lack one."""
+@dataclass
+class Part:
+    """What one rank adds up, in float64, and tells the others. Each term has its own weight: a batch may lack one."""
 
-    sums: dict[str, float]
-    weights: dict[str, float]
-    penalty: float
-    reached: bool  # whether any batch's loss depended on a parameter
-    unused: frozenset[int]  # the places of the parameters that no loss depended on
-    unsettled: bool  # see `ExtraLeaves.unsettled`
-    checksums: set[int]  # see `ExtraLeaves.checksums`
-    buffers: bool  # whether its model has any
-
-
-class Totals:
-    """One rank's running sums, in float64."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, Any] = {}
-        self.weights: dict[str, float] = {}
+    sums: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    penalty: float = 0.0
+    reached: bool = False  # whether any batch's loss depended on a parameter
+    unused: set[int] = field(default_factory=set)  # the places of the parameters that no loss depended on
+    unsettled: bool = False  # this and the next are those of `ExtraLeaves`
+    checksums: set[int] = field(default_factory=set)
 
     def add(self, result: Any, weight: float) -> Any:
         """Add what `loss_fn` returned, and return the loss in it."""
@@ -33,12 +26,9 @@ class Totals:
             raise ValueError(f'loss_fn must return the loss, or a dict with the key "loss", not one with {list(terms)}')
         for name, term in terms.items():
             value = scalar(term, f"loss_fn's {name!r}")
-            self._sums[name] = self._sums.get(name, 0.0) + value * weight
+            self.sums[name] = self.sums.get(name, 0.0) + value * weight
             self.weights[name] = self.weights.get(name, 0.0) + weight
         return terms["loss"]
-
-    def sums(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self._sums.items()}
 
 
 def scalar(value: Any, what: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from .backward import Backward
 from .extra_leaves import PENALTY, ExtraLeaves
-from .loss_terms import Part, Totals, global_terms, scalar
+from .loss_terms import Part, global_terms, scalar
 from .model_checks import refuse_batch_statistics, refuse_distributed
 from .optimizer_step import Step
 from .row_count import RowCounter
@@ -20,18 +20,6 @@ from .snapshots import Buffers, Draws
 from .vector import Vector
 
 _evaluating = ContextVar("evaluating", default=False)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """See `FullBatch` for each."""
-
-    model: torch.nn.Module
-    loss_fn: Callable[[Any], Any]
-    shares: Shares
-    mean: bool
-    count: Callable[[Any], Any] | None
-    penalty: Callable[[], Any] | None
 
 
 class Evaluation(NamedTuple):
@@ -51,17 +39,23 @@ class Search:
     draws: Draws | None = None  # for dropout, and whatever else the loss draws
 
 
+@dataclass(eq=False)
 class Objective:
-    """Evaluates a problem at rank 0's parameters. Every method is collective."""
+    """Evaluates a loss at rank 0's parameters. Every method is collective. See `FullBatch` for the fields."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self._model, self._ranks = problem, problem.model, problem.shares.ranks
-        self.extra = ExtraLeaves(self._ranks)
-        self._rows = RowCounter()
+    model: torch.nn.Module
+    loss_fn: Callable[[Any], Any]
+    shares: Shares
+    mean: bool
+    count: Callable[[Any], Any] | None
+    penalty: Callable[[], Any] | None
+
+    def __post_init__(self) -> None:
+        self.ranks, self.extra, self._rows = self.shares.ranks, ExtraLeaves(self.shares.ranks), RowCounter()
 
     def parameters(self) -> list[torch.Tensor]:
         """Return the model's parameters, frozen ones too, and then the extra leaves."""
-        return list({id(tensor): tensor for tensor in (*self._model.parameters(), *self.extra.trained)}.values())
+        return list({id(tensor): tensor for tensor in (*self.model.parameters(), *self.extra.trained)}.values())
 
     def __call__(self, *, differentiate: bool, search: Search | None = None, step: Step | None = None) -> Evaluation:
         """`step` is that of the optimizer that asks, if one does."""
@@ -76,11 +70,11 @@ class Objective:
             self._agree(differentiate, step)
             search, now = search or Search(), Draws(self.parameters())
             if search.draws is None:
-                search.epoch, search.draws = self._problem.shares.data.next_epoch(), now
+                search.epoch, search.draws = self.shares.data.next_epoch(), now
             else:
                 after.callback(now.restore)
                 search.draws.restore()
-            buffers = Buffers(self._model)
+            buffers = Buffers(self.model)
             if not differentiate:
                 after.callback(buffers.restore)
             return self._evaluate(differentiate, search.epoch, search.draws, buffers)
@@ -90,33 +84,29 @@ class Objective:
 
         def intention() -> Any:
             optimized = None if step is None else step.parameters
-            refuse_distributed(self._model, optimized or ())
-            refuse_batch_statistics(self._model, self._problem.shares.data.options.single, self._ranks.rank.world)
+            refuse_distributed(self.model, optimized or ())
+            refuse_batch_statistics(self.model, self.shares.data.options.single, self.ranks.rank.world)
             self.extra.begin(optimized, differentiate)
             forms = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in self.parameters()]
             return differentiate, step and step.calls, forms
 
-        for rank, theirs in enumerate(everyone := self._ranks.together(intention)):
+        for rank, theirs in enumerate(everyone := self.ranks.together(intention)):
             if theirs != everyone[0]:
-                is_frozen = not any(trained for *_, trained in theirs[-1])
+                frozen = " It has no parameter that requires a gradient." * (not any(one for *_, one in theirs[-1]))
                 raise ValueError(
                     f"ranks 0 and {rank} differ in which parameters require a gradient, in their shapes, or in which "
-                    f"method they called or how often their optimizer did. Do on rank {rank} what rank 0 does."
-                    + " It has no parameter that requires a gradient."
-                    * is_frozen
+                    f"method they called or how often their optimizer did. Do on rank {rank} what rank 0 does.{frozen}"
                 )
-        self._ranks.broadcast(*self.parameters())
+        self.ranks.broadcast(*self.parameters())
         self._share_buffers()
 
     def _share_buffers(self) -> None:
-        if self._ranks.rank.world > 1:
-            buffers = dict(self._model.named_buffers())
-            forms = self._ranks.exchange(
-                {name: (each.shape, each.dtype, each.layout) for name, each in buffers.items()}
-            )
-            # One that a rank has grown to fit its batches is a cache.
-            alike = [name for name, form in forms[0].items() if all(other.get(name) == form for other in forms)]
-            self._ranks.broadcast(*(buffers[name] for name in alike))
+        buffers = dict(self.model.named_buffers())
+        forms = self.ranks.exchange({name: (each.shape, each.dtype, each.layout) for name, each in buffers.items()})
+        # One that a rank has grown to fit its batches is a cache.
+        alike = [name for name, form in forms[0].items() if all(other.get(name) == form for other in forms)]
+        self.ranks.broadcast(*(buffers[name] for name in alike))
+        self._has_buffers = any(forms)
 
     def _evaluate(self, differentiate: bool, epoch: int, draws: Draws, buffers: Buffers) -> Evaluation:
         parts, gradient = self._add_up(differentiate, epoch)
@@ -126,86 +116,70 @@ class Objective:
                 draws.restore()
                 self.extra.settle()
                 parts, gradient = self._add_up(differentiate, epoch)
-        metrics = global_terms(parts, self._problem.mean)
+        metrics = global_terms(parts, self.mean)
         if differentiate:
             self._check_reached(parts)
-            self._ranks.add_up(gradient.flat)
+            self.ranks.add_up(gradient.flat)
         fault = "" if gradient.is_finite() else "the gradient is not finite"
         fault = fault if math.isfinite(metrics["loss"]) else f"the loss is {metrics['loss']}"
         if fault:
             buffers.restore()  # BatchNorm would keep a NaN for good
-        if differentiate and any(part.buffers for part in parts):
+        if differentiate and self._has_buffers:
             self._share_buffers()
-        unused = [gradient.parameters[n] for n in frozenset.intersection(*(part.unused for part in parts))]
+        unused = [gradient.parameters[n] for n in set.intersection(*(part.unused for part in parts))]
         self.extra.end([part.checksums for part in parts], unused, differentiate)
         return Evaluation(metrics, gradient, fault, unused)
 
     def _add_up(self, differentiate: bool, epoch: int) -> tuple[list[Part], Vector]:
         """Return every rank's terms, and this rank's part of the gradient."""
-        problem, ranks, trained = self._problem, self._ranks, self._trained()
-        backward, totals = Backward(trained, differentiate), Totals()
-        own = sum(parameter.requires_grad for parameter in self._model.parameters()) or len(trained)
-        gradient, reached, penalty = Vector([]), False, 0.0
+        trained = self._trained()
+        backward, part, gradient = Backward(trained, differentiate), Part(), Vector([])
+        own = sum(parameter.requires_grad for parameter in self.model.parameters()) or len(trained)
 
         def add_batch(batch: Any, samples: int, step: int) -> None:
-            nonlocal reached
             if weight := self._weight(batch, samples):
-                slopes, others = backward(totals.add(problem.loss_fn(batch), weight), "loss_fn")
+                slopes, others = backward(part.add(self.loss_fn(batch), weight), "loss_fn")
                 gradient.add(slopes, weight)
-                reached = reached or any(slope is not None for slope in slopes[:own])
+                part.reached = part.reached or any(slope is not None for slope in slopes[:own])
                 self.extra.note(others, step, batch)
             torch.clear_autocast_cache()
 
-        def batches() -> Part:
+        def add_batches() -> None:
             nonlocal gradient
             if differentiate:  # in here, so that a rank that cannot make it does not leave the others waiting
                 gradient = Vector(trained)
             torch.clear_autocast_cache()  # under autocast, it holds casts of the parameters as they were
-            problem.shares.visit(add_batch, epoch)
-            if differentiate and problem.penalty is not None:
+            self.shares.visit(add_batch, epoch)
+            if differentiate and self.penalty is not None:
                 self._renew_held_results(epoch)
-            return part()
 
-        def add_penalty() -> None:
-            nonlocal penalty
-            assert problem.penalty is not None
-            penalty = float(scalar(value := problem.penalty(), "penalty()"))
+        def add_penalty(penalty: Callable[[], Any]) -> None:
+            part.penalty = float(scalar(value := penalty(), "penalty()"))
             # Rank 0's counts. The others take part, as its forward and its backward may both communicate.
-            slopes, others = backward(value, "penalty", float(ranks.rank.number == 0))
+            slopes, others = backward(value, "penalty", float(self.ranks.rank.number == 0))
             gradient.add(slopes)
             self.extra.note(others, PENALTY, None)
             torch.clear_autocast_cache()
 
-        def with_penalty() -> Part:
-            add_penalty()  # its graph must be gone before leaves are counted
-            return part()
+        def after(add: Callable[..., None], *arguments: Any) -> Part:
+            add(*arguments)  # its graphs must be gone before leaves are counted
+            part.sums, part.unused = {name: float(value) for name, value in part.sums.items()}, gradient.untouched
+            part.unsettled, part.checksums = self.extra.unsettled(), self.extra.checksums()
+            return part
 
-        def part() -> Part:
-            buffers = next(self._model.buffers(), None) is not None
-            return Part(
-                totals.sums(),
-                totals.weights,
-                penalty,
-                reached,
-                frozenset(gradient.untouched),
-                self.extra.unsettled(),
-                self.extra.checksums(),
-                buffers,
-            )
-
-        parts = ranks.together(batches)
-        if problem.mean:
-            gradient.flat /= sum(part.weights.get("loss", 0.0) for part in parts)
-        if problem.penalty is not None:  # only now that no rank has failed: that one would not answer
-            parts = ranks.together(with_penalty)
+        parts = self.ranks.together(lambda: after(add_batches))
+        if self.mean:
+            gradient.flat /= sum(one.weights.get("loss", 0.0) for one in parts)
+        if self.penalty is not None:  # only now that no rank has failed: that one would not answer
+            parts = self.ranks.together(lambda: after(add_penalty, self.penalty))
         return parts, gradient
 
     def _renew_held_results(self, epoch: int) -> None:
         """A penalty may use a weight that the last forward computed, as pruning leaves it. Give that a graph again."""
-        held = (value for module in self._model.modules() for value in vars(module).values())
+        held = (value for module in self.model.modules() for value in vars(module).values())
         if any(torch.is_tensor(one) and one.grad_fn for one in held):
-            buffers = Buffers(self._model)
-            self._problem.loss_fn(self._problem.shares.spare_batch(epoch))
+            buffers = Buffers(self.model)
+            self.loss_fn(self.shares.spare_batch(epoch))
             buffers.restore()
 
     def _trained(self) -> list[torch.Tensor]:
@@ -221,9 +195,9 @@ class Objective:
             )
 
     def _weight(self, batch: Any, samples: int) -> float:
-        if not self._problem.mean:
+        if not self.mean:
             return 1.0
-        weight = float(self._rows(batch, samples) if self._problem.count is None else self._problem.count(batch))
+        weight = float(self._rows(batch, samples) if self.count is None else self.count(batch))
         if not 0 <= weight < math.inf:
             raise ValueError(f"count(batch) must return a number that is not negative, not {weight}")
         return weight
