@@ -68,11 +68,11 @@ def test_a_reader_that_returns_an_object_is_refused():
         convert("in", "s", reader=lambda path: {"x": 1})
 
 
-def save(side, *counts, first=0):
+def save(side, *counts, first=0, names=None):
     Path(side).mkdir(exist_ok=True)
-    for count in counts:
+    for number, count in enumerate(counts):
         values = np.arange(first, first + count)
-        np.save(f"{side}/{first}.npy", np.stack([values] * 3, 1) if side == "x" else values)
+        np.save(f"{side}/{names[number] if names else first}.npy", np.stack([values] * 3, 1) if side == "x" else values)
         first += count
 
 
@@ -86,8 +86,8 @@ def pairs(store):
 def test_sides_are_paired_by_rows_however_they_are_cut(cuts, transform, monkeypatch):
     for module in (job, "shardstore.libraries.numpy.files"):
         monkeypatch.setattr(*([f"{module}.PIECE_BYTES"] if isinstance(module, str) else [module, "PIECE_BYTES"]), 200)
-    save("x", 30, 70)
-    save("y", *cuts)
+    save("x", 30, 70, names="abcd")
+    save("y", *cuts, names="abcd")
     for _ in range(2):
         assert pairs(convert({"x": "x", "y": "y"}, "s", split="rows", transform=transform)) == list(range(100))
     flags = ["--transform", "builtins:dict"] * bool(transform)
@@ -156,9 +156,8 @@ def test_an_append_does_not_give_stored_files_other_partners():
         save(side, 2, 2, first=2)
     convert({"x": "x", "y": "y"}, "s", split="rows")
     save("x", 2, first=0)
-    save("y", 2, first=6)
     with pytest.raises(SourceError, match="already, as a part of"):
-        convert({"x": "x", "y": "y"}, "s", split="rows", append=True)
+        convert({"x": "x/0.npy", "y": "y/2.npy"}, "s", split="rows", append=True)
 
 
 def test_sides_that_have_rows_only_together():

@@ -24,7 +24,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_COMPRESSED = _words("gz gzip bz2 xz lzma zst zstd lz4 z")
+COMPRESSED = _words("gz gzip bz2 xz lzma zst zstd lz4 z")
 _ZIPPED_DOCUMENTS = _words("docx xlsx pptx odt ods odp jar whl epub")
 _NOT_DATA = _ZIPPED_DOCUMENTS | _words(
     "txt md rst html htm pdf json jsonl yaml yml toml ini cfg xml csv tsv log out err py pyc ipynb sh "
@@ -72,7 +72,7 @@ def is_hidden(name: str) -> bool:
 def _suffix(name: str) -> str:
     """The extension that tells what a file holds: "pkl" for "a.pkl.gz", but "gz" for "a.gz"."""
     _, *suffixes = name.lower().split(".")
-    if len(suffixes) > 1 and suffixes[-1] in _COMPRESSED and suffixes[-2] in _data_suffixes() | _NOT_DATA:
+    if len(suffixes) > 1 and suffixes[-1] in COMPRESSED and suffixes[-2] in _data_suffixes() | _NOT_DATA:
         return suffixes[-2]
     return suffixes[-1] if suffixes else ""
 
@@ -96,7 +96,7 @@ def is_dispensable(path: str, reason: str) -> bool:
 def named_as_data(path: str) -> bool:
     """Whether the name alone makes a file data, whatever it holds."""
     suffix = _suffix(path.rpartition("/")[2])
-    return suffix in _data_suffixes() or suffix in _COMPRESSED
+    return suffix in _data_suffixes() or suffix in COMPRESSED
 
 
 def holds_data(path: str, head: bytes) -> bool:

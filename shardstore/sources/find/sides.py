@@ -5,19 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from .pairing import partners
 from .search import Source
 
 Sides = Mapping[Any, Sequence[Source]]
 
 
 def joined(sides: Sides, in_step: bool) -> list[Source]:
-    """Return one source for each first, second and later file of all sides, or else one for all the files.
+    """Return one source for each file with its partners, if the sides have equally many, or else one for all files.
 
     The former can be converted in parallel, skipped and appended. They hold if the files are cut alike.
     """
+    paired: dict[Any, Sequence[Source]] = {}
+    for key, side in sides.items():
+        first = next((earlier for earlier in paired if len(paired[earlier]) == len(side)), key)
+        paired[key] = side if first is key else partners(paired[first], side, (first, key))
     if in_step and len(set(map(len, sides.values()))) == 1:
-        return [_as_one({key: [one] for key, one in zip(sides, row)}) for row in zip(*sides.values())]
-    return [_as_one(sides)]
+        return [_as_one({key: [one] for key, one in zip(sides, row)}) for row in zip(*paired.values())]
+    return [_as_one(paired)]
 
 
 def _as_one(sides: Sides) -> Source:
