@@ -13,7 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from ..tree.leaves import WORDS, LeafType, as_array, carrier
 from ..tree.leaves import decode as decode_leaf
 from ..tree.nodes import find_paths, path_text
 from .base import CHUNK_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
+from .stock_members import has_media, stock_members
 
 CODECS = {"gzip": (1, range(1, 10)), "none": (0, range(1))}
 DEFLATED = True
@@ -85,10 +86,14 @@ def _is_packed(table: Table) -> bool:
     """
     row_limit = max(_TINY_ROW, _TINY_ROW // 4 * len(table.columns))
     tiny = sum(len(column.data) for column in table.columns.values()) < row_limit * table.count
-    return tiny and all(
-        spec.role in ("field", "choices")
-        and (column.shape is not None or spec.type in _LISTED or table.layout.choices is not None)
-        for spec, column in zip(table.layout.columns, table.columns.values())
+    return (
+        tiny
+        and not has_media(table)
+        and all(
+            spec.role in ("field", "choices")
+            and (column.shape is not None or spec.type in _LISTED or table.layout.choices is not None)
+            for spec, column in zip(table.layout.columns, table.columns.values())
+        )
     )
 
 
@@ -142,29 +147,42 @@ class _Entries:
         self.form: tuple[str | bytes, dict[str, Any]] = ("", {})
 
     def pieces(self, step: int) -> Iterator[_Piece]:
-        for first in range(0, self.table.count, step):
-            last = min(first + step, self.table.count)
+        stock = stock_members(self.table) if has_media(self.table) else repeat({})
+        for first, members in zip(range(0, self.table.count, step), stock):
+            last, key = min(first + step, self.table.count), f"{self.prefix}-{first:09d}"
+            taken = {f"{name}.txt" for name in self.names} if members else set()  # by other columns
             for number, spec in enumerate(self.table.layout.columns):
-                name = f"{self.prefix}-{first:09d}.{self.names[number]}"
+                name, field = f"{key}.{self.names[number]}", spec.path[0] if len(spec.path) == 1 else ""
                 if spec.role == "pool":
                     yield from _whole_member(f"{name}.npz", self._pooled_arrays(first))
+                elif (
+                    spec.type.family == "text"
+                    and members.get(field) == self.table.columns[number].value(first)[1].tobytes()
+                    and field not in taken
+                ):
+                    taken.add(field)
+                    yield from self._field(f"{key}.{field}", number, first, last, bare=True)
                 else:
                     yield from self._field(name, number, first, last)
+            for field in [field for field in members if field not in taken]:  # copies for stock readers
+                yield from _whole_member(f"{key}.{field}", members[field])
         yield bytes(2 * tarfile.BLOCKSIZE), None
 
-    def _field(self, name: str, number: int, first: int, last: int) -> Iterator[_Piece]:
+    def _field(self, name: str, number: int, first: int, last: int, bare: bool = False) -> Iterator[_Piece]:
         spec, column = self.table.layout.columns[number], self.table.columns[number]
         part = column.part(first, last)
         start = first * column.width if column.shapes is None else int(column.bounds()[first])
         shape = (part.count, *part.shape) if self.packed and part.shape is not None else part.value(0)[0]
-        if spec.role == "structure":
-            extension, header = "json", b""
+        if bare:
+            extension, header = "", b""
+        elif spec.role == "structure":
+            extension, header = ".json", b""
         elif spec.type[:2] == ("text", "str") and not self.packed and _is_utf8(part):
-            extension, header = "txt", b""
+            extension, header = ".txt", b""
         else:
             if self.packed and part.shape is None:
                 shape = (len(part.data) // part.itemsize,)
-            extension, header = "npy", _npy_header(carrier(spec.type), shape)
+            extension, header = ".npy", _npy_header(carrier(spec.type), shape)
             if spec.type in _LISTED and self.packed:
                 texts = [decode_leaf(spec.type, part.value(row)[1]) for row in range(part.count)]
                 yield from _whole_member(f"{name}.json", json.dumps(texts).encode())
@@ -177,7 +195,7 @@ class _Entries:
         crc = zlib.crc32(part.data.data, zlib.crc32(header))
         trail = _LAST_BLOCK + struct.pack("<II", crc, (len(header) + len(part.data)) & 0xFFFFFFFF)
         size = len(lead) + sum(map(len, segments)) + len(trail)
-        lead, trail = _tar_header(f"{name}.{extension}.gz", size) + lead, trail + bytes(-size % tarfile.BLOCKSIZE)
+        lead, trail = _tar_header(f"{name}{extension}.gz", size) + lead, trail + bytes(-size % tarfile.BLOCKSIZE)
         if not cuts:
             yield lead + trail, None
         # The framing goes into the first and last chunk, so reads are contiguous and damage to it is noticed too.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...errors import SourceError
+from ...formats.stock_members import INTEGERS, JSON, MEDIA, TEXT
 from ..bytestream import Stream
 from ..failures import damaged, rejecting
 from ..find.clutter import is_housekeeping
@@ -16,10 +17,6 @@ from .tar_members import Member
 
 _PICKLES = {"pkl", "pckl", "pickle", "pth", "pt"}
 _SERIALIZED = {"npy", "npz", "pyd", *_PICKLES}
-_TEXT = {"txt", "text", "transcript"}
-_INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
-_JSON = {"json", "jsn"}
-_MEDIA = {"jpg", "jpeg", "png", "webp", "ppm", "tif", "tiff", "wav", "flac", "mp3", "mp4"}
 _PACKED = {"ten", "tb", "mp", "msg", "msgpack", "cbor"}
 _COMPRESSED = {"gz", "zst", "bz2", "xz", "lz4"}
 _META = re.compile(r"__[^/]*__($|/)")  # webdataset passes over these
@@ -62,9 +59,7 @@ def belongs(member: Member) -> bool:
     """Whether a member can be a part of a sample."""
     stem, _, field = member.name.rpartition("/")[2].partition(".")
     numbered = any(map(str.isdigit, stem))  # license_plate_1.jpg is no licence
-    is_note = (
-        is_housekeeping(member.name) and not numbered and field.rpartition(".")[2].lower() not in _MEDIA | _INTEGERS
-    )
+    is_note = is_housekeeping(member.name) and not numbered and field.rpartition(".")[2].lower() not in MEDIA | INTEGERS
     return bool(field) and (member.is_data or not is_note) and not _META.match(member.name)
 
 
@@ -85,8 +80,8 @@ def group_samples(members: list[Member]) -> list[Sample] | None:
     paired = 2 * sum(count > 1 for count in fields.values()) >= len(fields)
     only_media = all(
         (ending := name.ending.partition(".")[0]) not in _SERIALIZED
-        and (not member.is_data or (ending in _JSON | _TEXT | _INTEGERS and (by_webdataset or ending != name.ending)))
-        and (by_webdataset or ending in _MEDIA | _JSON | _TEXT | _INTEGERS | _PACKED)
+        and (not member.is_data or (ending in JSON | TEXT | INTEGERS and (by_webdataset or ending != name.ending)))
+        and (by_webdataset or ending in MEDIA | JSON | TEXT | INTEGERS | _PACKED)
         for member, name in zip(members, names)
     )
     return _group(members, cuts, by_webdataset) if paired or only_media or "pyd" in endings else None
@@ -129,7 +124,7 @@ def _keys_and_fields(names: list[_Name], by_webdataset: bool) -> list[tuple[str,
             return cuts
         return [name.cut(0 if name.stem in settled else len(name.middle)) for name in names]
     if numbered:  # frames 0 and 1 of a clip, or temperatures 1.0 and 1.1
-        clips = all(name.ending in _MEDIA and name.stem[-1].isdigit() for name in doubtful)  # unlike cat.0.jpg
+        clips = all(name.ending in MEDIA and name.stem[-1].isdigit() for name in doubtful)  # unlike cat.0.jpg
         is_clear = clips or len(crowded) == 1
     else:  # the left and right of a pair, or the files of alice and bob
         series = Counter(_DIGITS.sub("0", ".".join(middle)) for middle in crowded)
@@ -194,17 +189,17 @@ def decode_field(member: Member, stream: Stream, load: Callable[[Stream], Any]) 
     """Decode a member by its extension. Images, audio and all else stay bytes."""
     endings = member.name.lower().split(".")
     ending = endings[-1]
-    if ending in _COMPRESSED and endings[-2] in _SERIALIZED | _TEXT | _INTEGERS | _JSON:
+    if ending in _COMPRESSED and endings[-2] in _SERIALIZED | TEXT | INTEGERS | JSON:
         if not (kind := kind_of(stream.ahead(HEAD))) or kind.name not in DECOMPRESSORS:
             raise damaged("it is not compressed, though its name says so")
         stream, ending = decompress(stream, kind.name), endings[-2]
     if ending in _SERIALIZED:
         return load(stream)
     data = stream.read()
-    if ending in _JSON:
+    if ending in JSON:
         with rejecting("its JSON", ValueError):
             return json.loads(data)
     try:
-        return data.decode() if ending in _TEXT else int(data) if ending in _INTEGERS else data
+        return data.decode() if ending in TEXT else int(data) if ending in INTEGERS else data
     except ValueError:  # such as an "id" that is no number
         return data
