@@ -68,6 +68,14 @@ def is_bookkeeping(part: Any) -> bool:
     return isinstance(part, str) and part.startswith("__") and part.endswith("__")
 
 
+@dataclass(frozen=True)
+class WithGaps:
+    """For split="rows": a light form whose parts are columns. The rows that are not `present` are None."""
+
+    value: Any
+    present: Any
+
+
 @dataclass(eq=False, slots=True)
 class Undivided:
     """What an array without axes held. It has no rows, whatever is in it, and is stored as its content."""

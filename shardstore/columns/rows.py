@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, pairwise
 from types import NoneType
 from typing import Any
 
@@ -22,6 +22,7 @@ from .template import RowTemplate
 
 _SLAB_BYTES = 8 * MIB
 _FEW_ROWS = 256
+_SHORT_RUN = 8
 
 
 def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
@@ -31,12 +32,16 @@ def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
     check_memory(row_bytes)
     check_disk(template.count * max(row_bytes, 16), room)  # an empty row is a sample too
     step = max(1, _SLAB_BYTES // max(1, row_bytes))
-    for start in range(0, template.count, step):
-        yield from _some_rows(template, start, min(start + step, template.count))
+    bounds = {*range(0, template.count, step), template.count}
+    for mask in (template.columns[number] for number in template.masks):  # a slab's rows have the same gaps
+        bounds.update((np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist())
+    for start, stop in pairwise(sorted(bounds)):
+        yield from _some_rows(template, start, stop)
 
 
 def _some_rows(template: RowTemplate, start: int, stop: int) -> Iterator[Slab | Flat]:
-    if (slab := _slab(template, start, stop)) is not None:
+    is_short = template.masks and stop - start < _SHORT_RUN
+    if not is_short and (slab := _slab(template, start, stop)) is not None:
         yield slab
     elif stop - start > _FEW_ROWS:  # perhaps only a rare value needs a look
         for first in range(start, stop, _FEW_ROWS):
@@ -137,7 +142,8 @@ def _slab(template: RowTemplate, start: int, stop: int) -> Slab | None:
             return None
         markers.append(Leaf(LeafType("", "", 0), (), b""))
         found[id(markers[-1])] = alternatives
-    flat = flatten(template.fill(markers))
+    gaps = {number: template.columns[number][start] for number in template.masks}
+    flat = flatten(template.fill([gaps.get(number, marker) for number, marker in enumerate(markers)]))
     nodes, columns, chosen = list(flat.nodes), {}, list[Array]()
     for number, leaf in zip(leaf_numbers(flat.nodes), flat.leaves):
         alternatives = found.get(id(leaf)) or [(np.empty(0), (leaf.type, _repeated(leaf, count)))]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base.library import as_dataset, library_of
 from ..base.sizes import MIB
-from ..base.values import Foreign, Path, Undivided, unwrapped
+from ..base.values import Foreign, Path, Undivided, WithGaps, unwrapped
 from ..errors import SourceError
 from ..record import METHOD, Record, new_record
 from ..tree.flatten import flatten
@@ -46,6 +46,7 @@ class RowTemplate:
 
     def _divide(self, tree: Any) -> None:
         self.columns: list[Any] = []
+        self.masks: list[int] = []  # the columns that only say which rows have a value
         self._paths: list[Path] = []
         self._parts = 0
         self._foreign: list[tuple[Path, Foreign]] = []
@@ -65,7 +66,7 @@ class RowTemplate:
             listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
             raise SourceError(
                 f'split="rows" needs one length, but {", ".join(listed)}',
-                advice="Use fields= (--fields) to leave some out.",
+                advice="Leave some out with fields= (--fields).",
             )
         self.count = lengths[0]
         for path, content in (self._undivided or {}).items():
@@ -81,6 +82,10 @@ class RowTemplate:
             )
         if type(value) is Undivided and self._undivided is not None:
             self._undivided[path] = value.content
+            return value
+        if type(value) is WithGaps:
+            value = WithGaps(self._find(value.value, path), self._find(value.present, path))
+            self.masks.append(value.present.number)
             return value
         if (dataset := as_dataset(value)) is not None:
             if dataset.computed and path:
@@ -122,10 +127,16 @@ class RowTemplate:
     def fill(self, values: list[Any]) -> Any:
         """Return the tree with these values in its slots."""
 
-        def visit(_: str, value: Any) -> Any:
-            return values[value.number] if type(value) is _Slot else _map_children(value, visit)
+        def visit(value: Any, row: int | None) -> Any:
+            if type(value) is _Slot:
+                return values[value.number] if row is None else values[value.number][row]
+            if type(value) is not WithGaps:
+                return _map_children(value, lambda _, child: visit(child, row))
+            if np.ndim(present := values[value.present.number]):
+                return [visit(value.value, at) if is_there else None for at, is_there in enumerate(present)]
+            return visit(value.value, None) if present else None
 
-        return visit("", self._tree)
+        return visit(self._tree, None)
 
 
 def _map_children(value: Any, change: Callable[[str, Any], Any]) -> Any:

@@ -11,11 +11,12 @@ import pandas as pd
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
-from torch_geometric.data import Data, InMemoryDataset, TemporalData
+from torch_geometric.data import Data, Dataset, InMemoryDataset, TemporalData
 from torch_geometric.loader import TemporalDataLoader
 
 import shardstore
 from shardstore import ShardDataset, SourceError
+from shardstore.columns.rows import split_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The PyTorch API of nested")
 
@@ -179,3 +180,65 @@ def test_a_subset_by_a_frames_index_and_an_edited_dataset(convert):
     assert dataset[1] is not None
     dataset._data_list[1].x = torch.zeros(2, 2)
     assert graphs(convert(Subset(dataset, pd.Index([1, 0])), split="rows")) == graphs(Subset(dataset, [1, 0]))
+
+
+class Doubled(Molecules):
+    def len(self):
+        return 4
+
+    def get(self, index):
+        return doubled(super().get(index))
+
+
+class Computed(Dataset):
+    def len(self):
+        return 3
+
+    def get(self, index):
+        return Data(x=torch.ones(index + 1, 2), edge_index=torch.tensor([[0], [index]]))
+
+
+@pytest.mark.parametrize("make", [Doubled, Computed, lambda: Subset(Doubled()[1:], [2, 0])])
+def test_a_datasets_own_get_and_len_give_its_samples(tmp_path, make):
+    torch.save(make(), tmp_path / "a.pt")
+    with pytest.raises(SourceError, match="trust=True"):
+        shardstore.convert(tmp_path / "a.pt", tmp_path / "s", split="items")
+    assert graphs(shardstore.convert(tmp_path / "a.pt", tmp_path / "s", split="items", trust=True)) == graphs(make())
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.period_range("2024-01", periods=2, freq="M"),
+        pd.interval_range(0, 2),
+        pd.date_range("2024", periods=2, tz="UTC"),
+        pd.CategoricalIndex(pd.interval_range(0, 2)),
+        pd.MultiIndex.from_product([["sales"], pd.period_range("2024-01", periods=2, freq="M")]),
+    ],
+)
+def test_labels_that_cannot_be_keys_are_refused(convert, labels):
+    frame = pd.DataFrame([[1.0, 2.0]], columns=labels)
+    with pytest.raises(SourceError, match=r"would lose a DataFrame's label 0, .*pandas\.(period|interval|timestamp)"):
+        convert(frame, split="rows")
+    store = convert(frame, split="rows", transform=lambda frame: frame.rename(columns=str))
+    assert list(store[0]) == list(frame.rename(columns=str))
+
+
+def test_other_plain_labels_are_kept(convert):
+    labels = [datetime.time(9), datetime.timedelta(1), None]
+    assert list(convert(pd.DataFrame([[1, 2, 3]], columns=pd.Index(labels, object)), split="rows")[0]) == labels
+
+
+@pytest.mark.parametrize("gaps", [[7], [0, 1, 599], list(range(0, 600, 2)), list(range(600))])
+def test_missing_times_are_none_and_leave_the_other_rows_in_slabs(tmp_path, gaps):
+    times = pd.Series(pd.date_range("2024", periods=600, freq="min", tz="Europe/Paris"))
+    times[gaps] = pd.NaT
+    frame = pd.DataFrame({"t": times, "v": np.arange(600)})
+    wanted = [{"t": None if row in gaps else times[row], "v": row} for row in range(600)]
+    frame.to_pickle(tmp_path / "a.pkl")
+    assert list(shardstore.convert(tmp_path / "a.pkl", tmp_path / "s", split="rows")) == wanted
+    assert len(gaps) == 300 or len(list(split_rows(frame))) < 10
+    for number, rows in enumerate((250, 350)):
+        np.save(tmp_path / f"y{number}.npy", np.zeros(rows))
+    sides = {"x": tmp_path / "a.pkl", "y": tmp_path / "y?.npy"}
+    assert [one["x"] for one in shardstore.convert(sides, tmp_path / "t", split="rows", transform=dict)] == wanted

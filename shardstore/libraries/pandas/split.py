@@ -1,16 +1,16 @@
 """Choosing a frame's columns, and cutting pandas objects into rows."""
 
-import datetime
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...base.values import Fields, Foreign, Path
+from ...base.values import Fields, Foreign, Path, WithGaps
 from ...errors import SourceError
-from ...tree.fields import chosen_keys
+from ...tree.fields import chosen_keys, described
 from ...tree.flatten import flatten
+from ...tree.leaves import encode
 from ...tree.nodes import key_label, path_text
 from ...tree.objects import lighten
 from ...tree.rebuild import materialize
@@ -28,7 +28,6 @@ from .forms import (
     timestamp_form,
 )
 
-_LABEL_TYPES = (str, bytes, int, float, np.generic, datetime.date, type(None))
 _MAX_BARE_RANGE = 10_000_000
 
 
@@ -59,8 +58,9 @@ def keep_fields(frame: Foreign, fields: Fields) -> Foreign | None:
 def _column(values: Any) -> Any:
     """Times with a zone are one light form whose value is a column, which is far faster than one for each."""
     values = values.parts["values"] if type(values) is Foreign and values.kind == "pandas.index" else values
-    if type(values) is Foreign and values.kind == "pandas.zoned" and not np.isnat(values.parts["values"]).any():
-        return timestamp_form(values.parts["values"], values.parts["zone"])
+    if type(values) is Foreign and values.kind == "pandas.zoned":
+        times, present = timestamp_form(values.parts["values"], values.parts["zone"]), ~np.isnat(values.parts["values"])
+        return times if present.all() else WithGaps(times, present)
     return cells(values)
 
 
@@ -76,8 +76,12 @@ def _frame_rows(frame: Foreign) -> dict[Any, Any]:
         named.append(("attrs", [frame.parts["__attrs__"]] * length(next(iter(frame_columns(frame).values()), index))))
     result: dict[Any, Any] = {}
     for position, (label, column) in enumerate(named):
-        if not all(isinstance(word, _LABEL_TYPES) for word in (label if type(label) is tuple else [label])):
-            label = str(position)
+        for word in label if type(label) is tuple else [label]:
+            if word is not None and encode(word) is None:  # only a plain value can be a key that tells fields apart
+                raise SourceError(
+                    f'split="rows" would lose a DataFrame\'s label {position}, {described(lighten(word))}',
+                    advice="Make its labels text with transform= (--transform), as frame.rename(columns=str) does.",
+                )
         while label in result:
             label = f"{label}.{position}"
         result[label] = column
@@ -118,14 +122,14 @@ def check_rows(found: list[tuple[Path, Foreign]]) -> dict[Path, Any]:
         if series.parts.get("__attrs__"):
             raise SourceError(
                 f'split="rows" would lose the attrs of the Series {path_text(path)}',
-                advice="In transform= (--transform), keep them with to_frame(), or drop them with to_numpy().",
+                advice="Keep them with to_frame(), or drop them with to_numpy(), in transform= (--transform).",
             )
         if "__index__" in series.parts and index_of(series) not in map(index_of, frames):
             index, name = series.parts["__index__"], series.parts["name"]
             if not _has_labels(index):
                 raise SourceError(
                     f'split="rows" would lose the index of the Series {path_text(path)}',
-                    advice="In a transform, keep it with reset_index(), or drop it with to_numpy().",
+                    advice="Keep it with reset_index(), or drop it with to_numpy(), in transform= (--transform).",
                 )
             labels = index_form(objects([0 if name is None else name]), None)
             instead[path] = _frame_rows(frame_form([series.parts["values"]], labels, index, {}))

@@ -1,6 +1,8 @@
 """PyG's in-memory datasets and its TemporalData, as the samples that they would give."""
 
+import sys
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,40 @@ from ...base.values import Dataset, Foreign, Items, TensorData, unwrapped
 from ...record import Record
 from ...sources.failures import damaged
 from ...tree.objects import lighten
+from ..torch.datasets import samples_at
 from .parts import TEMPORAL_DATA
 from .split import processed_graphs
 
 _GRAPH_BYTES = 4096  # assumed
 
 
+def is_dataset(state: Any) -> bool:
+    """A pickle names no base classes, so a dataset is known by its attributes."""
+    return (
+        type(state) is dict
+        and state.keys() >= {"transform", "pre_transform", "pre_filter"}
+        and not state.keys().isdisjoint(("slices", "_indices", "__indices__"))
+    )
+
+
+def _has_own_methods(name: str) -> bool:
+    """Whether a class changes which samples it gives. A file does not show that, but a class that is loaded does."""
+    module, _, name = name.rpartition(".")
+    bases = getattr(getattr(sys.modules.get(module), "__dict__", {}).get(name), "__mro__", ())
+    own = takewhile(lambda base: base.__name__ != "InMemoryDataset", bases)
+    return any(not vars(base).keys().isdisjoint(("get", "len", "__getitem__", "__len__")) for base in own)
+
+
 def as_dataset(value: Any) -> Dataset | None:
-    """A pickle names no base classes, so an InMemoryDataset is known by its attributes."""
-    state = getattr(value, "__dict__", None)
-    if type(state) is not dict or not state.keys() >= {"slices", "transform", "pre_transform", "pre_filter"}:
+    """Return the samples of a live dataset, or the graphs that a saved InMemoryDataset holds."""
+    if not is_dataset(state := getattr(value, "__dict__", {})):
         return None
     if type(value) is not Record:
-        return Dataset(len(value), lambda at: [value[i] for i in at.tolist()], 0, computed=True)
-    graphs = processed_graphs((state.get("_data", state.get("data")), state["slices"]), None)
-    if graphs is None or state["transform"] is not None:
+        return Dataset(len(value), lambda at: samples_at(value, at), 0, computed=True)
+    graphs = (
+        processed_graphs((state.get("_data", state.get("data")), state["slices"]), None) if "slices" in state else None
+    )
+    if graphs is None or state["transform"] is not None or _has_own_methods(value.__origin__.name):
         raise OnlyCodeKnows(
             f"only the code of {value.__origin__.name} and of its transform can tell this dataset's samples",
             advice="Pass trust=True (--trust) where that class can be imported.",

@@ -6,9 +6,10 @@ import numpy as np
 
 from ...base.limits import check_memory
 from ...base.values import Foreign, TensorData
-from ...record import Record
+from ...record import Record, absorb_state
 from ...sources.failures import exactly, needs_code
 from ...sources.unpickle.standins import Finisher, Internal, Load, Maker, class_name
+from .datasets import is_dataset
 from .parts import DATA, graph_form
 
 _BATCH = "torch_geometric.data.batch.Batch"
@@ -24,11 +25,20 @@ _FIRST_BOOKKEEPING = {
 
 
 def _recognise(state: dict[Any, Any]) -> Finisher | None:
-    """Return the finisher for an object of an unknown class, if its state is that of a graph."""
+    """Return the finisher for an object of an unknown class, if its state is that of a graph or a dataset."""
+    if is_dataset(state):
+        return _dataset
     storage = state.get("_store", state.get("_global_store"))
     if type(storage) is Record:
         return _graph if storage.__origin__.name.startswith("torch_geometric.data.storage.") else None
     return _graph if state.keys() >= _FIRST_ATTRIBUTES and ("norm" in state or "normal" in state) else None
+
+
+def _dataset(load: Load, record: Record, state: Any) -> Record:
+    if load.job.trust:  # the class may have its own get and len
+        raise needs_code(record.__origin__.name)
+    absorb_state(record, state)
+    return record
 
 
 def _attributes(storage: Any) -> dict[str, Any]:

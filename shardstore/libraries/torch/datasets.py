@@ -77,12 +77,12 @@ class _Reading:
 
     def _sequence(self, value: Any) -> Dataset:
         if type(value) in (list, tuple, range, dict):
-            return Dataset(len(value), lambda at: _indexed(value, at), _ITEM_BYTES)
+            return Dataset(len(value), lambda at: samples_at(value, at), _ITEM_BYTES)
         light = lighten(value) if hasattr(value, "dtype") else value
         array = unwrapped(light)
         if type(array) in (np.ndarray, np.memmap) and array.ndim:
             if array.dtype.kind == "O":
-                return Dataset(len(array), lambda at: _indexed(array, at), array[:1].nbytes)
+                return Dataset(len(array), lambda at: samples_at(array, at), array[:1].nbytes)
             return Dataset(len(array), lambda at: _like(light, array[at]), array[:1].nbytes)
         if not _is_dataset(value) and (other := any_dataset(value)):
             return other
@@ -94,7 +94,7 @@ class _Reading:
                 "arrays with transform= (--transform), as Subset(TensorDataset(s.dataset.x), s.indices) does for a "
                 "Subset s.",
             )
-        return Dataset(len(value), lambda at: _indexed(value, at), 0, computed=True)
+        return Dataset(len(value), lambda at: samples_at(value, at), 0, computed=True)
 
     def _subset(self, whole: Dataset, indices: Any) -> Dataset:
         if type(indices) is range and indices[whole.size * 2 :]:
@@ -120,7 +120,8 @@ def _index(value: Any) -> Any:
     return array.item()
 
 
-def _indexed(values: Any, positions: Array) -> list[Any]:
+def samples_at(values: Any, positions: Array) -> list[Any]:
+    """Index what may be an object of the user's class."""
     samples = []
     for position in positions.tolist():
         try:

@@ -157,6 +157,24 @@ def _check_shards(arrays: dict[Path, Any], source: Source) -> None:
             raise damaged(f"its shard {name} is empty")
 
 
+def _check_first_axes(arrays: dict[Path, Any], attributes: dict[str, Any], job: Job) -> None:
+    """xarray names each axis. Two may be equally long by chance, and their rows then have nothing in common."""
+    firsts: dict[str, str] = {}
+    for path, array in arrays.items():
+        if array is not None and array.shape and (not job.fields or not path or path[0] in job.fields):
+            old = attributes.get("/" + "/".join(path), {}).get("_ARRAY_DIMENSIONS")
+            names = getattr(array.metadata, "dimension_names", None) or old
+            if isinstance(names, list | tuple) and names and names[0]:
+                firsts.setdefault(str(names[0]), "/".join(path))
+    if len(firsts) > 1:
+        listed = ", ".join(f"{path} starts with {dimension}" for dimension, path in list(firsts.items())[:8])
+        raise SourceError(
+            f'split="rows" needs one first dimension, but {listed}',
+            advice="Name the arrays of one dimension in fields= (--fields), or arrange them with "
+            "transform= (--transform).",
+        )
+
+
 def _read(source: Source, job: Job) -> Iterator[Any]:
     """Yield an array, or a group as nested dicts: whole, or in slabs of rows."""
     job.note("Zarr")
@@ -180,6 +198,8 @@ def _read(source: Source, job: Job) -> Iterator[Any]:
     wanted = job.wanted({path[0] for path in arrays if path})
     arrays = {path: array for path, array in arrays.items() if not path or path[0] in wanted}
     _check_shards(arrays, source)
+    if job.piecewise:
+        _check_first_axes(arrays, attributes, job)
     long = [array for array in arrays.values() if array is not None and array.shape]
     total = sum(_nbytes(array, array.shape) for array in long)
     if job.piecewise and total > PIECE_BYTES and len({array.shape[0] for array in long}) == 1 and long[0].shape[0]:
