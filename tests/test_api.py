@@ -12,7 +12,7 @@ from shardstore.cli.parser import make_parser
 SIGNATURES = {
     "convert": "(sources, dest, *, split=None, fields=None, transform=None, format='zarr', codec=None, "
     "shard_size='128MiB', append=False, overwrite=False, on_error='raise', trust=False, workers=None, "
-    "distributed=False, progress=None, storage_options=None, reader=None)",
+    "distributed=False, progress=None, storage_options=None, reader=None, same_functions=False)",
     "Writer": "(dest, *, format='zarr', codec=None, shard_size='128MiB', append=False, overwrite=False, "
     "storage_options=None)",
     "Writer.add": "(self, sample)",
@@ -56,7 +56,7 @@ ATTRIBUTES = [
 ERRORS = ["ShardstoreError", "SourceError", "CorruptStoreError"]
 FLAGS = {
     "convert": "sources dest --split --fields --format --codec --shard-size --append --overwrite --on-error --workers "
-    "--distributed --progress --no-progress --reader --transform --trust --storage-options",
+    "--same-functions --distributed --progress --no-progress --reader --transform --trust --storage-options",
     "info": "store --json --storage-options",
     "peek": "source --storage-options",
     "verify": "store --against --reader --transform --trust --storage-options",

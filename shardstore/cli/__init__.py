@@ -2,8 +2,10 @@
 
 import io
 import os
+import re
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Sequence
 
 from ..errors import ShardstoreError, printable
@@ -26,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        message, status = _outcome(error)
+        message, status = _outcome(error, options)
         print(f"shardstore {options.command}: {message}", file=sys.stderr)
         return status
     except KeyboardInterrupt:
@@ -36,9 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _outcome(error: Exception) -> tuple[str, int]:
+def _outcome(error: Exception, options: Namespace) -> tuple[str, int]:
     """Return the message and the exit status."""
     if isinstance(error, ShardstoreError):
+        flags = re.findall(r"--([a-z][a-z-]*)", " ".join(error.advice))
+        if not all(hasattr(options, flag.replace("-", "_")) for flag in flags):  # as `peek` has no --trust
+            error.advice = ("With `shardstore convert`:", *error.advice)
         return str(error), 1
     if isinstance(error, OSError | ValueError | TypeError):
         return printable(str(error)), 1 if isinstance(error, OSError) else 2

@@ -26,8 +26,8 @@ def _sources(arguments: list[str]) -> list[str] | dict[str, list[str]]:
 
 def convert(options: Namespace) -> None:
     from ..conversion.extract import Extraction
-    from ..conversion.given import Given
     from ..conversion.run import ConversionJob
+    from ..conversion.source_list import SourceList
     from ..conversion.summary import wants_progress
     from ..store.commit import Destination
     from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE
@@ -36,7 +36,7 @@ def convert(options: Namespace) -> None:
     fields = options.fields and [name for names in options.fields for name in names.split(",")]
     split = None if options.split == "none" else options.split
     job = ConversionJob(
-        Given(_sources(options.sources), options.storage_options),
+        SourceList(_sources(options.sources), options.storage_options),
         Destination(
             folder_at(Location(options.dest, options.storage_options)),
             append=options.append,
@@ -46,6 +46,7 @@ def convert(options: Namespace) -> None:
         (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
         options.on_error,
         options.workers,
+        options.same_functions,
     )
     summary = job.run(options.distributed, wants_progress(options.progress))
     if summary is not None:
@@ -69,8 +70,8 @@ def peek(options: Namespace) -> None:
 
 
 def verify(options: Namespace) -> None:
-    from ..conversion.compare import Comparison
     from ..conversion.summary import counted, listing
+    from ..conversion.verify import Comparison
 
     reader, transform = load_user_code(options) if options.against else (None, None)
     try:

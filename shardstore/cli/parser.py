@@ -144,12 +144,14 @@ def make_parser() -> argparse.ArgumentParser:
     flag(
         "--codec",
         metavar="NAME[:LEVEL]",
-        help="lz4 (default), zstd, lz4hc, zlib, blosclz or none; webdataset: gzip or none",
+        help="lz4 (default), zstd, lz4hc, zlib, blosclz or none; webdataset: gzip or none. "
+        "A copy or an append keeps the store's",
     )
     flag("--shard-size", type=_size, metavar="SIZE", help="the data in one shard, before compression (default: 128MiB)")
     existing = convert.add_mutually_exclusive_group().add_argument
     existing("--append", action="store_true", help="add the sources that are not in the store yet")
     existing("--overwrite", action="store_true", help="replace a store that is there")
+    flag("--same-functions", action="store_true", help="say that --transform and --reader do what they did before")
     flag(
         "--on-error",
         choices=("raise", "skip"),

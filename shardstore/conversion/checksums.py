@@ -3,7 +3,10 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+import tarfile
+import zipfile
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
 from google_crc32c import extend
 
@@ -11,10 +14,12 @@ from ..base.sizes import MIB
 from ..errors import SourceError
 from ..files import Location, is_web, open_file, stamp_of
 from ..formats.index import SUFFIX
+from ..sources.bytestream import Stream
 from ..sources.failures import located
 from ..sources.find.search import Source, current_version, files_in
-from .extract import stored_view
-from .given import is_whole
+from ..sources.readers.compression import DECOMPRESSORS, decompress
+from ..sources.registry import HEAD, kind_of
+from .store_source import is_whole, stored_view
 
 
 class Checksum:
@@ -59,6 +64,37 @@ class Checksum:
             file.seek(start)
             while data := file.read(min(size or MIB, MIB)):
                 self._hash.update(data)
+
+
+def unpacked_checksum(source: Source) -> list[str]:
+    """Return the checksum that a source had before it was compressed, if it is compressed and can be read."""
+    if source.sides:
+        own = [[(unpacked_checksum(one) or [Checksum(one).finish()])[0] for one in side] for _, side in source.sides]
+        return [" ".join(map("+".join, own))]
+    if source.kind == "file":
+        with contextlib.suppress(SourceError), located(source.name), open_file(source.location, source.size) as file:
+            if (kind := kind_of((stream := Stream(file)).ahead(HEAD))) and kind.name in DECOMPRESSORS:
+                running, inside = hashlib.sha256(), decompress(stream, kind.name).file
+                while data := inside.read(MIB):
+                    running.update(data)
+                return [running.hexdigest()[:32]]
+    return []
+
+
+def checksums_of_members(source: Source, wanted: Container[tuple[str, int]]) -> Iterator[str]:
+    """Yield the checksums of those files in a zip or a tar that have a wanted name and size."""
+    # Reading the archive will say what is wrong with it.
+    with contextlib.suppress(Exception), open_file(source.location, source.size) as file:
+        members: Iterator[tuple[str, int, Any]]
+        if source.relative.endswith(".zip"):
+            open_member: Any = (archive := zipfile.ZipFile(file)).open
+            members = ((one.filename, one.file_size, one) for one in archive.infolist())
+        else:
+            open_member = (tar := tarfile.TarFile.open(fileobj=file)).extractfile
+            members = ((one.name, one.size, one) for one in tar if one.isfile())
+        for name, size, member in members:
+            if (name.rpartition("/")[2], size) in wanted:
+                yield hashlib.file_digest(open_member(member), "sha256").hexdigest()[:32]
 
 
 def checksums_of_starts(source: Source, sizes: Iterable[int]) -> Iterator[str]:

@@ -13,22 +13,18 @@ from ..base.limits import check_disk, check_memory, disk_room
 from ..columns.rows import split_rows
 from ..columns.slab import Slab, count_of
 from ..errors import CorruptStoreError, NoStoreError, SourceError, amended
-from ..files import folder_at
 from ..sources.failures import located, raised_by
 from ..sources.find.search import Source
 from ..sources.job import Job, Skipped
 from ..sources.read import read_objects
+from ..sources.row_check import ROWS_SEEN, Outline, glance, outline_of
 from ..sources.split import choose_fields, fitting_splits, items
 from ..sources.zipping import zipped
-from ..store.catalog import Catalog
-from ..store.manifest import read_manifest
 from ..store.records import SPLITS
 from ..store.store import Store
-from ..store.view import View
 from ..tree.flatten import Flat, flatten
 from ..tree.objects import MAPPINGS
-from .likeness import ROWS_SEEN, Outline, glance, outline_of
-from .readback import items_in, whole_view
+from .store_source import items_in, stored_view
 
 _STORE_ROWS = 64  # of a store that is one side of a mapping, at a time
 _MAX_FIELDS = 32  # a dict or tuple with more entries is taken for a collection
@@ -74,14 +70,18 @@ class Extraction:
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise ValueError(f"split must be one of {list(SPLITS)}, not {self.split!r}")
-        for name, function in (("transform", self.transform), ("reader", self.reader)):
-            if function is not None and not callable(function):
+        for name, function in self.functions.items():
+            if not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}")
 
     @property
-    def code(self) -> list[Callable[[Any], Any]]:
+    def functions(self) -> dict[str, Callable[[Any], Any]]:
         """The user's functions that make the samples. They may be random, or have been edited since an earlier run."""
-        return [function for function in (self.reader, self.transform) if function is not None]
+        return {role: one for role, one in (("reader", self.reader), ("transform", self.transform)) if one is not None}
+
+    @property
+    def code(self) -> list[Callable[[Any], Any]]:
+        return list(self.functions.values())
 
     def samples(self, source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         """Yield a source's samples. Any failure is a SourceError that names the source."""
@@ -185,14 +185,6 @@ class Extraction:
             if notes.fits is None:
                 notes.fits = _suggestion(value)
             yield flatten(value)
-
-
-def stored_view(source: Source) -> View:
-    """Return the samples of a source that is a store."""
-    if source.view is not None:
-        return source.view
-    folder = folder_at(source.location)
-    return whole_view(Catalog([(folder, read_manifest(folder))]))
 
 
 @contextlib.contextmanager

@@ -16,14 +16,14 @@ from ..store.records import Conversion, SourceRecord, read_conversions
 from ..store.view import View
 from ..tree.fields import ATTRIBUTES
 from .checksums import Checksum, changed
-from .extract import Extraction, Notes, stored_view
-from .given import is_whole
-from .matching import Match, match_sources
-from .readback import Readback, whole_view
+from .extract import Extraction, Notes
+from .readback import Readback
 from .replay import gives_the_same
+from .same_function import ROLES
+from .same_source import Match, match_sources
+from .store_source import conversions_behind, is_whole, stored_view, whole_view
 
-CODE = ("reader", "transform")
-MEANING = ("sides", "split", "fields", *CODE)  # the options that decide what the samples are
+MEANING = ("sides", "split", "fields", *ROLES)  # the options that decide what the samples are
 
 
 class Held(NamedTuple):
@@ -33,10 +33,6 @@ class Held(NamedTuple):
     options: dict[str, Any]
     first: int | None
     is_own: bool  # or else it is behind a store that was a source
-
-    @property
-    def had_code(self) -> bool:
-        return any(self.options[name] for name in CODE)
 
 
 class History:
@@ -62,7 +58,7 @@ class History:
 
     def other_code(self, held: Held) -> str | None:
         """Name the function that a source went in with and this call lacks, or the other way round."""
-        return next((name for name in CODE if bool(held.options[name]) != bool(getattr(self.extraction, name))), None)
+        return next((name for name in ROLES if bool(held.options[name]) != bool(getattr(self.extraction, name))), None)
 
     def match(self, sources: Sequence[Source]) -> list[Match | None]:
         """Return each source's place in `held`, if it has one."""
@@ -72,7 +68,7 @@ class History:
         held = self.held[number]
         if held.first is None or self.other_code(held):
             return False
-        if held.had_code:
+        if self.extraction.code and not held.record.checksum:  # 0.1.0 kept no seeds
             return self.replays(source, held)
         with contextlib.suppress(SourceError):
             return self.difference(source, held, Notes(fits={})) is None
@@ -82,16 +78,6 @@ class History:
         """Return the sources that could not be read when they were last tried."""
         latest = {record.path: record for conversion in self.conversions for record in conversion.sources}
         return [record for record in latest.values() if record.error]
-
-    def meanings(self) -> list[dict[str, Any]]:
-        """Return each `split`, `fields` and `transform` that sources went in with. Copying a store is none."""
-        found: list[dict[str, Any]] = []
-        for own in self.conversions:
-            for conversion in (*own.inherited, own):
-                meaning = {name: conversion.options[name] for name in MEANING}
-                is_copy = not any(meaning.values()) and all(one.kind == "store" for one in conversion.sources)
-                found += [] if is_copy or meaning in found else [meaning]
-        return found
 
     def view(self, held: Held) -> View:
         """Return a source's samples."""
@@ -154,22 +140,19 @@ def inheritance(
         if source.is_store and not record.error:
             view = stored_view(source)
             in_place = is_whole(view) and not (options["split"] or options["transform"])
-            conversions = [one for store in view.catalog.stores for one in read_conversions(*store)]
+            conversions = list(conversions_behind(view))
             if Checksum(source).finish() != record.checksum:
                 raise changed(source)
-            for one in (one for own in conversions for one in (own, *own.inherited)):
-                yield Conversion(
-                    {name: options[name] or one.options[name] for name in MEANING} | {"reader": one.options["reader"]},
-                    first + one.first if in_place and one.first is not None else None,
-                    [theirs for theirs in one.sources if not theirs.error],
-                    [],
-                )
+            for one in conversions:
+                start = first + one.first if in_place and one.first is not None else None
+                yield Conversion(both_options(one.options, options), start, one.sources, [])
         first += record.samples
 
 
+def both_options(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Return the options of samples that were converted twice. A store has no use for a reader."""
+    return {name: later[name] or earlier[name] for name in MEANING} | {"reader": earlier["reader"]}
+
+
 def _held(conversion: Conversion, is_own: bool) -> Iterator[Held]:
-    first = conversion.first
-    for record in conversion.sources:
-        if not record.error:
-            yield Held(record, conversion.options, first, is_own)
-        first = None if first is None else first + record.samples
+    return (Held(record, conversion.options, first, is_own) for record, first in conversion.placed())

@@ -1,40 +1,15 @@
 """Samples from a source against those in a store."""
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ..columns.assemble import Assembler, unpack_samples
 from ..columns.slab import Slab, count_of, without_choices
-from ..store.catalog import Catalog
 from ..store.view import View
 from ..tree.flatten import Flat
 from ..tree.nodes import find_paths, leaf_numbers, path_text
-from ..tree.objects import Classes
-from ..tree.skeleton import has_loose_lists, packed_lists
-
-
-def whole_view(catalog: Catalog) -> View:
-    """Return all of a catalog's samples."""
-    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
-
-
-def items_in(view: View) -> Iterator[Flat | Slab]:
-    """Yield a view's samples as a writer takes them."""
-    for samples in view.scan():
-        for item in unpack_samples(samples, view.catalog.name):
-            if not has_loose_lists(item.nodes):
-                yield item
-                continue
-            for run in without_choices(item):
-                yield from (packed_lists(_sample(run, row)) for row in range(count_of(run)))
-
-
-def plain_items_in(view: View) -> Iterator[Flat | Slab]:
-    """Yield a view's samples in items that have one structure each."""
-    return chain.from_iterable(map(without_choices, items_in(view)))
+from .store_source import items_in, sample_of
 
 
 class Readback:
@@ -42,7 +17,7 @@ class Readback:
 
     def __init__(self, view: View) -> None:
         self.left, self.surplus = len(view), 0
-        self._items = plain_items_in(view)
+        self._items = chain.from_iterable(map(without_choices, items_in(view)))
         self._item: Flat | Slab | None = None
         self._used = 0
 
@@ -58,8 +33,8 @@ class Readback:
             count = min(count_of(ours) - done, count_of(self._item) - self._used)
             if count == 1 or not _same_rows(ours, done, self._item, self._used, count):
                 for offset in range(count):
-                    theirs = _sample(self._item, self._used + offset)
-                    if field := _differing_field(_sample(ours, done + offset), theirs):
+                    theirs = sample_of(self._item, self._used + offset)
+                    if field := _differing_field(sample_of(ours, done + offset), theirs):
                         self.left -= offset
                         return field
             done, self._used, self.left = done + count, self._used + count, self.left - count
@@ -75,10 +50,6 @@ def _same_rows(ours: Any, start: int, theirs: Any, other_start: int, count: int)
     return ours.nodes == theirs.nodes and all(
         np.array_equal(a.all_shapes(), b.all_shapes()) and np.array_equal(a.data, b.data) for a, b in pairs
     )
-
-
-def _sample(item: Flat | Slab, row: int) -> Flat:
-    return item if isinstance(item, Flat) else item.sample(row)
 
 
 def _differing_field(ours: Flat, theirs: Flat) -> str | None:

@@ -20,7 +20,7 @@ from ..tree.flatten import Flat
 from ..tree.leaves import LeafType, carrier
 from ..tree.nodes import find_paths, leaf_numbers
 from .extract import Extraction, Notes, TransformError
-from .readback import items_in
+from .store_source import items_in
 
 _MAX_BYTES = 16 * MIB  # of an object's samples, the first are compared
 # A transform may take its chances from where no seed reaches, and seldom. Only a refusal waits for all the tries.

@@ -2,62 +2,67 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..errors import DestinationError, ShardstoreError, SourceError
 from ..sources.find.search import Source, find_sources
+from ..sources.row_check import ROWS_SEEN, Outline, glance, outline_of
 from ..store.records import path_digest
-from .checksums import Checksum
-from .given import is_whole
-from .history import CODE, MEANING, Held, History
-from .likeness import ROWS_SEEN, Outline, glance, outline_of
-from .matching import Match, match_sources
-from .readback import items_in
-from .transforms import may_be_same
+from .history import MEANING, Held, History, both_options
+from .same_function import ROLES, Difference, function_difference
+from .same_source import Match, match_sources
+from .store_source import is_whole, items_in
 
-_APART = "convert into a store of its own, and open both as a list"
+Options = dict[str, Any]
+
+_WHOLE, _SINGLE = "whole objects, as files hold them", "single samples of a store"  # what a transform gets
 _LOOKED_FOR = 20  # stored sources that the call does not name
 
 
 class Rerun:
     """A call's sources and options beside a store's history."""
 
-    def __init__(self, history: History, sources: Sequence[Source], options: dict[str, Any]) -> None:
+    def __init__(self, history: History, sources: Sequence[Source], options: Options, same_functions: bool) -> None:
         self._history, self._sources, self._options = history, sources, options
-        self._matches = history.match(sources)
+        self._same_functions, self._matches = same_functions, history.match(sources)
 
-    def difference(self, retry: Callable[[str], bool]) -> str | None:
+    def difference(self, retry: Callable[[str], bool]) -> Difference | None:
         """Say why converting these sources would not give this store. None if it would. `retry` judges an error."""
+        stored = [conversion.options for conversion in self._history.conversions]
+        if self._history.has_writer_samples or not stored:
+            return Difference("it holds samples from a Writer")
+        causes = (_other_option(options, self._options) for options in stored)
+        if cause := next(filter(None, causes), None) or self._other_sources(retry):
+            return Difference(cause)
+        unwaived = (function_difference(options, self._options, lambda: None, True) for options in stored)
+        return next(filter(None, unwaived), None) or self._unlike_all(stored, self._options)
+
+    def _other_sources(self, retry: Callable[[str], bool]) -> str | None:
         history = self._history
-        if history.has_writer_samples or not history.conversions:
-            return "it holds samples from a Writer"
-        for conversion in history.conversions:
-            if other := self._other_option(conversion.options, self._options):
-                return other
         failed, new = history.failed(), [one for one, match in zip(self._sources, self._matches) if not match]
         for source, match in zip(self._sources, self._matches):
             if match and match.verdict != "same":
-                name = history.held[match.record].record.name
+                name = history.held[match.record].record.label
                 return f"{source.name} " + ("has changed since" if match.verdict == "edited" else f"went in as {name}")
         for source, match in zip(new, match_sources(new, failed)):
-            if not match or match.verdict == "unclear":
+            if not match or match.verdict in ("unclear", "shared"):
                 return f"{source.name} is not in it"
             if match.verdict == "edited":
                 return f"{source.name} has changed since"
             if retry(failed[match.record].error):
                 return f"{source.name} was skipped"
-        matched = [history.held[match.record] for match in self._matches if match]
-        numbers = {match.record for match in self._matches if match}
+        numbers = dict.fromkeys(match.record for match in self._matches if match)
+        matched = [history.held[number] for number in numbers]
         if extra := [held for number, held in enumerate(history.held) if held.is_own and number not in numbers]:
             return f"it also holds {extra[0].record.name}"
         own = [held for held in history.held if held.is_own]
         if [held.record.checksum or held for held in own] != [held.record.checksum or held for held in matched]:
             return "its sources came in another order"
-        return self._other_results()
+        return None
 
     def can_append(self) -> bool:
         """Whether an append would add some of these sources."""
@@ -68,42 +73,37 @@ class Rerun:
 
     def new_sources(self) -> list[Source]:
         """Return the sources that an append should take. One that failed before is tried again."""
-        url = self._history.url
         for source, match in zip(self._sources, self._matches):
             if match and match.verdict != "same":
                 raise self._refusal(source, match)
-        if other := self._other_meaning() or self._other_results():
-            raise DestinationError(
-                f"{url} cannot be appended to like this: {other}, and its samples would be of two kinds",
-                advice="Pass the same split, fields and transform as before; or convert all its sources anew with "
-                f"overwrite=True (--overwrite); or {_APART}.",
-            )
+        stored = _meanings(self._history)
+        for meaning in self._given_meanings() if stored else ():
+            if other := self._unlike_all(stored, meaning):
+                raise DestinationError(
+                    f"{self._history.url} cannot be appended to like this: {other.cause}, and its samples would be of "
+                    "two kinds",
+                    advice=[
+                        "Pass the same split, fields and transform as before; or convert all its sources anew with "
+                        "overwrite=True (--overwrite); or convert into a store of its own, and open both as a list.",
+                        other.advice,
+                    ],
+                )
         new = [source for source, match in zip(self._sources, self._matches) if not match]
-        self._refuse_shared_sides(new)
         stores = [source for source in new if source.is_store]
         copies = set(self._copies(stores)) if stores else set()
         return [source for source in new if source.key not in copies]
 
-    def _refuse_shared_sides(self, new: list[Source]) -> None:
-        """A mapping's source is several files, so a stored file with another partner looks new."""
-        matched = {match.record for match in self._matches if match}
-        names = {
-            part: held.record.name
-            for number, held in enumerate(self._history.held)
-            if held.record.kind.endswith("sides") and number not in matched
-            for part in re.split("[ +]", held.record.checksum or "")
-        }
-        for source in new if names else ():
-            if known := names.keys() & set(re.split("[ +]", Checksum(source).finish())):
-                raise SourceError(
-                    f"one of these files is in {self._history.url} already, as a part of {names[min(known)]}",
-                    place=source.name,
-                    advice="Name only the new files. If a new one has the very bytes of a stored one, name that "
-                    "one's pair too. To pair the files anew, use overwrite=True (--overwrite).",
-                )
-
     def _refusal(self, source: Source, match: Match) -> SourceError:
-        url, old = self._history.url, self._history.held[match.record].record.name
+        url, old = self._history.url, self._history.held[match.record].record.label
+        if match.verdict == "shared":
+            return SourceError(
+                f"one of these files is in {url} already, as {'a part of ' * bool(source.sides)}{old}",
+                place=source.name,
+                advice="Name only the new files. If a new one has the very bytes of a stored one, name that one's pair "
+                "too. To pair the files anew, use overwrite=True (--overwrite)."
+                if source.sides
+                else "Leave the archive out, or unpack it and append its files.",
+            )
         if match.verdict == "edited":
             return SourceError(
                 f"it has changed since it went into {url} as {old}, and appending it again could repeat samples",
@@ -118,68 +118,45 @@ class Rerun:
             f"{old} among them: equal files in one call are all data.",
         )
 
-    @staticmethod
-    def _other_option(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
-        for name, value in given.items():
-            before = stored.get(name)
-            if name not in CODE and before != value:
-                if name == "sides":
-                    return (
-                        f"it was made from a mapping of sources with the keys {before}"
-                        if before
-                        else "it was made from no mapping of sources"
-                    )
-                return f"it was made with {name}={before!r}"
-            if name in CODE and not may_be_same(before, value):
-                if before is None:
-                    return f"it was made without a {name}"
-                edited = value is not None and before["name"] == value["name"]
-                called = f"the {name} {before['name']}" if before["name"] else f"a {name}"
-                return f"it was made with {called}" + ", whose source text was another" * edited
-        return None
+    def _given_meanings(self) -> Iterator[Options]:
+        """Yield the options that this call's samples would have. A store that is only copied brings its own."""
+        own = {name: self._options[name] for name in MEANING}
+        if not all(source.is_store for source in self._sources):
+            yield own | {"input": _WHOLE}
+        for source, match in zip(self._sources, self._matches):
+            with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
+                if source.is_store and any(own.values()):
+                    behind = History.of(source, self._history.extraction).held
+                    yield own | {"input": _input_of([both_options(one.options, own) for one in behind])}
+                elif source.is_store and not match:
+                    for theirs in _meanings(History.of(source, self._history.extraction)) or [{"transform": None}]:
+                        yield {name: theirs[name] for name in ("transform", "input") if name in theirs}
 
-    def _other_meaning(self) -> str | None:
-        """Name an option that no earlier source had. A store that is only copied brings its own."""
-        given, stored = [{name: self._options[name] for name in MEANING}], self._history.meanings()
-        if not any(given[0].values()):
-            given *= not all(source.is_store for source in self._sources)
-            for source, match in zip(self._sources, self._matches):
-                if source.is_store and not match:
-                    with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
-                        theirs = History.of(source, self._history.extraction).meanings() or [{"transform": None}]
-                        given += [{"transform": meaning["transform"]} for meaning in theirs]
-        for meaning in given:
-            others = [self._other_option(before, meaning) for before in stored]
-            if others and all(others):
-                return others[-1]
-        return None
+    def _unlike_all(self, stored: list[Options], given: Options) -> Difference | None:
+        """Return None if some samples of the store were made like this, or else how the nearest were made."""
+        causes = [_other_option(options, given) for options in stored]
+        differences = [
+            function_difference(options, given, lambda: self._other_values, self._same_functions)
+            for options, cause in zip(stored, causes)
+            if not cause
+        ] or [Difference(str(causes[-1]))]
+        return differences[-1] if all(differences) else None
 
-    def _other_results(self) -> str | None:
-        """Run the user's code again, on the first stored source that is at hand and on one of the latest conversion."""
-        history, code = self._history, [name for name in CODE if self._options[name]]
-
-        def is_alike(held: Held, *also: str) -> bool:
-            return all(may_be_same(held.options[name], self._options[name], *also) for name in CODE)
+    @cached_property
+    def _other_values(self) -> str | None:
+        """Run the functions again, on the first stored source at hand and on one of the latest conversion."""
+        history = self._history
 
         def is_fit(held: Held) -> bool:
-            return held.first is not None and held.record.samples > 0 and is_alike(held)
+            return held.first is not None and held.record.samples > 0 and not history.other_code(held)
 
-        if not code:
+        if not history.extraction.code:
             return None
         given = sorted((match.record, position) for position, match in enumerate(self._matches) if match)
         known = [(self._sources[position], history.held[n]) for n, position in given if is_fit(history.held[n])]
         known = known or self._nearby(list(filter(is_fit, history.held)))
-        if (
-            not known
-            and any(map(is_alike, history.held))
-            and not any(is_alike(one, "settings") for one in history.held)
-        ):
-            return f"its {' or '.join(code)} had other settings"
         latest = [pair for pair in known if pair[1].options is known[-1][1].options is not known[0][1].options]
-        for source, held in known[:1] + latest[:1]:
-            if not history.replays(source, held):
-                return f"its {' or '.join(code)} gave other values for {source.name} than this one does"
-        return None
+        return next((source.name for source, held in known[:1] + latest[:1] if not history.replays(source, held)), None)
 
     def _nearby(self, wanted: list[Held]) -> list[tuple[Source, Held]]:
         """Look for a stored source that the call does not name: in its folders, and above and beside them."""
@@ -190,7 +167,11 @@ class Rerun:
                 with contextlib.suppress(OSError):
                     folders.update(Path(root).parent.iterdir())
         by_digest = {path_digest(str(folder)): folder for folder in folders}
-        near = [held for held in wanted if held.record.folder in by_digest and ".." not in held.record.name.split("/")]
+        near = [
+            held
+            for held in wanted
+            if held.record.folder in by_digest and held.record.name and ".." not in held.record.name.split("/")
+        ]
         for held in near[:_LOOKED_FOR] + near[_LOOKED_FOR:][-_LOOKED_FOR:]:
             if os.path.exists(path := by_digest[held.record.folder] / held.record.name):
                 with contextlib.suppress(SourceError):
@@ -228,8 +209,8 @@ class Rerun:
                 yield source.key
             elif is_copy or shared:
                 raise SourceError(
-                    f"it was made from {(shared or known)[0].record.name}, which {self._history.url} holds in whole or "
-                    "in part, so appending it could repeat samples",
+                    f"it was made from {(shared or known)[0].record.label}, which {self._history.url} holds in whole "
+                    "or in part, so appending it could repeat samples",
                     place=source.name,
                     advice="Append its other sources themselves, or open both stores as a list, or convert all the "
                     "parts in one call.",
@@ -246,3 +227,35 @@ class Rerun:
                     f"{held.record.name}, which is in the store,",
                 )
         return None
+
+
+def _other_option(stored: Options, given: Options) -> str | None:
+    """Say how two sets of options differ, but for their functions."""
+    for name, value in given.items():
+        if name not in (*ROLES, "input") and (before := stored.get(name)) != value:
+            mapping = f"from a mapping of sources with the keys {before}" if before else "from no mapping of sources"
+            return f"it was made {mapping if name == 'sides' else f'with {name}={before!r}'}"
+    return None
+
+
+def _input_of(behind: list[Options]) -> str:
+    """Say what a transform gets of a store that these conversions made."""
+    return _WHOLE if behind and not any(one["split"] for one in behind) else _SINGLE
+
+
+def _meanings(history: History) -> list[Options]:
+    """Return each set of options that a store's samples were made with, and what its transform got. A copy is none."""
+    found: list[Options] = []
+    for own in history.conversions:
+        conversions = [*own.inherited, own]
+        of_stores = [one.options["transform"] for one in conversions if any(s.kind == "store" for s in one.sources)]
+        for conversion in conversions:
+            meaning, kinds = {name: conversion.options[name] for name in MEANING}, {s.kind for s in conversion.sources}
+            inputs = []
+            if kinds - {"store"}:  # what is behind a store has the transform of that store's conversion too
+                behind_store = conversion.first is None and meaning["transform"] and meaning["transform"] in of_stores
+                inputs.append(_input_of([meaning]) if behind_store else _WHOLE)
+            if "store" in kinds and any(meaning.values()):
+                inputs.append(_input_of([one.options for one in own.inherited]))
+            found += [new for one in inputs if (new := meaning | {"input": one}) not in found]
+    return found

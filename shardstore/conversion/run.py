@@ -6,33 +6,34 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 from typing import Any, NamedTuple
 
+from ..base.function_settings import Settings
 from ..base.generators import Generators, Seeds
 from ..base.sizes import whole_number
-from ..errors import CorruptStoreError, DestinationError, SourceError
+from ..errors import CorruptStoreError, DestinationError, ShardstoreError, SourceError
 from ..files import Location, PathLike, folder_at, writing
 from ..sources.find.search import Source
+from ..sources.row_check import Outline, RowsCheck
 from ..sources.zipping import Unaligned
 from ..store.commit import Destination
 from ..store.manifest import UNFINISHED, Manifest
-from ..store.records import Conversion, Skipped, digest
-from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
+from ..store.records import Conversion, Skipped, SourceRecord, digest
+from ..store.redact import published_files
+from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, codec_of
 from ..store.store import Store, field_names, open
-from .choose import choose_sources
 from .extract import Extraction, TransformError
-from .given import Given, Sources
 from .history import History, inheritance
-from .likeness import Outline, RowsCheck
-from .published import published_files
 from .ranks import ConversionGroup, conversion_group
 from .replay import gives_the_same
 from .rerun import Rerun
+from .same_function import ROLES, Function, function_difference
+from .source_list import SourceList, Sources, choose_sources
+from .store_source import stored_view
 from .summary import Summary, counted, progress_bar, wants_progress
 from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
-from .transforms import identify
 from .workers import count_workers, run_tasks
 
 
@@ -55,6 +56,7 @@ def convert(
     progress: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     reader: Callable[[str], Iterable[Any]] | None = None,
+    same_functions: bool = False,
 ) -> Store:
     """Convert legacy files to a store, and open it. If this is cut off, the same call goes on where it stopped.
 
@@ -66,7 +68,7 @@ def convert(
         fields: The top-level fields to keep.
         transform: Maps each object, before `fields` and `split`.
         format: "zarr" or "webdataset".
-        codec: A compressor with an optional level, such as "zstd:5".
+        codec: A compressor with an optional level, such as "zstd:5". An append, or a copy of a store, keeps its own.
         shard_size: The data in one shard, before compression.
         append: Add the sources that are not in the store yet.
         overwrite: Replace a store that is there.
@@ -77,14 +79,16 @@ def convert(
         progress: Show a bar and a summary. By default, on a terminal.
         storage_options: For fsspec.
         reader: Gets each file's local path and yields its objects, in place of shardstore's decoders.
+        same_functions: `transform` and `reader` do what they did, so a rerun or an append need not compare them.
     """
     job = ConversionJob(
-        Given(sources, storage_options),
+        SourceList(sources, storage_options),
         Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite),
         Extraction(split, field_names(fields), transform, bool(trust), reader),
         (format, codec, shard_size),
         on_error,
         workers,
+        bool(same_functions),
     )
     shown = wants_progress(progress)
     summary = job.run(distributed, shown)
@@ -103,18 +107,20 @@ class _Work(NamedTuple):
     tasks: list[Task]
     seeds: Seeds
     fields: list[str] | None
+    functions: dict[str, Function]
 
 
 @dataclass
 class ConversionJob:
     """One call of `convert`. Rank 0 plans and commits; every rank runs its share of the tasks."""
 
-    sources: Given
+    sources: SourceList
     destination: Destination
     extraction: Extraction
     shard_arguments: tuple[str, str | None, int | str]
     on_error: str
     workers: int | None
+    same_functions: bool
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):
@@ -126,6 +132,7 @@ class ConversionJob:
         self._folder = self.destination.folder
         self._summary = Summary(self._folder.url)
         self._in_step = True
+        self._settings = {role: Settings(function) for role, function in self.extraction.functions.items()}
         self._history: History | None = None  # of the store that is appended to
         self._stored_rows: tuple[Outline, str] | None = None
 
@@ -169,12 +176,13 @@ class ConversionJob:
         sources, self._summary.clutter = choose_sources(self.sources, destination, self.extraction, self._in_step)
         self._clutter = published_files(self._summary.clutter, sources) if self._summary.clutter else []
         stack.enter_context(destination)
-        options = ShardOptions.of(*self.shard_arguments, destination.base)
-        self._options = {
+        options = ShardOptions.of(*self.shard_arguments, destination.base, _codec_to_keep(sources, destination))
+        functions = {role: Function.of(one, self._settings[role]) for role, one in self.extraction.functions.items()}
+        self._options: dict[str, Any] = {
             "split": self.extraction.split,
             "fields": self.extraction.fields,
-            "transform": identify(self.extraction.transform),
-            "reader": identify(self.extraction.reader),
+            "transform": functions.get("transform"),
+            "reader": functions.get("reader"),
             "sides": self.sources.keys,
             "format": options.format,
             "codec": str(options.codec),
@@ -184,44 +192,51 @@ class ConversionJob:
             sources = self._still_to_do(sources, destination.found)
             if not sources:
                 destination.tidy()  # a run that was killed just after its commit has not
-                return _Work(options, [], (), None)
+                return _Work(options, [], (), None, {})
         code, tasks, before = self.extraction.code, [], 0
+        plain = self._options | {role: role in functions for role in ROLES}  # the functions have their own rules
         with writing(self._folder):
             # A rerun must find the saved progress even after a later source was mended or removed.
-            destination.begin(digest(self._options, sources[0].key))
-            for number, group in enumerate(group_sources(sources, options.shard_size)):
+            destination.begin(digest(plain, sources[0].key))
+            groups = group_sources(sources, self.extraction, options.shard_size, self.on_error == "skip")
+            for number, (group, part) in enumerate(groups):
                 names = (
                     f"{destination.prefix}-{number:05d}",
                     f"{UNFINISHED}/{destination.shared_prefix}-{number:05d}.json",
                 )
                 versions = [(one.key, one.relative, one.stamp) for one in group]
                 # A source's position decides its seeds, and no two sources may get the same.
-                fingerprint = digest(self._options, self.extraction.trust, versions, bool(code) and before)
-                tasks.append(Task(*names, fingerprint, group, (self._first, before)))
+                fingerprint = digest(plain, self.extraction.trust, versions, part, bool(code) and before)
+                tasks.append(Task(*names, fingerprint, group, (self._first, before), part))
                 before += len(group)
             destination.discard_leftovers(self._finished_shards(tasks, options))
-        return _Work(options, tasks, Generators(code).peek() if code else (), self.extraction.fields)
+        return _Work(options, tasks, Generators(code).peek() if code else (), self.extraction.fields, functions)
 
     @property
     def _first(self) -> int:
         return 0 if self.destination.base is None else self.destination.base.samples
 
     def _finished_shards(self, tasks: Sequence[Task], options: ShardOptions) -> set[str]:
-        """Return what an earlier run left for this one: nothing, if the transform has come to give other values."""
+        """Return what an earlier run left for this one: nothing, if the transform or the reader is another."""
         saved = [saved_outcome(self._folder, task) for task in tasks]
         done = [(one, outcome) for one, outcome in zip(tasks, saved) if outcome.records and outcome.written.shards]
-        if done and self.extraction.code:
+
+        @cache
+        def other_values() -> str | None:
             task, outcome = done[0]
             source, record = next(pair for pair in zip(task.sources, outcome.records or ()) if pair[1].samples)
             stored = outcome.view(self._folder, options.format).subset(range(record.samples))
-            try:
-                is_same = gives_the_same(self.extraction, source, record.seeds, stored)
-            except CorruptStoreError:
-                is_same = False
-            if not is_same:
-                for task in tasks:
-                    self._folder.remove(task.progress)
-                return set()
+            with contextlib.suppress(CorruptStoreError):
+                if gives_the_same(self.extraction, source, record.seeds, stored):
+                    return None
+            return source.name
+
+        replay = other_values if done else lambda: None
+        earlier = [outcome.functions for outcome in saved if outcome.functions]
+        if any(function_difference(one, self._options, replay, self.same_functions) for one in earlier):
+            for task in tasks:
+                self._folder.remove(task.progress)
+            return set()
         return {shard.name for outcome in saved for shard in outcome.written.shards}
 
     def _still_to_do(self, sources: list[Source], found: Manifest) -> list[Source]:
@@ -233,14 +248,17 @@ class ConversionJob:
         history, summary = History(self._folder, found, self.extraction), self._summary
         if fields := history.stored_order(self.extraction.fields):
             self.extraction, self._options["fields"] = replace(self.extraction, fields=fields), fields
-        rerun, summary.total = Rerun(history, sources, self._options), found.samples
+        options = dict(self._options)
+        if self.shard_arguments[1] is None and (len(history.conversions) > 1 or all(one.is_store for one in sources)):
+            del options["codec"]  # it was left to the store, and 0.2.0 chose otherwise
+        rerun, summary.total = Rerun(history, sources, options, self.same_functions), found.samples
         if self.destination.append:
             new, self._history = rerun.new_sources(), history
             summary.known = len(sources) - len(new)
             self._stored_rows = rerun.stored_rows() if new and self.extraction.split == "rows" else None
             return new
         if difference := rerun.difference(worth_a_retry):
-            raise self.destination.taken(f", and {difference}", appendable=rerun.can_append())
+            raise self.destination.taken(f", and {difference.cause}", difference.advice, appendable=rerun.can_append())
         summary.failed = [Skipped(record.name, record.error) for record in history.failed()]
         summary.known = sum(held.is_own for held in history.held)
         return []
@@ -252,9 +270,9 @@ class ConversionJob:
         ):  # the plan came as a pickle, which holds no storage options that may be secret
             mine = [task._replace(sources=[s.under(self.sources.locations[0]) for s in task.sources]) for task in mine]
         extraction = replace(self.extraction, fields=plan.fields, free=self._folder.free_space())
-        runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds)
+        runner = Runner(self._folder, extraction, plan.options, self.on_error == "skip", plan.seeds, plan.functions)
         workers = count_workers(runner, mine, self.workers, ranks.on_this_host)
-        size = sum(source.size for task in mine for source in task.sources)
+        size = sum(task.size for task in mine)
         with (
             progress_bar(size, shown and not ranks.rank) as report,
             contextlib.closing(run_tasks(runner, mine, workers, report, insist=self.workers is not None)) as outcomes,
@@ -282,8 +300,14 @@ class ConversionJob:
     def _commit(self, plan: _Work, outcomes: list[Outcome]) -> None:
         summary, first = self._summary, self._first
         shards = [shard for outcome in self._checked(plan.tasks, outcomes) for shard in outcome.written.shards]
-        sources = [source for task in plan.tasks for source in task.sources]
-        records = [one for outcome in outcomes for one in outcome.records or ()]
+        sources: list[Source] = []
+        records: list[SourceRecord] = []
+        for task, outcome in zip(plan.tasks, outcomes):
+            if task.part and task.part.samples.start:
+                records[-1] = records[-1]._replace(samples=records[-1].samples + outcome.written.samples)
+            else:
+                sources += task.sources
+                records += outcome.records or ()
         summary.failed = [Skipped(source.name, one.error) for source, one in zip(sources, records) if one.error]
         members = [one for outcome in outcomes for one in outcome.skipped]
         summary.clutter += members
@@ -295,13 +319,28 @@ class ConversionJob:
         schema = reduce(add, (outcome.written.schema for outcome in outcomes))
         if self._history is not None:
             self._history.check_names(schema)
-        inherited = list(inheritance(zip(sources, records), self._options, first))
-        record = Conversion(self._options, first, records, self._clutter + members, inherited).encode()
+        options = dict(self._options)
+        for role, function in plan.functions.items():
+            state = self._settings[role].state().union(*(outcome.functions[role]["state"] for outcome in outcomes))
+            options[role] = function.identity(state)
+        inherited = list(inheritance(zip(sources, records), options, first))
+        record = Conversion(options, first, records, self._clutter + members, inherited).encode()
         with writing(self._folder):
-            self.destination.commit(plan.options.format, shards, schema, record)
+            self.destination.commit(plan.options, shards, schema, record)
         summary.samples = sum(shard.samples for shard in shards)
         summary.total, summary.shards = first + summary.samples, len(shards)
         summary.sources = len(records) - len(summary.failed)
         summary.source_bytes = sum(one.size for one in records if not one.error)
         summary.stored_bytes = sum(shard.stored for shard in shards)
         summary.fits = next((outcome.fits for outcome in outcomes if outcome.fits is not None), {})
+
+
+def _codec_to_keep(sources: Sequence[Source], destination: Destination) -> str | None:
+    """Return the codec of the store that is appended to, or the one that all sources have, if they are stores."""
+    if destination.base is not None:
+        return codec_of(destination.folder, destination.base)
+    if all(source.is_store for source in sources):
+        with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
+            codecs = {codec_of(*store) for source in sources for store in stored_view(source).catalog.stores}
+            return codecs.pop() if len(codecs) == 1 else None
+    return None

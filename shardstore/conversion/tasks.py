@@ -11,29 +11,32 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ..base.function_settings import Settings
 from ..base.generators import Generators, Seeds, derived_seeds
 from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.workspace import PLAIN
 from ..columns.schema import Schema
 from ..columns.slab import Slab, count_of
-from ..errors import CorruptStoreError, SourceError
+from ..errors import CorruptStoreError, ShardstoreError, SourceError
 from ..files import Folder, writing
 from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
 from ..sources.find.search import Source
+from ..sources.row_check import MAX_OUTLINES, Outline
 from ..sources.zipping import Unaligned
 from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
 from ..store.records import Skipped, SourceRecord, path_digest
+from ..store.redact import published_files, published_text
 from ..store.sink import ShardOptions, ShardSink, Written
 from ..store.view import View
 from ..tree.flatten import Flat
 from .checksums import Checksum, unchanged
 from .extract import Extraction, Notes
-from .likeness import MAX_OUTLINES, Outline
-from .published import published_files, published_text
-from .readback import Readback, whole_view
+from .readback import Readback
+from .same_function import Function, Identity
+from .store_source import Part, parts_of, whole_view
 
 _MAX_SOURCES = 32_768
 _HELD_BACK = 8 * MIB
@@ -43,13 +46,20 @@ Report = Callable[[int, int], None]  # bytes of sources that are done, and sampl
 
 
 class Task(NamedTuple):
-    """`name` starts the names of its shards. `fingerprint` covers its sources and all options."""
+    """`name` starts the names of its shards. `fingerprint` covers its sources and all options but the functions."""
 
     name: str
     progress: str  # the file that its Outcome is saved in, which a later run of the same task finds
     fingerprint: str
     sources: Sequence[Source]
     start: tuple[int, int]  # the samples before this conversion, and its sources before these: they vary the seeds
+    part: Part | None  # of its one source, if that is a large store
+
+    @property
+    def size(self) -> int:
+        """Its share of the sources' bytes."""
+        size = sum(source.size for source in self.sources)
+        return size if self.part is None else size * len(self.part.samples) // self.part.total
 
 
 @dataclass
@@ -62,22 +72,35 @@ class Outcome:
     skipped: list[Skipped] = field(default_factory=list)
     fits: dict[str, int] | None = None
     outlines: dict[Outline, tuple[int, str]] = field(default_factory=dict)  # each one's first source and member
+    functions: dict[str, Identity] = field(default_factory=dict)  # that made the shards, by role
 
     def view(self, folder: Folder, format: str) -> View:
         """Return the samples of the finished shards."""
         return whole_view(Catalog([(folder, Manifest(format, 0, tuple(self.written.shards), self.written.schema))]))
 
 
-def group_sources(sources: Sequence[Source], shard_size: int) -> Iterator[Sequence[Source]]:
-    """Yield consecutive sources that are together about as large as a shard."""
-    first = size = 0
-    for number, source in enumerate(sources):
-        if number > first and (size + source.size > shard_size or number - first == _MAX_SOURCES):
-            yield sources[first:number]
-            first, size = number, 0
-        size += source.size
-    if sources:
-        yield sources[first:]
+def group_sources(
+    sources: Sequence[Source], extraction: Extraction, shard_size: int, skip_errors: bool
+) -> Iterator[tuple[Sequence[Source], Part | None]]:
+    """Yield consecutive sources that are together about as large as a shard, or the parts of a larger store."""
+    group: list[Source] = []
+    size = 0
+    for source in sources:
+        parts = []
+        # A random transform draws in one sequence for each source, and a source is skipped as a whole.
+        if source.is_store and not extraction.code and not skip_errors:
+            with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
+                parts = parts_of(source, extraction.fields, shard_size)
+        if group and (len(parts) > 1 or size + source.size > shard_size or len(group) == _MAX_SOURCES):
+            yield group, None
+            group, size = [], 0
+        if len(parts) > 1:
+            yield from (([source], part) for part in parts)
+        else:
+            group.append(source)
+            size += source.size
+    if group:
+        yield group, None
 
 
 def saved_outcome(folder: Folder, task: Task) -> Outcome:
@@ -96,6 +119,7 @@ def saved_outcome(folder: Folder, task: Task) -> Outcome:
         [Skipped(*row) for row in fields["skipped"]],
         fields["fits"],
         {Outline.from_json(outline): tuple(place) for outline, place in fields["outlines"]},
+        fields["functions"],
     )
 
 
@@ -108,15 +132,16 @@ class Runner:
     options: ShardOptions
     skip_errors: bool
     seeds: Seeds
+    functions: dict[str, Function]
 
     def __call__(self, task: Task, report: Report) -> Outcome:
         outcome = saved_outcome(self.folder, task)
         if not all(map(self._is_sound, outcome.written.shards)) or (outcome.failed and not self.skip_errors):
             outcome = self._start_over(task, outcome, {})
         if outcome.records is not None:
-            report(sum(source.size for source in task.sources), outcome.written.samples)
+            report(task.size, outcome.written.samples)
             return outcome
-        generators = self._generators
+        generators, _ = self._generators, self._settings  # before the functions have run
         with generators.kept() if generators else contextlib.nullcontext():
             while outcome.records is None:
                 outcome = self._attempt(task, outcome, report, generators)
@@ -125,6 +150,10 @@ class Runner:
     @cached_property
     def _generators(self) -> Generators | None:
         return Generators(self.extraction.code) if self.extraction.code else None
+
+    @cached_property
+    def _settings(self) -> dict[str, Settings]:
+        return {role: Settings(function) for role, function in self.extraction.functions.items()}
 
     def _is_sound(self, entry: ShardEntry) -> bool:
         try:
@@ -142,6 +171,7 @@ class Runner:
         return Outcome(failed=failed)
 
     def _save(self, task: Task, outcome: Outcome) -> None:
+        outcome.functions = {role: self.functions[role].identity(own.state()) for role, own in self._settings.items()}
         fields = {
             "fingerprint": task.fingerprint,
             "shards": [shard.to_json() for shard in outcome.written.shards],
@@ -151,6 +181,7 @@ class Runner:
             "skipped": outcome.skipped,
             "fits": outcome.fits,
             "outlines": list(outcome.outlines.items()),
+            "functions": outcome.functions,
         }
         with writing(self.folder):
             self.folder.publish(task.progress, seal(fields))
@@ -172,17 +203,18 @@ class Runner:
 
         for position, source in enumerate(task.sources):
             samples, path, checksum = 0, path_digest(source.key), None
-            summer = Checksum(source)
+            summer, part = Checksum(source), task.part
+            reading = part.of(source) if part else source
             notes = Notes(fits=outcome.fits, on_read=summer.on_read)
             drawn: list[int | None] = []
             seeds = derived_seeds(self.seeds, task.start[0], task.start[1] + position)
             try:
                 if path not in outcome.failed:
                     with (
-                        unchanged(source),
+                        unchanged(reading),
                         generators.seeded(seeds, drawn) if generators else _AS_IT_IS,
                     ):
-                        for item in self._held_back(source, notes):
+                        for item in self._held_back(reading, notes):
                             count = count_of(item)
                             if stored and passed and stored.difference(item):
                                 return start_over()
@@ -191,7 +223,7 @@ class Runner:
                             samples, passed = samples + count, max(0, passed - count)
                             report(0, count)
                             del item  # or it would live on while the next is read
-                        checksum = summer.finish()
+                        checksum = "" if part and part.samples.start else summer.finish()
                     self._note(outcome, notes, source, position)
             except SourceError as error:
                 if not self.skip_errors or isinstance(error, Unaligned):  # the rest may be out of step too
@@ -208,7 +240,7 @@ class Runner:
             content = source.size, source.stamp, source.inode, checksum
             records.append(SourceRecord(*place, *content, samples, outcome.failed.get(path, ""), tuple(drawn)))
             samples = 0
-            report(source.size, 0)
+            report(reading.size, 0)
             if generators and position in (0, len(task.sources) - 1) and generators.adopt_late():
                 return start_over()
         if passed:

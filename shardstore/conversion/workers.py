@@ -21,6 +21,7 @@ from ..files import dumps_for_worker
 from ..sources.find.search import Source
 from ..sources.readers.compression import DECOMPRESSORS
 from ..sources.registry import HEAD, kind_of
+from .store_source import stored_view
 from .tasks import Outcome, Report, Runner, Task
 
 _START = (
@@ -29,17 +30,18 @@ _START = (
 )
 _WORTH_A_PROCESS = 16 * MIB
 _INTERPRETER, _WITH_TORCH = 80 * MIB, 400 * MIB
+_STORE_READS = 32 * MIB
 _EXPANSION = 8  # assumed of a compressed source
 
 
 def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, sharers: int) -> int:
     """Return how many processes to start: 0 to work in this one. `sharers` ranks divide the host."""
-    sources = [source for task in tasks for source in task.sources]
+    sources = list(dict.fromkeys(source for task in tasks for source in task.sources))
     if not tasks or (asked is not None and asked <= 1):
         return 0
-    if any("memory://" in url for url in (runner.folder.url, *(source.url for source in sources))):
+    if any("memory://" in url for url in (runner.folder.url, *(source.url + source.key for source in sources))):
         return 0  # no other process can see it
-    if asked is None and sum(source.size for source in sources) < _WORTH_A_PROCESS and len(sources) < 1000:
+    if asked is None and sum(task.size for task in tasks) < _WORTH_A_PROCESS and len(sources) < 1000:
         return 0
     heavy = bool(runner.extraction.code) or runner.extraction.trust
     largest = max(map(_expanded_size, sorted(sources, key=lambda source: source.size)[-16:]))
@@ -49,6 +51,10 @@ def count_workers(runner: Runner, tasks: Sequence[Task], asked: int | None, shar
 
 
 def _expanded_size(source: Source) -> int:
+    if source.is_store:  # it is read a few blocks at a time, or one large sample
+        with contextlib.suppress(ShardstoreError):
+            entries = stored_view(source).catalog.entries
+            return _STORE_READS + max((size for entry in entries for size, _ in entry.sizes), default=0)
     with contextlib.suppress(OSError), open(source.url, "rb") as file:
         head = file.read(HEAD)
         kind = found.name if (found := kind_of(head)) else ""

@@ -85,7 +85,8 @@ def encode_index(
     if len(text) > MAX_HEADER_BYTES:
         raise ShardstoreError(
             f"one sample has so many parts that listing them takes over {MAX_HEADER_BYTES // MIB} MiB",
-            advice='If it is a collection of samples, pass split="items" (--split items).',
+            advice="If it is a collection, split it into samples. "
+            'Converting does so with split="items" (--split items).',
         )
     header = zlib.compress(text)
     if len(text) > _header_limit(header):

@@ -16,6 +16,7 @@ from ..formats import index
 from ..formats.entry import ShardEntry
 from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
 from .ownership import is_vacant, last_generation, mark, own_files, remove_own, stems_of, sweep, was_a_store
+from .sink import ShardOptions
 
 _REPLACE = "To replace the store, pass overwrite=True (--overwrite)."
 _ORDER = "The sources come first and the destination last."
@@ -50,10 +51,13 @@ class Destination:
                 created = not folder.exists()
                 self._locked = stack.enter_context(folder.lock())
             except BlockingIOError:
-                advice = "Wait until it has ended"
+                advice = ["Wait until it has ended."]
                 if os.environ.get("WORLD_SIZE", "1") != "1":
-                    advice = "For ranks to share one conversion, pass distributed=True (--distributed)"
-                raise DestinationError(f"another writer is at work on {folder.url}", advice=f"{advice}.") from None
+                    advice = [
+                        "Write on one rank, or a store on each and open them as a list.",
+                        "For ranks to share one conversion, pass distributed=True (--distributed).",
+                    ]
+                raise DestinationError(f"another writer is at work on {folder.url}", advice=advice) from None
             except (NotADirectoryError, FileExistsError):
                 raise _file_in_the_way(folder) from None
             if created:
@@ -87,12 +91,12 @@ class Destination:
             advice=f"Choose a new or empty folder. {_ORDER}",
         )
 
-    def taken(self, detail: str = "", *, appendable: bool = True) -> DestinationError:
+    def taken(self, detail: str = "", advice: str = "", *, appendable: bool = True) -> DestinationError:
         """Return the error for a store that is in the way."""
         other = "append=True (--append) to add to it" if appendable else "choose another destination"
         return DestinationError(
             f"{self.folder.url} already holds a store{detail}",
-            advice=f"Pass overwrite=True (--overwrite) to replace it, or {other}.",
+            advice=[f"Pass overwrite=True (--overwrite) to replace it, or {other}.", advice],
         )
 
     @property
@@ -117,15 +121,18 @@ class Destination:
         if self._locked:
             self.folder.remove(self._claim)
 
-    def commit(self, format: str, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None) -> None:
+    def commit(
+        self, options: ShardOptions, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None
+    ) -> None:
         """Make the new shards the store's, then remove what nothing refers to any more."""
-        folder, base = self.folder, self.base or Manifest(format)
+        folder, base = self.folder, self.base or Manifest(options.format)
         records = base.records
         if record is not None:
             records += (FileRef(f"{RECORDS}/{self.prefix}.json", len(record), crc32c(record)),)
             folder.write(records[-1].name, [record])
             folder.flush([records[-1].name])
-        data = Manifest(format, self._next, (*base.shards, *shards), base.schema + schema, records).encode()
+        everything = (*base.shards, *shards), base.schema + schema, records
+        data = Manifest(options.format, self._next, *everything, str(options.codec)).encode()
         missing = {shard.name + index.SUFFIX for shard in shards} - own_files(folder, SHARDS).keys()
         try:
             folder.publish(self._claim, self.prefix.encode(), exclusive=True)

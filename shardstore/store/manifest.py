@@ -53,6 +53,7 @@ class Manifest:
     shards: tuple[ShardEntry, ...] = ()
     schema: Schema = field(default_factory=Schema)
     records: tuple[FileRef, ...] = ()  # of the conversions that made it
+    codec: str | None = None  # of the last writer
 
     @property
     def samples(self) -> int:
@@ -65,6 +66,7 @@ class Manifest:
                 "version": VERSION,
                 "requires": [self.format, *sorted({name for shard in self.shards for name in shard.requires})],
                 "format": self.format,
+                "codec": self.codec,
                 "generation": self.generation,
                 "schema": self.schema.to_json(),
                 "records": self.records,
@@ -74,7 +76,7 @@ class Manifest:
         if len(data) > MAX_BYTES:
             raise ShardstoreError(
                 f"the manifest of {len(self.shards):,} shards would be larger than {MAX_BYTES // MIB} MiB",
-                advice="Use a larger shard_size, or several stores.",
+                advice="Use a larger shard_size (--shard-size), or several stores.",
             )
         return data
 
@@ -123,6 +125,7 @@ def read_manifest(folder: Folder) -> Manifest:
             tuple(map(ShardEntry.from_json, fields["shards"])),
             Schema.from_json(fields["schema"]),
             tuple(FileRef(check_name(name), natural(size), natural(crc)) for name, size, crc in fields["records"]),
+            fields.get("codec") and str(fields["codec"]),
         )
         natural(manifest.samples)
         if len({shard.name for shard in manifest.shards}) < len(manifest.shards):

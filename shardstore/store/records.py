@@ -43,6 +43,11 @@ class SourceRecord(NamedTuple):
     error: str = ""
     seeds: Seeds = ()  # of the generators that a transform drew from
 
+    @property
+    def label(self) -> str:
+        """Its name for messages. A copy of a store does not name a source of which it has no sample."""
+        return self.name or "a source that was left out of a copy"
+
     @classmethod
     def from_json(cls, row: list[Any]) -> "SourceRecord":
         *names, size, stamp, inode, checksum, samples, error, seeds = row
@@ -63,6 +68,14 @@ class Conversion:
     inherited: list["Conversion"] = field(default_factory=list)  # those that made the stores among its sources
     version: int = VERSION
 
+    def placed(self) -> Iterator[tuple[SourceRecord, int | None]]:
+        """Yield each source that went in, with the number of its first sample."""
+        first = self.first
+        for record in self.sources:
+            if not record.error:
+                yield record, first
+            first = None if first is None else first + record.samples
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"inherited": [one.to_json() for one in self.inherited], "version": VERSION}
 
@@ -76,10 +89,9 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
     if split not in SPLITS or not (names is None or (type(names) is list and set(map(type, names)) == {str})):
         raise ValueError("its options are not possible")
     if transform is not None:  # version 1 has a hash of bytecode, which says only that there was one
-        parts = {} if version == 1 else transform
-        options["transform"] = {part: parts.get(part) and str(parts[part]) for part in ("name", "text", "settings")}
+        options["transform"] = _function({} if version == 1 else transform)
     reader, sides = options.get("reader"), options.get("sides")
-    options["reader"] = reader and {part: reader[part] and str(reader[part]) for part in ("name", "text", "settings")}
+    options["reader"] = reader and _function(reader)
     options["sides"] = sides and list(map(str, sides))
     return Conversion(
         options,
@@ -89,6 +101,12 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
         [_from_json(one) for one in fields.get("inherited", ())],
         version,
     )
+
+
+def _function(fields: dict[str, Any]) -> dict[str, Any]:
+    state = fields.get("state")
+    texts = {part: fields.get(part) and str(fields[part]) for part in ("name", "text", "settings")}
+    return texts | {"state": None if state is None else list(map(str, state))}
 
 
 def _upgraded(rows: list[Any]) -> Iterator[SourceRecord]:

@@ -1,5 +1,7 @@
 """Samples to shards of a given size."""
 
+import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +13,12 @@ from ..columns.slab import Slab
 from ..files import Folder, writing
 from ..formats.base import Codec
 from ..formats.entry import ShardEntry
+from ..formats.index import check_name
 from ..formats.registry import parse_codec
 from ..formats.write import Facts, write_shard
 from ..tree.flatten import Flat
-from .manifest import SHARDS, Manifest
+from .manifest import MAX_BYTES, SHARDS, Manifest
+from .records import read_conversion
 
 
 class _Default(str):
@@ -33,13 +37,40 @@ class ShardOptions(NamedTuple):
     shard_size: int
 
     @classmethod
-    def of(cls, format: str, codec: str | None, shard_size: int | str, base: Manifest | None = None) -> "ShardOptions":
-        """Check the user's arguments. An append takes the format of its store."""
+    def of(
+        cls,
+        format: str,
+        codec: str | None,
+        shard_size: int | str,
+        base: Manifest | None = None,
+        kept: str | None = None,
+    ) -> "ShardOptions":
+        """Check the user's arguments. An append takes the format of its store. `kept` is the codec if none is given."""
         if base is not None and base.format != format:
             if not isinstance(format, _Default):
                 raise ValueError(f"the store has the format {base.format!r}, so {format!r} cannot be appended to it")
             format = base.format
-        return cls(str(format), parse_codec(codec, format), parse_size(shard_size, "shard_size"))
+        parsed = parse_codec(codec, format)
+        if codec is None:
+            with contextlib.suppress(ValueError):  # it is one of the other format
+                parsed = parse_codec(kept, format)
+        return cls(str(format), parsed, parse_size(shard_size, "shard_size"))
+
+
+def codec_of(folder: Folder, manifest: Manifest) -> str | None:
+    """Return the codec that a store was last written with. The manifests of 0.1.0 and 0.2.0 do not name it."""
+    if manifest.codec or not manifest.shards:
+        return manifest.codec
+    if manifest.records:
+        return str(read_conversion(folder, manifest.records[-1]).options.get("codec"))
+    if manifest.format == "zarr":  # a Writer made it
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            group = f"{manifest.shards[-1].name}.zarr"
+            array = json.loads(folder.read_latest(f"{group}/zarr.json", MAX_BYTES))["attributes"]["columns"][0]
+            codecs = json.loads(folder.read_latest(f"{group}/{check_name(array)}/zarr.json", MAX_BYTES))["codecs"]
+            blosc = codecs[0]["configuration"]["codecs"][1]["configuration"]
+            return f"{blosc['cname']}:{blosc['clevel']}" if blosc["clevel"] else "none"
+    return None
 
 
 @dataclass

@@ -1,8 +1,10 @@
 """Writing a store from code."""
 
+import contextlib
 import os
+import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from ..columns.rows import split_rows
@@ -11,7 +13,28 @@ from ..errors import ShardstoreError, SourceError, amended, printable
 from ..files import Location, PathLike, folder_at, writing
 from ..tree.flatten import Flat, flatten
 from .commit import Destination
-from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink
+from .sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions, ShardSink, codec_of
+
+_FLAG = re.compile(r" \([^()]*--[^()]*\)")
+_MEANS = re.compile(r"(?:: for a file,|,)? (?:with|in) (?:transform|fields)=(?!\w)(?: with trust=True)?")
+_OF_CONVERT = re.compile(
+    r"\b(?:split|fields|transform|trust|reader|distributed)=|\b(?:workers|sources|another split|convert)\b"
+)
+
+
+@contextlib.contextmanager
+def _own_advice() -> Iterator[None]:
+    """Most errors are written for `convert`. Keep of their advice what a Writer's user can do."""
+    try:
+        yield
+    except ShardstoreError as error:
+        sentences = re.split(r"(?<=\.) (?=[A-Z])", _MEANS.sub("", _FLAG.sub("", " ".join(error.advice))))
+        kept = tuple(one for one in sentences if one and not _OF_CONVERT.search(one))
+        error.advice = kept or ("Change the sample before you add it.",) * bool(
+            error.advice and isinstance(error, SourceError)
+        )
+        error.cause = error.cause.replace('split="rows"', "add_rows")
+        raise
 
 
 class Writer:
@@ -20,7 +43,7 @@ class Writer:
     Args:
         dest: The store's folder or URL.
         format: "zarr" or "webdataset".
-        codec: A compressor with an optional level, such as "zstd:5".
+        codec: A compressor with an optional level, such as "zstd:5". An append keeps the store's own.
         shard_size: The data in one shard, before compression.
         append: Add to a store that is there.
         overwrite: Replace a store that is there.
@@ -57,12 +80,14 @@ class Writer:
             raise TypeError(self._other_process())
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
+    @_own_advice()
     def __enter__(self) -> Self:
         if self._sink is not None:
             raise ValueError(printable(f"this Writer of {self._sink.folder.url} is open already: enter it once"))
         destination = self._destination.__enter__()
         try:
-            options = ShardOptions.of(*self._arguments, destination.base)
+            kept = codec_of(destination.folder, destination.base) if destination.base else None
+            options = ShardOptions.of(*self._arguments, destination.base, kept)
             with writing(destination.folder):
                 destination.begin()
                 destination.discard_leftovers(())
@@ -76,6 +101,7 @@ class Writer:
         )
         return self
 
+    @_own_advice()
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._sink is not None and os.getpid() != self._process:  # the files are the parent's to commit or remove
             return
@@ -95,7 +121,7 @@ class Writer:
                     )
                 sink.flush()
                 with writing(sink.folder):
-                    self._destination.commit(sink.options.format, sink.written.shards, sink.written.schema)
+                    self._destination.commit(sink.options, sink.written.shards, sink.written.schema)
             except BaseException:
                 self._destination.abandon()
                 raise
@@ -136,5 +162,6 @@ class Writer:
                     sink.add(item)
                     self._count += count_of(item)
             except SourceError as error:
-                raise amended(error, place=[sink.folder.url, f"sample {self._count}"]) from error.__cause__
+                with _own_advice():
+                    raise amended(error, place=[sink.folder.url, f"sample {self._count}"]) from error.__cause__
             self._broken = broken

@@ -1,7 +1,10 @@
 """A store knows its sources by their content, and tells of no folder above them."""
 
+import bz2
 import contextlib
+import gzip
 import json
+import lzma
 import os
 import shutil
 import uuid
@@ -13,7 +16,7 @@ import zarr
 
 import shardstore
 from shardstore import ShardstoreError, SourceError, Writer, convert
-from shardstore.conversion import matching
+from shardstore.conversion import same_source
 from shardstore.files import Connection
 from tests.cli.run import run
 
@@ -87,8 +90,8 @@ def test_many_equal_files_are_matched_with_a_few_steps_each(tmp_path, monkeypatc
     for number in range(300):
         dump(tmp_path / f"in/{number}.pkl", 0)
     convert("in", "s")
-    calls, free = [], matching._Matching.free
-    monkeypatch.setattr(matching._Matching, "free", lambda *key: calls.append(1) or free(*key))
+    calls, free = [], same_source._Call._first_free
+    monkeypatch.setattr(same_source._Call, "_first_free", lambda *key: calls.append(1) or free(*key))
     assert len(append(shutil.copytree("in", "copy"), split=None)) == 300
     assert len(calls) < 300 * (len(tmp_path.parts) + 8)
 
@@ -305,3 +308,71 @@ def test_a_url_after_a_blank_is_no_folder_and_keeps_its_password(tmp_path, lead)
     with pytest.raises(ValueError, match="before its protocol") as caught:
         append(dump(tmp_path / "a.pkl", X), f"{lead}memory://me:hunter2@bucket/s")
     assert "hunter2" not in str(caught.value)
+
+
+def compress(path, old, new):
+    modules = {"": None, ".gz": gzip, ".xz": lzma, ".bz2": bz2}
+    data = path.with_name(path.name + old).read_bytes()
+    path.with_name(path.name + old).unlink()
+    data = modules[old].decompress(data) if old else data
+    level = {"compresslevel": 1} if old == new else {}
+    path.with_name(path.name + new).write_bytes(modules[new].compress(data, **level) if new else data)
+
+
+@pytest.mark.parametrize("place", ["in", "elsewhere"])
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize(("old", "new"), [("", ".gz"), ("", ".xz"), (".gz", ""), (".gz", ".bz2")])
+def test_a_source_that_was_only_compressed_or_unpacked_is_not_new(tmp_path, old, new, transform, place):
+    for path in list(batches(tmp_path / "in", [0, 1]).iterdir()) if old else ():
+        compress(path, "", old)
+    append("in" if old else batches(tmp_path / "in", [0, 1]), transform=transform)
+    os.rename("in", place)
+    for number in range(2):
+        compress(tmp_path / place / f"batch_{number}.pkl", old, new)
+    assert len(convert(place, "s", split="rows", transform=transform)) == 100
+    assert ids(append(batches(tmp_path / place, [2]), transform=transform)) == rows_of(range(3))
+    assert "Every value of 3" in run(
+        "verify", "s", "--against", place, *["--transform", "builtins:dict"] * bool(transform)
+    )
+
+
+def test_a_compressed_file_beside_its_original_is_not_new_and_one_with_other_content_is_an_edit(tmp_path):
+    append(batches(tmp_path / "in", [0]))
+    path = tmp_path / "in/batch_0.pkl"
+    compress(path, "", ".gz")
+    assert len(append(batches(tmp_path / "in", [0]))) == 50
+    compress(dump(path, batch(7)), "", ".gz")
+    with pytest.raises(SourceError, match=r"batch_0\.pkl\.gz: it has changed"):
+        append("in")
+    compress(dump(tmp_path / "tuesday/batch_0.pkl", batch(1)), "", ".gz")
+    assert ids(append("tuesday")) == rows_of([0, 1])
+
+
+def test_compressing_anew_or_one_side_of_a_mapping_adds_nothing(tmp_path):
+    for side in "xy":
+        compress(dump(tmp_path / side / "0.pkl", Y), "", ".gz" if side == "x" else "")
+    append({"x": "x", "y": "y"})
+    append("x", "t")
+    compress(tmp_path / "y/0.pkl", "", ".gz")
+    compress(tmp_path / "x/0.pkl", ".gz", ".gz")
+    assert (len(append({"x": "x", "y": "y"})), len(append("x", "t"))) == (6, 6)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_rows_are_not_taken_along_different_dimensions(version):
+    group = zarr.open_group("g.zarr", zarr_format=version)
+    for name, axes in {"u": ["time", "x"], "time": ["time"], "x": ["x"]}.items():
+        named = {"dimension_names": axes} if version == 3 else {"attributes": {"_ARRAY_DIMENSIONS": axes}}
+        group.create_array(name, data=np.ones([4] * len(axes)), **named)
+    with pytest.raises(SourceError, match="time starts with time, x starts with x"):
+        append("g.zarr")
+    assert len(append("g.zarr", fields=["u", "time", "__attrs__"])) == 4
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_of_stored_sources_is_refused_and_one_of_their_namesakes_is_new(tmp_path, kind):
+    append(batches(tmp_path / "in", [0, 1]))
+    with pytest.raises(SourceError, match=r"one of these files is in .* already, as batch_[01]\.pkl"):
+        append(shutil.make_archive("backup", kind, "in"))
+    dump(tmp_path / "tuesday/batch_0.pkl", batch(2))
+    assert ids(append(shutil.make_archive("tuesday", kind, "tuesday"))) == rows_of(range(3))

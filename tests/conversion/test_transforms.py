@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from shardstore import ShardstoreError, convert, open
-from shardstore.conversion.compare import Comparison
-from shardstore.conversion.transforms import identify
+from shardstore.conversion.verify import Comparison
 
 from .legacy import ROWS, SMALL, batch, batches, dump, files_of, ids, rows_of
 
@@ -68,9 +67,11 @@ def test_without_the_old_sources_the_name_and_the_text_decide(sources, dest, fir
     assert ids(convert(sources, dest, transform=first, append=True, **SMALL)) == rows_of(range(7))
 
 
-def test_a_lambda_is_known_apart_from_its_line_and_a_function_without_text_by_its_name():
-    assert identify(lambda value: value + 1) == identify(transform=lambda value: value + 1)
-    assert identify(eval("lambda value: value")) == {"name": "<lambda>", "text": None, "settings": None}
+def test_a_lambda_is_known_apart_from_its_line_and_a_function_without_text_by_its_name(sources, dest, tmp_path):
+    convert(sources, dest, transform=lambda value: value["x"] + 1)
+    assert len(convert(batches(sources, [6]), dest, append=True, transform=lambda value: value["x"] + 1)) == 7
+    for _ in range(2):
+        assert len(convert(sources, tmp_path / "typed", transform=eval("lambda value: value"))) == 7
 
 
 def test_an_object_is_known_by_what_it_makes_but_for_the_last_bits(sources, dest):

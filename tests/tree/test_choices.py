@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import shardstore
 from shardstore import ShardDataset
 from shardstore.columns import assemble, rows
-from shardstore.conversion.compare import Comparison
+from shardstore.conversion.verify import Comparison
 from shardstore.stream.batch.collate import Collator
 from tests.stores import assert_same, write
 

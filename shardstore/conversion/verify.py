@@ -10,11 +10,11 @@ from ..sources.find.search import Source
 from ..store.ownership import other_files
 from ..store.records import Skipped
 from ..store.store import Store, view_of
-from .choose import without_own_stores
 from .extract import Extraction, Notes
-from .given import Given, Sources
-from .history import CODE, Held, History
-from .matching import match_sources
+from .history import Held, History
+from .same_function import ROLES
+from .same_source import match_sources
+from .source_list import SourceList, Sources, without_own_stores
 
 
 class Comparison:
@@ -38,7 +38,7 @@ class Comparison:
         """Yield a line for each source that the store does not hold exactly, and for each other file that it lacks."""
         history = self._history
         stores_met: list[Folder] = []
-        found, skipped = Given(sources, storage_options).find(
+        found, skipped = SourceList(sources, storage_options).find(
             history.url, lambda: stores_met.append(self._folder), self._extraction.reader is not None, history.in_step
         )
         for folder in stores_met[:1] + [folder_at(source.location) for source in found if source.is_store]:
@@ -58,7 +58,7 @@ class Comparison:
                 continue
             if source.key in errors:
                 yield f"{source.name}: it is not in the store. It was skipped: {errors[source.key]}"
-            elif match is None:
+            elif match is None or match.verdict == "shared":
                 yield f"{source.name}: it is not one of the sources that the store was made from."
             elif problem := self._compare(source, history.held[match.record], skipped):
                 yield problem
@@ -85,7 +85,7 @@ class Comparison:
             return f"{source.name}: it is not in the store, since the reader yielded nothing for it."
         if options["fields"]:
             self.caveats[f"That is of the fields {options['fields']}: the conversion left any others out."] = None
-        for name in filter(options.get, CODE):
+        for name in filter(options.get, ROLES):
             self.caveats[f"That is after the {name}: what it leaves out is not in the store."] = None
         try:
             difference = self._history.difference(source, held, Notes(skipped, fits={}))

@@ -1,21 +1,60 @@
-"""Which of the files that the user named are a conversion's sources."""
+"""The `sources` argument, and which of the files that it names are a conversion's sources."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ..errors import DestinationError, ShardstoreError, SourceError, amended, printable
-from ..files import is_remote
+from ..files import Location, PathLike, is_remote
 from ..sources.find.listing import key_of
-from ..sources.find.search import Source
+from ..sources.find.search import Found, Source, find_sources, source_locations
+from ..sources.find.sides import joined
 from ..store.commit import Destination
 from ..store.records import Skipped, SourceRecord, path_digest
+from ..store.store import Store, view_of
 from .extract import Extraction
-from .given import Given
 from .history import History
+from .store_source import as_source
+
+Side = PathLike | Store | Iterable[PathLike | Store]
+Sources = Side | Mapping[Any, Side]
+
+
+class SourceList:
+    """The checked argument. Without a mapping, there is one side under the key None."""
+
+    def __init__(self, sources: Sources, storage_options: Mapping[str, Any] | None) -> None:
+        self._is_mapping = isinstance(sources, Mapping) and bool(sources)
+        sides = sources if isinstance(sources, Mapping) and sources else {None: sources}
+        self._sides = {key: _checked(side, storage_options) for key, side in sides.items()}
+        self.keys = list(map(str, sides)) if self._is_mapping else None
+        everything = [one for side in self._sides.values() for one in side]
+        self.locations = [one for one in everything if isinstance(one, Location)]
+        self.named = {key_of(one.url) for one in self.locations} | {
+            key_of(folder.url) for one in everything if isinstance(one, Source) for folder, _ in one.view.catalog.stores
+        }
+
+    def find(self, exclude: str, on_excluded: Callable[[], None], any_file: bool, in_step: bool) -> Found:
+        """Return the sources in order. With `in_step`, a mapping's files are taken to be cut alike."""
+        sides = {key: find_sources(side, exclude, on_excluded, any_file) for key, side in self._sides.items()}
+        skipped = list(dict.fromkeys(one for side in sides.values() for one in side.skipped))
+        if not self._is_mapping:
+            return sides[None]
+        return Found(joined({key: side.sources for key, side in sides.items()}, in_step), skipped)
+
+
+def _checked(side: Any, storage_options: Mapping[str, Any] | None) -> list[Location | Source]:
+    listed = side = [side] if isinstance(side, Store) else list(side) if isinstance(side, Iterator) else side
+    if isinstance(listed, list | tuple) and any(isinstance(one, Store) for one in listed):
+        return [
+            as_source(view_of(one)) if isinstance(one, Store) else source_locations([one], storage_options)[0]
+            for one in listed
+        ]
+    return list(source_locations(side, storage_options))
 
 
 def choose_sources(
-    given: Given, destination: Destination, extraction: Extraction, in_step: bool
+    given: SourceList, destination: Destination, extraction: Extraction, in_step: bool
 ) -> tuple[list[Source], list[Skipped]]:
     """Return the sources in order, and the files that are left out."""
     named = given.named
@@ -45,7 +84,7 @@ def _check_nothing_is_lost(history: History, sources: Sequence[Source]) -> None:
     if missing or history.has_writer_samples:
         raise DestinationError(
             f"{history.url} is both a source and the destination: it lies among the sources, and holds samples from "
-            f"{missing[0].name if missing else 'a Writer'}, which the others lack",
+            f"{missing[0].label if missing else 'a Writer'}, which the others lack",
             advice="To keep those, pass append=True (--append) instead, or choose another destination. To drop "
             "them, delete the store first.",
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..sources.find.search import Source
-from ..store.records import Skipped
+from .records import Skipped
 
 _URL = re.compile(r"\b[a-zA-Z][\w+.-]+://(?:[^\s'\"?]*/(?=[^\s'\"/]))?(?:[^\s'\"/]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?")
 _FOLDERS = re.compile(r"(?<=['\"])[^'\"\n]*/(?=[^'\"/\n]+['\"])|(?<![\w./-])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+")

@@ -1,0 +1,125 @@
+"""A store as a source: its samples, its parts, and what a copy may know of the files behind it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base.bitset import numbers_at
+from ..base.values import Array
+from ..columns.assemble import Assembler, unpack_samples
+from ..columns.slab import Slab, count_of, without_choices
+from ..errors import ShardstoreError, SourceError
+from ..files import Location, folder_at
+from ..sources.find.listing import key_of
+from ..sources.find.search import Source
+from ..store.catalog import Catalog
+from ..store.manifest import read_manifest
+from ..store.records import Conversion, digest, read_conversions
+from ..store.store import Store
+from ..store.view import View
+from ..tree.flatten import Flat
+from ..tree.objects import Classes
+from ..tree.skeleton import has_loose_lists, packed_lists
+
+_PART_SHARDS = 2  # at least; the last of a part may be small
+_MAX_PARTS = 256
+
+
+def whole_view(catalog: Catalog) -> View:
+    """Return all of a catalog's samples."""
+    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
+
+
+def stored_view(source: Source) -> View:
+    """Return the samples of a source that is a store."""
+    if source.view is not None:
+        return source.view
+    folder = folder_at(source.location)
+    return whole_view(Catalog([(folder, read_manifest(folder))]))
+
+
+def is_whole(view: View) -> bool:
+    """Whether a view is all of one store, as its path would give it."""
+    is_all = not view.scattered and len(view) == len(view.catalog)
+    return is_all and len(view.catalog.stores) == 1 and view.assembler.fields is None
+
+
+def items_in(view: View) -> Iterator[Flat | Slab]:
+    """Yield a view's samples as a writer takes them."""
+    for samples in view.scan():
+        for item in unpack_samples(samples, view.catalog.name):
+            if not has_loose_lists(item.nodes):
+                yield item
+                continue
+            for run in without_choices(item):
+                yield from (packed_lists(sample_of(run, row)) for row in range(count_of(run)))
+
+
+def sample_of(item: Flat | Slab, row: int) -> Flat:
+    """Return one sample of an item without choices."""
+    return item if isinstance(item, Flat) else item.sample(row)
+
+
+def _taken(view: View) -> Iterator[Array]:
+    """Yield, for each of a view's stores, which of its samples the view has."""
+    taken = np.zeros(len(view.catalog), bool)
+    for start in range(0, len(view), 1 << 20):
+        taken[numbers_at(view.selection, np.arange(start, min(len(view), start + (1 << 20))))] = True
+    yield from np.split(taken, np.cumsum([manifest.samples for _, manifest in view.catalog.stores])[:-1])
+
+
+def as_source(view: View) -> Source:
+    """Return an open store as a source. Of several that were opened as one, it is named for the first with a sample."""
+    keys = [key_of(folder.url) for folder, _ in view.catalog.stores]
+    stamp = digest(view.identity, view.assembler.fields)
+    part = "" if is_whole(view) else f" ({len(view):,} samples, {stamp[:8]})"
+    root, _, name = next((key for key, taken in zip(keys, _taken(view)) if taken.any()), "").rpartition("/")
+    size = sum(entry.stored for entry in view.catalog.entries) * len(view) // max(1, len(view.catalog))
+    place = view.catalog.stores[0][0].url, Location(keys[0]), root, name + part, ""
+    return Source(view.catalog.name + part, " + ".join(keys) + part, size, stamp, "store", *place, view=view)
+
+
+class Part(NamedTuple):
+    """Some consecutive samples of a store, which one task converts."""
+
+    samples: range
+    total: int
+    identity: str  # of all the samples, when the tasks were planned
+
+    def of(self, source: Source) -> Source:
+        with contextlib.suppress(ShardstoreError):
+            if (view := stored_view(source)).identity == self.identity:
+                size = source.size * len(self.samples) // self.total
+                return replace(source, view=view.subset(self.samples), size=size)
+        raise SourceError("it changed while it was being read", place=source.name, advice="Convert it again.")
+
+
+def parts_of(source: Source, fields: list[str] | None, shard_size: int) -> list[Part]:
+    """Cut a store into parts that fill some shards each, so that workers can share it."""
+    view = stored_view(source)
+    if view.assembler.classes or not len(view):  # a worker may not find those
+        return []
+    size = sum(entry.bytes for entry in view.catalog.entries)
+    if names := fields or view.assembler.fields:
+        size = sum(field.nbytes for path, field in Store(view).schema.items() if path.partition(".")[0] in names)
+    in_shard = max(1, shard_size * len(view.catalog) // max(1, size))
+    step = in_shard * max(_PART_SHARDS, -(-len(view) // (in_shard * _MAX_PARTS)))
+    every = range(len(view))
+    return [Part(every[start : start + step], len(view), view.identity) for start in every[::step]]
+
+
+def conversions_behind(view: View) -> Iterator[Conversion]:
+    """Yield the conversions that made a view's stores. A source has its name only if the view has a sample of it."""
+    for store, taken in zip(view.catalog.stores, _taken(view)):
+        is_all = bool(taken.all())
+        for conversion in (one for own in read_conversions(*store) for one in (own, *own.inherited)):
+            sources = [
+                record
+                if record.samples and (is_all or (first is not None and taken[first : first + record.samples].any()))
+                else record._replace(name="")
+                for record, first in conversion.placed()
+            ]
+            yield replace(conversion, sources=sources)
