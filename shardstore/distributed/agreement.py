@@ -34,7 +34,6 @@ class _Entry:
     stream: dict[str, Any]
     first: int
     last: int
-    is_over: bool = False
 
     @property
     def in_step(self) -> bool:
@@ -61,7 +60,7 @@ class Agreement:
     """Compares one pass with those of the first rank, or on that rank with the second's."""
 
     def __init__(self, sharing: Sharing, peers: list[int], stream: dict[str, Any]) -> None:
-        self._sharing, self._me = sharing, dist.get_rank()
+        self._sharing, self._me, self._warned = sharing, dist.get_rank(), False
         self._peer = peers[self._me == peers[0]]
         # torchrun's store outlasts a restart.
         self._prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{derive_key(*peers)}/"
@@ -81,14 +80,14 @@ class Agreement:
         if self._own is None or _inherited:
             return length
         if taken or length == 1:  # a look is one rank's own business
-            self._compare(self._own, taken >= length - 1)
+            self._compare(self._own)
         return min(2 * taken or 1, length - 1) if taken < length - 1 else length
 
-    def _compare(self, own: _Entry, is_over: bool) -> None:
+    def _compare(self, own: _Entry) -> None:
         mine, now = _entries[key := self._prefix + str(self._me)], self._collectives()
         # After one more collective, every rank has written what this one wrote before it. So all raise at one step.
         is_shared = own.in_step and now > own.last
-        own.last, own.is_over = now, is_over
+        own.last = now
         mine[:] = [*(one for one in mine if one is not own), own][-_KEPT:]
         try:
             store = dist.distributed_c10d._get_default_store()
@@ -103,21 +102,24 @@ class Agreement:
         else:
             other = None if own.in_step else _at_the_same_time(own, mine, theirs)
         if other is not None:
-            self._own = None
             self._tell(own.stream, other.stream, is_shared)
 
     def _tell(self, own: dict[str, Any], other: dict[str, Any], is_shared: bool) -> None:
         names = _differing(own, other)
         values = (f"{name} is {own.get(name)!r} here and {other.get(name)!r} there" for name in names)
         advice = [_ADVICE[name] for name in names if name in _ADVICE] or ["Build the dataset alike on every rank."]
+        is_certain = is_shared and _NOT_CERTAIN.isdisjoint(names)
         message = (
-            f"ranks {self._me} and {self._peer} each take their share of another order, so together they skip some "
-            f"samples and repeat others: {'; '.join(values)}. {' '.join(advice)} Ranks that are not meant to share "
-            "the samples need group=, or rank=0 and world_size=1."
+            f"ranks {self._me} and {self._peer} take their shares of different orders, so together they "
+            f"{'' if is_certain else 'may '}skip some samples and repeat others: {'; '.join(values)}. "
+            f"{' '.join(advice)} Ranks that are not meant to share the samples need group=, or rank=0 and world_size=1."
         )
-        if is_shared and _NOT_CERTAIN.isdisjoint(names):
+        if is_certain:
+            self._own = None
             raise RuntimeError(message)
-        warnings.warn(message, stacklevel=6)
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, stacklevel=6)
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
@@ -126,7 +128,7 @@ def _differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
 
 def _in_the_same_steps(own: _Entry, mine: list[_Entry], theirs: list[_Entry]) -> _Entry | None:
     """Return their pass beside this one, if neither rank trains on the other's. One may be some steps ahead."""
-    if any(one.stream == own.stream and (one.in_step or not one.is_over) for one in theirs):
+    if any(one.stream == own.stream and one.in_step for one in theirs):
         return None
     trained = [one.stream for one in mine if one.in_step]
     beside = (one for one in theirs if max(one.first, own.first) < min(one.last, own.last))

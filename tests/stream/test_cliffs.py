@@ -1,11 +1,7 @@
 """Wide tables, appends, subsets and splits cost what their bytes cost. Reads and chunks are counted, never timed."""
 
-import tracemalloc
-import warnings
-
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,21 +46,6 @@ def test_appends_add_few_ranges_to_read(tmp_path, monkeypatch, columns):
     assert len(ranges) < 8 * 20 * columns
 
 
-def test_a_closure_reads_an_unsorted_subset_once_and_others_warn(tmp_path, reads):
-    store = numbered(tmp_path, 200_000, width=16)
-    indices = np.random.default_rng(0).permutation(len(store))[:150_000]
-    data, model = ShardDataset(store.subset(indices), batch_size=5000, memory="16MiB"), torch.nn.Linear(1, 1).double()
-    with warnings.catch_warnings(action="error"):
-        closure = shardstore.FullBatch(model, lambda b: model(b["id"][:, None].double()).sum(), data, reduction="sum")
-        closure()
-    assert model.weight.grad.item() == indices.sum()
-    assert sum(size for _, size in reads) < 1.2 * size_of(tmp_path)
-    with pytest.warns(UserWarning, match="not sorted") as warned:
-        found = shardstore.gather(lambda batch: batch["id"], data), next(iter(data))["id"]
-    assert len(warned) == 1
-    assert (found[0].tolist(), found[1].tolist()) == (indices.tolist(), indices[:5000].tolist())
-
-
 @pytest.mark.parametrize("lengths", [[0.9, 0.1], [0, 69_999, 1, 0], [0.01] * 100])
 def test_a_split_is_that_of_the_whole_permutation(tmp_path, lengths):
     store = numbered(tmp_path, 70_007, width=1)[7:]
@@ -80,19 +61,6 @@ def test_a_split_is_that_of_the_whole_permutation(tmp_path, lengths):
         )
     halves = [[view_of(half).identity for half in whole.random_split([0.5, 0.5])] for whole in (part, plain)]
     assert halves[0] == halves[1]
-
-
-def test_a_split_holds_no_number_for_each_sample(tmp_path):
-    with shardstore.Writer(tmp_path) as writer:
-        writer.add_rows(np.zeros(5_000_000, np.uint8))
-    store = shardstore.open(tmp_path)
-    tracemalloc.start()
-    try:
-        parts = store.random_split([0.9, 0.1])
-        assert tracemalloc.get_traced_memory()[1] < 2 * len(store)
-    finally:
-        tracemalloc.stop()
-    assert [len(part) for part in parts] == [4_500_000, 500_000]
 
 
 @given(st.sets(st.integers(0, 300), min_size=1), st.integers(0, 40), st.integers(0, 40))

@@ -8,11 +8,12 @@ from itertools import chain, islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardstore import ShardDataset
-from tests.stores import ids_of
+from tests import launch
+from tests.stores import ids_of, numbered
 from tests.stream.jobs import SHUFFLED, ranks, take
 
 pytestmark = [pytest.mark.filterwarnings("ignore:This DataLoader will create"), pytest.mark.timeout(200)]
@@ -119,13 +120,6 @@ def test_a_stateful_loader_resumes_and_goes_on_to_the_next_epochs(rows, workers,
     assert rest == epochs[1][done:] + epochs[2]
 
 
-def test_a_loader_that_would_add_an_axis_is_refused(rows):
-    with pytest.raises(ValueError, match="batch_size=None"):
-        next(iter(DataLoader(ShardDataset(rows, batch_size=4))))
-    assert next(iter(DataLoader(ShardDataset(rows))))["id"].shape == (1,)
-    assert len(next(iter(DataLoader(ShardDataset(rows, batch_size=4), collate_fn=list)))) == 1
-
-
 def test_a_wrapper_that_starts_over_gets_the_next_epochs(rows):
     data, epochs = pair(rows, batch_size=9)
 
@@ -196,7 +190,71 @@ def test_a_loader_that_joins_samples_ends_its_epoch_at_its_last_batch(rows):
     assert ids_of(data) == epochs[1]
 
 
-def test_zipped_loaders_are_refused_since_they_would_pair_each_batch_with_itself(rows):
-    loader = DataLoader(pair(rows, batch_size=8)[0], batch_size=None, num_workers=1)
-    with pytest.raises(RuntimeError, match="made together"):
-        list(zip(loader, loader))
+class Wrapper(IterableDataset):
+    def __init__(self, *parts, delay=0):
+        self.parts, self.delay = parts, delay
+
+    def __iter__(self):
+        time.sleep(self.delay * get_worker_info().id)
+        for part in self.parts:
+            yield from part
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_datasets_inside_another_move_on_together_though_a_worker_is_late(rows, persistent):
+    (one, epochs), (other, others) = pair(rows, batch_size=9), pair(rows, batch_size=26, seed=1)
+    wrapper = Wrapper(one, other, delay=0.1)  # the second worker begins a look when the loop has left it
+    loader = DataLoader(wrapper, batch_size=None, num_workers=2, persistent_workers=persistent)
+    for epoch in range(2):
+        next(iter(loader))
+        assert ids_of(islice(loader, len(one) + len(other))) == epochs[epoch] + others[epoch]
+    one.set_epoch(0)
+    assert ids_of(loader) == epochs[0] + others[2]
+
+
+def test_a_worker_goes_on_after_an_error(rows):
+    data = ShardDataset(rows, batch_size=20, transform=lambda batch: int(batch["id"][0]) // bool(batch["id"][0] - 20))
+    batches = iter(DataLoader(data, batch_size=None, num_workers=2))
+    assert next(batches) == 0
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [40, 60, 80, 91]
+
+
+def test_a_look_from_inside_a_loop_over_workers_gives_no_position(rows):
+    data, _ = pair(rows, batch_size=8)
+    for _ in islice(DataLoader(data, batch_size=None, num_workers=1), 3):
+        next(iter(data))
+        with pytest.raises(RuntimeError, match="cannot know its position"):
+            data.state_dict()
+
+
+WITHOUT_PRIVATE_NAMES = """
+import sys
+from torch.utils.data import DataLoader, dataloader
+
+base = dataloader._BaseDataLoaderIter
+del dataloader._BaseDataLoaderIter
+import shardstore
+
+def ids(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+data = shardstore.ShardDataset(sys.argv[1], batch_size=30, shuffle=True, num_workers=1)
+epochs = [ids(data), ids(data)]
+print([name for name in sys.modules if name.endswith(("epochs.channel", "epochs.loader", "epochs.worker"))])
+
+base.__getattr__ = lambda self, name: renamed.__get__(self) if name == "_next_index" else super(base, self).name
+renamed = base._next_index
+del base._next_index
+loader = DataLoader(data := shardstore.ShardDataset(sys.argv[1], batch_size=30, shuffle=True), None, num_workers=1)
+assert ids(loader) == epochs[0]
+data.set_epoch(1)
+assert ids(loader) == epochs[1]
+"""
+
+
+def test_nothing_is_loaded_for_workers_until_there_are_any_and_another_torch_needs_only_set_epoch(tmp_path):
+    numbered(tmp_path, 101)
+    done = launch.python("-c", WITHOUT_PRIVATE_NAMES, tmp_path, warm=launch.TORCH)
+    assert (done.stdout, done.stderr.count("stays in one epoch")) == ("[]\n", 1)

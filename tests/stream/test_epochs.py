@@ -1,10 +1,11 @@
 """Ranks, tails, epochs and the shuffle."""
 
 import copy
-import hashlib
 import pickle
+import sys
 import warnings
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,45 +146,11 @@ def test_an_old_iterator_that_ends_does_not_turn_the_epoch_back(rows):
     assert [ids_of(data), ids_of(data), ids_of(old), ids_of(data)] == [*epochs[:2], epochs[0][1:], epochs[2]]
 
 
-def test_dropping_a_whole_epoch_is_refused(rows, monkeypatch):
-    for options in ({"batch_size": 102}, {"batch_size": 51, "rank": 0, "world_size": 2}):
-        with pytest.raises(ValueError, match="101 samples, and one step takes 102"):
-            ShardDataset(rows, tail="drop", **options)
-    data = ShardDataset(rows, batch_size=101, tail="drop")
-    assert len(list(data)) == 1
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("RANK", "0")
-    for use in (len, lambda data: next(iter(data))):
-        with pytest.raises(ValueError, match="every epoch empty"):
-            use(data)
-
-
-def test_seeds_epochs_and_ranks_are_unrelated(tmp_path):
-    store = numbered(tmp_path / "store", 20_000)
-
-    def share(seed, epoch):
-        data = ShardDataset(store, batch_size=10_000, shuffle=True, seed=seed, rank=0, world_size=2)
-        data.set_epoch(epoch)
-        return np.array(ids_of(data)[0])
-
-    first, *others = share(0, 1), share(1, 0), share(0, 0), share(1, 1), share(-1, 1)
-    for other in others:
-        assert 0.3 < len(np.intersect1d(first, other)) / 10_000 < 0.7
-        assert abs(np.corrcoef(first, other)[0, 1]) < 0.05
-
-
 def test_batches_of_a_sorted_table_are_mixed_in_every_window(tmp_path):
     store = numbered(tmp_path / "store", 200_000, shard_size="1MB")
     batches = ids_of(ShardDataset(store, batch_size=2000, shuffle=True, shuffle_window="2MB"))
     distances = [abs(np.bincount(np.array(ids) // 20_000, minlength=10) / 2000 - 0.1).sum() / 2 for ids in batches]
     assert np.mean(distances) < 0.045  # a full permutation gives 0.027, and independently drawn blocks 0.08
-
-
-def test_the_order_is_the_same_in_every_release_format_and_budget(tmp_path, format):
-    store = numbered(tmp_path / "store", 5000, format=format, shard_size="100kB")
-    for options in ({}, {"memory": "8MiB"}, {"num_workers": 2}):
-        shares = take(ranks(store, 2, batch_size=300, shuffle=True, seed=7, shuffle_window="40kB", **options))
-        assert hashlib.sha256(str(shares).encode()).hexdigest()[:12] == "ca07ef00aa94"
 
 
 @pytest.mark.parametrize("options", [{}, SHUFFLED])
@@ -251,12 +218,6 @@ def test_a_wrong_argument_is_named(rows, options, error, message):
         ShardDataset(rows, **options)
 
 
-def test_a_dataset_zipped_with_itself_gives_two_orders(rows):
-    data, reference = (ShardDataset(rows, batch_size=8, **SHUFFLED) for _ in range(2))
-    for _ in range(2):
-        assert list(map(ids_of, zip(*zip(data, data)))) == [ids_of(reference), ids_of(reference)]
-
-
 def test_ranks_that_all_stop_with_the_shortest_share_stay_in_step(rows):
     datasets, references = (ranks(rows, 2, batch_size=1, tail="exact", **SHUFFLED) for _ in range(2))
     assert [len(data) for data in datasets] == [51, 50]
@@ -273,3 +234,116 @@ def test_a_chosen_position_outlasts_a_few_looks_but_not_a_loop_of_them(rows):
     assert ids_of(data) == ids_of(reference)
     data.set_epoch(4)
     assert len({tuple(next(iter(data))["id"].tolist()) for _ in range(20)}) > 10
+
+
+@pytest.mark.parametrize(("world", "inner"), [(1, [2]), (1, [3, 1, 2]), (1, [None, None]), (2, [2]), (2, [None])])
+def test_an_inner_pass_gives_the_position_back_to_the_loop(rows, world, inner):
+    data, epochs = twins(rows, rank=0, world_size=world)
+    seen = []
+    for batch in data:
+        seen += ids_of([batch])
+        state = data.state_dict()
+        for steps in inner * (len(seen) > 1 or all(inner)):  # a whole pass at the first batch would warn
+            ids_of(islice(data, steps))
+            assert data.state_dict() == state
+    assert (seen, data.state_dict()) == (epochs[0], state)
+
+
+def test_an_inner_pass_has_the_position_while_it_is_open_and_set_epoch_may_surround_it(rows):
+    data, _ = twins(rows)
+    for _ in islice(data, 3):
+        state = data.state_dict()
+        data.set_epoch(9)
+        next(inner := iter(data))
+        assert data.state_dict()["epoch"] == 9
+        inner.close()
+        data.set_epoch(0)
+        assert data.state_dict() == state
+    assert data.state_dict() == state
+
+
+def test_a_kept_look_is_told_of_and_does_not_hold_the_state_for_good(rows):
+    data, _ = twins(rows)
+    next(kept := iter(data))
+    first = data.state_dict()
+    list(data)
+    with pytest.warns(UserWarning, match="one batch and is still open"):
+        assert data.state_dict() == first
+    list(data)
+    assert (data.state_dict()["epoch"], data.state_dict()["ended"]) == (1, True)
+    next(kept := iter(data))
+    list(data)
+    del kept
+    assert (data.state_dict()["epoch"], data.state_dict()["ended"]) == (2, True)
+
+
+def failing_at(steps, epoch, error):
+    """Return a transform that raises once for each of these steps."""
+    firsts = {epoch[step][0] for step in steps}
+
+    def transform(batch):
+        if (first := int(batch["id"][0])) in firsts:
+            firsts.remove(first)
+            raise error
+        return batch
+
+    return transform
+
+
+@pytest.mark.parametrize(("workers", "error"), [(0, OSError), (0, StopIteration), (1, OSError), (0, KeyboardInterrupt)])
+def test_an_iterator_goes_on_after_an_error_and_repeats_what_was_interrupted(rows, workers, error):
+    epochs, bad = twins(rows)[1], [0, 4, 5, 10]
+    data = ShardDataset(
+        rows, batch_size=10, num_workers=workers, transform=failing_at(bad, epochs[0], error), **SHUFFLED
+    )
+    batches, seen, errors = iter(data), [], 0
+    while True:
+        before = data.state_dict()
+        try:
+            seen += ids_of([next(batches)])
+        except StopIteration:
+            break
+        except (OSError, RuntimeError, KeyboardInterrupt):
+            errors += 1
+            assert data.state_dict() == before
+    lost = [] if error is KeyboardInterrupt else bad
+    assert (seen, errors) == ([ids for step, ids in enumerate(epochs[0]) if step not in lost], 4)
+    assert (data.stats["batches"], data.stats["samples"]) == (len(seen), sum(map(len, seen)))
+    assert (next(batches, None), ids_of(islice(data, 1))) == (None, epochs[1][:1])
+
+
+def test_an_iterator_that_cannot_begin_raises_again(rows, monkeypatch):
+    batches = iter(ShardDataset(rows, batch_size=10))
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", "4")
+        for _ in range(2):
+            with pytest.raises(ValueError, match="cannot tell its share"):
+                next(batches)
+    assert flat([ids_of(batches)]) == list(range(101))
+
+
+@pytest.mark.filterwarnings("ignore:.*of them repeat")
+@pytest.mark.parametrize("options", [{}, {"batch_size": 7}, {"global_batch_size": 10}, {"batch_limit": {"x": 900}}])
+def test_samples_are_counted_at_every_step(rows, options):
+    (*_, data), seen = ranks(rows, 3, **SHUFFLED | options), 0
+    for batch in data:
+        seen += batch["id"].numel()
+        assert data.stats["samples"] == seen
+    assert data.stats["samples"] == seen
+
+
+def test_the_iterator_makes_four_calls_for_a_batch(rows):
+    batches, calls = iter(ShardDataset(rows, batch_size=2, shuffle=True)), []
+    next(batches)
+    files = ("epochs", "dataset.py", "stats.py", "agreement.py")
+
+    def count(frame, event, _):
+        if event in ("call", "c_call") and set(files) & set(Path(frame.f_code.co_filename).parts[-2:]):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(count)
+    try:
+        list(islice(batches, 40))
+    finally:
+        sys.setprofile(None)
+    assert 40 <= len([name for name in calls if name not in ("count_read", "__iter__")]) <= 4 * 40

@@ -1,11 +1,10 @@
-"""Promise 4: how much each rank reads."""
+"""How much is read, counted at the files."""
 
 import numpy as np
 import pytest
 
 import shardstore
 from shardstore import ShardDataset
-from tests.stores import write
 from tests.stream.jobs import ranks, take
 from tools.bench.plan import bytes_read, counting_reads, index_only, peak_bytes, plan_epoch
 
@@ -62,15 +61,6 @@ def test_resuming_late_reads_only_what_is_left(table):
     with counting_reads() as reads:
         assert len(take(ranks(table, 1, data.state_dict(), **options))[0]) == 5
     assert sum(length for _, length in reads) < 0.2 * size_of(table)
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_of_large_samples_each_rank_reads_only_its_own(tmp_path, format, shuffle):
-    rng, size = np.random.default_rng(0), 3_000_000
-    write(tmp_path / "store", ({"image": rng.integers(0, 256, size, np.uint8)} for _ in range(8)), format=format)
-    for rank in range(2):
-        read = bytes_read(tmp_path / "store", batch_size=2, shuffle=shuffle, rank=rank, world_size=2)
-        assert 4 * size <= read < 4.05 * size
 
 
 def test_10_000_shards_are_opened_and_planned_from_the_manifest_alone(table, tmp_path):

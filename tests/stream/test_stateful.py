@@ -1,5 +1,6 @@
-"""Passes, breaks, set_epoch, saves, loads and changes of world size in any order, against a simple model."""
+"""Passes, breaks, set_epoch, saves, loads and changes of world size in any order, against the manual's two tables."""
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -22,7 +23,16 @@ class Point(NamedTuple):
     ended: bool = False
 
 
+def times_left_early(story):
+    """Count in a story, whose letters are: c for set_epoch or a load, 1 for a pass of one batch, n for a longer one."""
+    # "After set_epoch or load_state_dict, up to eight looks in a row change nothing." Later, only the first does not.
+    harmless = "^c1{0,8}|(?<!1)1"
+    return len(re.sub(harmless, "", story))
+
+
 class Job(RuleBasedStateMachine):
+    """The next pass follows from `anchor`, the last choice or epoch's end, and from the story of the passes since."""
+
     def __init__(self, store, options):
         super().__init__()
         self.store, self.options = store, options
@@ -31,15 +41,44 @@ class Job(RuleBasedStateMachine):
     @initialize(world=st.integers(1, 4))
     def start(self, world):
         self.datasets = ranks(self.store, world, **self.options)
-        self.last = self.next = Point(0)
-        self.loaded = self.asked = None
-        self.looked, self.left, self.free = False, 0, 0
+        self.anchor = self.last = Point(0)
+        self.story, self.loaded, self.chosen = "", None, None
+
+    def expected_start(self):
+        left = times_left_early(self.story)
+        return Point(self.anchor.epoch + left) if left and len(self.datasets) == 1 else self.anchor
 
     @rule(steps=st.none() | st.integers(1, 4))
     def run(self, steps):
-        if self.left == 2:  # several ranks that keep leaving early may be asked for it
-            self.set_epoch(self.next.epoch)
-        point, world, shares = self.next, len(self.datasets), take(self.datasets, steps)
+        start, world = self.expected_start(), len(self.datasets)
+        if world > 1 and times_left_early(self.story) >= 2:
+            for data in self.datasets if "shuffle" in self.options else ():
+                with pytest.raises(RuntimeError, match="set_epoch"):
+                    next(iter(data))
+            self.set_epoch(start.epoch + 3)
+            return
+        shares = take(self.datasets, steps)
+        point = self.follow(start, shares)
+        rest = SAMPLES - len(point.seen)
+        done = start.ended or rest < (world * self.options["batch_size"] if self.options["tail"] == "drop" else 1)
+        assert done or {len(share) for share in shares} == {steps}
+        self.last = point._replace(ended=done)
+        state = self.datasets[0].state_dict()
+        assert (state["epoch"], state["ended"]) == (point.epoch, done)
+        if steps == 1 and any(shares):
+            self.story += "1"
+        elif done:
+            self.anchor, self.story = Point(point.epoch + 1), ""
+        else:
+            self.story += "n"
+        # A rank with a step less moves on at its own last batch, while the others may yet break before theirs.
+        if self.options["tail"] == "exact" and rest < world and steps:
+            self.set_epoch(point.epoch + 3)
+
+    def follow(self, point, shares):
+        """Check that the same history gave the same batches, and that no sample repeats beyond what the tail allows."""
+        world = len(shares)
+        assert not (point.ended and any(shares))
         for step in range(max(map(len, shares))):
             batches = [share[step] for share in shares if step < len(share)]
             assert len(batches) == world or self.options["tail"] == "exact"
@@ -49,28 +88,7 @@ class Job(RuleBasedStateMachine):
             repeats = len(point.seen) + len(new) - len(seen)
             assert not repeats or (self.options["tail"] == "even" and len(seen) == SAMPLES and repeats < world)
             point = Point(point.epoch, worlds, seen)
-        left = SAMPLES - len(point.seen)
-        done = self.next.ended or left < (world * self.options["batch_size"] if self.options["tail"] == "drop" else 1)
-        assert done or {len(share) for share in shares} == {steps}
-        assert not (self.next.ended and any(shares))
-        one = steps == 1 and any(shares)  # it was not asked for a second batch, so it may have been a look
-        self.last = point._replace(ended=done)
-        if done and not one:
-            self.next, self.loaded, self.asked, self.left = Point(point.epoch + 1), None, None, 0
-        elif one and self.free:
-            pass
-        elif (self.looked or not one) and world > 1:
-            self.left += 1
-        elif self.looked or not one:
-            self.next, self.asked = Point(point.epoch + 1), None
-            if self.loaded and point.epoch > self.loaded.epoch + self.loaded.ended:
-                self.loaded = None
-        self.looked, self.free = one, max(0, self.free - 1) * one
-        state = self.datasets[0].state_dict()
-        assert (state["epoch"], state["ended"]) == (point.epoch, done)
-        # A rank with a step less moves on at its own last batch, while the others may yet break before theirs.
-        if self.options["tail"] == "exact" and left < world and steps:
-            self.set_epoch(point.epoch + 3)
+        return point
 
     @rule()
     def make_an_iterator_and_drop_it(self):
@@ -79,16 +97,14 @@ class Job(RuleBasedStateMachine):
 
     @rule(epoch=st.integers(0, 2))
     def set_epoch(self, epoch):
+        keeps = self.loaded is not None and self.loaded.epoch == epoch
+        if keeps and not re.fullmatch("c1{0,8}", self.story):  # the manual does not say how long a state is kept
+            epoch, keeps = epoch + 1, False
         for data in self.datasets:
             data.set_epoch(epoch)
-        self.asked, self.looked, self.left, self.free = epoch, False, 0, 8
-        if self.loaded and self.loaded.epoch == epoch:
-            self.next = self.loaded
-        else:
-            self.next, self.loaded = Point(epoch), None
-        self.last = self.next
+        self.anchor = self.last = self.loaded if keeps else Point(epoch)
+        self.story, self.loaded, self.chosen = "c", self.loaded if keeps else None, epoch
 
-    @precondition(lambda self: self.last)
     @rule()
     def save(self):
         self.saves.append((state_of(self.datasets), self.last))
@@ -97,15 +113,13 @@ class Job(RuleBasedStateMachine):
     @rule(back=st.integers(0, 3), world=st.none() | st.integers(1, 5))
     def load(self, back, world):
         state, point = self.saves[-1 - back % len(self.saves)]
-        if world:
-            self.datasets, self.asked = ranks(self.store, world, **self.options), None
+        if world or (point.ended and point.epoch == self.chosen):  # nor what a set_epoch before the load means
+            self.datasets, self.chosen = ranks(self.store, world or len(self.datasets), **self.options), None
         for data in self.datasets:
             data.load_state_dict(state)
-        self.last = self.loaded = point
-        self.next = Point(point.epoch + 1) if point.ended and point.epoch != self.asked else point
-        self.asked, self.looked, self.left, self.free = None, False, 0, 8
+        self.anchor = Point(point.epoch + 1) if point.ended else point
+        self.story, self.loaded, self.last = "c", point, point
 
-    @precondition(lambda self: self.last)
     @rule(world=st.integers(1, 5), steps=st.integers(1, 2))
     def restart(self, world, steps):
         self.save()

@@ -1,4 +1,4 @@
-"""Promise 6."""
+"""Promise 6: the same batches follow a state, and on other ranks no sample is skipped or repeated."""
 
 import json
 

@@ -1,0 +1,1 @@
+from tests.stream.conftest import rows  # noqa: F401
