@@ -172,8 +172,8 @@ class ShardDataset(IterableDataset[Any]):
 
     @property
     def batch_sampler(self) -> Any:
-        """Has `batch_size`, where Lightning looks for it. DeepSpeed needs a number, if only for its log."""
-        return SimpleNamespace(batch_size=self.batch_size or 1)
+        """Has what Lightning looks for there. DeepSpeed needs a number as `batch_size`, if only for its log."""
+        return SimpleNamespace(batch_size=self.batch_size or 1, sampler=None)
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
