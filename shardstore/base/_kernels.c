@@ -105,35 +105,31 @@ static int within(i64 start, i64 count, i64 size) {
 
 #define MAX_THREADS 64
 
-typedef struct {
-    void (*work)(void *task, int seat);
-    void *task;
-    int number;
-    pthread_t thread;
-} Seat;
+typedef struct { void (*work)(void *task, int seat); void *task; int number, count; } Seat;
 
+/* Each thread starts two more, since starting them all in turn would take longer than a small task. */
 static void *sit(void *argument) {
-    Seat *seat = argument;
+    Seat *seat = argument, below[2];
+    pthread_t threads[2];
+    sigset_t all, before;
+    int started = 0;
+    if (2 * seat->number + 1 < seat->count) {
+        sigfillset(&all);
+        pthread_sigmask(SIG_BLOCK, &all, &before); /* Ctrl-C must reach a thread of Python's */
+        for (int number; started < 2 && (number = 2 * seat->number + 1 + started) < seat->count; started++) {
+            below[started] = (Seat){seat->work, seat->task, number, seat->count};
+            if (pthread_create(&threads[started], NULL, sit, &below[started])) break;
+        }
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
     seat->work(seat->task, seat->number);
+    while (started) pthread_join(threads[--started], NULL);
     return NULL;
 }
 
 /* Run `work` here and on further threads, as far as the system allows them. */
 static void share(void (*work)(void *, int), void *task, i64 threads) {
-    Seat seats[MAX_THREADS];
-    sigset_t all, before;
-    int count = 1;
-    if (threads > 1) {
-        sigfillset(&all);
-        pthread_sigmask(SIG_BLOCK, &all, &before); /* Ctrl-C must reach a thread of Python's */
-        for (; count < threads && count < MAX_THREADS; count++) {
-            seats[count] = (Seat){.work = work, .task = task, .number = count};
-            if (pthread_create(&seats[count].thread, NULL, sit, &seats[count])) break;
-        }
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-    }
-    work(task, 0);
-    while (--count) pthread_join(seats[count].thread, NULL);
+    sit(&(Seat){work, task, 0, threads < MAX_THREADS ? threads : MAX_THREADS});
 }
 
 /* The buffers of one call. Holding them keeps their memory in place while the lock is let go. */
@@ -343,16 +339,17 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
     return ok ? PyLong_FromLongLong(load.bytes_read) : NULL;
 }
 
-/* Gathering. */
+/* Gathering. columns/gather.py describes it. */
 
 #define LOOK_AHEAD 64
+#define SHARE_BYTES (128 << 10) /* that a thread fills at a time */
 
 /* A copy of `width` bytes as two of `piece`, which may overlap. A constant size needs no call. */
 #define TAKE_BY(piece)                                                                                  \
     for (i64 number = 0; number < count; number++, out += width) {                                      \
         if ((uint64_t)rows[number] >= height) return 0;                                                 \
         const u8 *from = source.at + rows[number] * width;                                              \
-        if (is_far && number + LOOK_AHEAD < count) {                                                    \
+        if (number < foreseen) {                                                                        \
             uintptr_t later = (uintptr_t)source.at + (uintptr_t)rows[number + LOOK_AHEAD] * width;      \
             __builtin_prefetch((void *)later), __builtin_prefetch((void *)(later + (width < 64 ? width : 64) - 1)); \
         }                                                                                               \
@@ -360,9 +357,10 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
         if (width > (piece)) memcpy(out + width - (piece), from + width - (piece), piece);              \
     }
 
-static int take(Bytes source, i64 width, const i64 *rows, i64 count, u8 *out) {
+/* Copy `count` of the `known` rows. */
+static int take(Bytes source, i64 width, const i64 *rows, i64 count, i64 known, u8 *out) {
     uint64_t height = source.size / width;
-    int is_far = source.size > 1 << 20; /* from the cache */
+    i64 foreseen = source.size > 1 << 20 ? known - LOOK_AHEAD : 0; /* a smaller source is in the cache */
     if (width > 64) TAKE_BY(width)
     else if (width > 32) TAKE_BY(32)
     else if (width >= 16) TAKE_BY(16)
@@ -373,47 +371,124 @@ static int take(Bytes source, i64 width, const i64 *rows, i64 count, u8 *out) {
     return 1;
 }
 
-typedef struct { Bytes source, out; Numbers starts, sizes; i64 width; } Copy;
+typedef struct {
+    Bytes source, fill;
+    Numbers starts, counts, places, shifts;
+    long long width;
+    int has_source, has_runs;
+} Gather;
 
-static int run_copy(const Copy *copy) {
-    i64 count = copy->starts.count, done = 0;
-    if (copy->width)
-        return copy->width > 0 && copy->out.size % copy->width == 0 && copy->out.size / copy->width == count &&
-               take(copy->source, copy->width, copy->starts.at, count, copy->out.at);
-    for (i64 number = 0; number < count && number < copy->sizes.count; number++) {
-        i64 start = copy->starts.at[number], size = copy->sizes.at[number];
-        if (!within(start, size, copy->source.size) || size > copy->out.size - done) return 0;
-        if (number + 2 < count) __builtin_prefetch((void *)((uintptr_t)copy->source.at + copy->starts.at[number + 2]));
-        if (size) memcpy(copy->out.at + done, copy->source.at + start, size);
-        done += size;
+typedef struct { const Gather *gather; u8 *out; i64 first, last; } Share; /* its items from `first` go to `out` */
+typedef struct { Share *shares; i64 count; _Atomic i64 next; _Atomic int failed; } Gathering;
+
+static void fill_with(Bytes pattern, u8 *out, i64 size) {
+    if (!pattern.size || size <= 0) return;
+    memcpy(out, pattern.at, pattern.size);
+    for (i64 done = pattern.size; done < size; done *= 2) memcpy(out + done, out, done < size - done ? done : size - done);
+}
+
+#define SHIFT_AS(type)                                      \
+    for (i64 at = 0; at < size; at += sizeof(type)) {       \
+        type item = 0;                                      \
+        if (from) memcpy(&item, from + at, sizeof(type));   \
+        item += (type)shift;                                \
+        memcpy(to + at, &item, sizeof(type));               \
     }
-    return done == copy->out.size;
+
+static void copy_shifted(u8 *restrict to, const u8 *restrict from, i64 size, i64 width, i64 shift) {
+    if (from && !shift) memcpy(to, from, size);
+    else if (width == 8) SHIFT_AS(uint64_t)
+    else if (width == 4) SHIFT_AS(uint32_t)
+    else SHIFT_AS(u8)
 }
 
-static int hold_copy(Held *held, PyObject *facts, Copy *copy) {
-    PyObject *source, *starts, *sizes, *out;
-    if (!check(PyTuple_Check(facts)) || !PyArg_ParseTuple(facts, "OOOO", &source, &starts, &sizes, &out)) return 0;
-    if (PyLong_Check(sizes)) copy->width = PyLong_AsLongLong(sizes);
-    else hold_numbers(held, sizes, &copy->sizes);
-    return !PyErr_Occurred() && hold(held, source, PyBUF_SIMPLE, &copy->source) &&
-           hold_numbers(held, starts, &copy->starts) && hold(held, out, PyBUF_WRITABLE, &copy->out);
+static int run_share(const Share *share) {
+    const Gather *g = share->gather;
+    i64 width = g->width, runs = g->starts.count, done = share->first, run = 0, height = g->source.size / width;
+    if (!g->has_runs)
+        return share->last <= runs && take(g->source, width, g->starts.at + done, share->last - done, runs - done, share->out);
+    for (i64 high = runs; high - run > 1;) { /* the last run that starts at or before this share */
+        i64 middle = run + (high - run) / 2;
+        if (g->places.at[middle] <= done) run = middle;
+        else high = middle;
+    }
+    for (; run < runs && g->places.at[run] < share->last; run++) {
+        i64 start = g->starts.at[run], count = g->counts.at[run], place = g->places.at[run];
+        if (!within(place, count, INT64_MAX) || (g->has_source && !within(start, count, height))) return 0;
+        if (run + 2 < runs) __builtin_prefetch((void *)((uintptr_t)g->source.at + (uintptr_t)g->starts.at[run + 2] * width));
+        i64 low = place > done ? place : done, high = place + count < share->last ? place + count : share->last;
+        if (low >= high) continue;
+        if (low > done && !g->fill.size) return 0;
+        fill_with(g->fill, share->out + (done - share->first) * width, (low - done) * width);
+        copy_shifted(share->out + (low - share->first) * width, g->has_source ? g->source.at + (start + low - place) * width : NULL,
+                     (high - low) * width, width, g->shifts.count ? g->shifts.at[run] : 0);
+        done = high;
+    }
+    fill_with(g->fill, share->out + (done - share->first) * width, (share->last - done) * width);
+    return done == share->last || g->fill.size;
 }
 
-static PyObject *gather(PyObject *module, PyObject *list) {
-    i64 count = PyList_Size(list), bytes = 0;
+static void run_gathering(void *task, int seat) {
+    Gathering *all = task;
+    for (i64 number; (number = all->next++) < all->count;)
+        if (!run_share(&all->shares[number])) all->failed = 1;
+}
+
+static int hold_gather(Held *held, PyObject *facts, Gather *g) {
+    PyObject *source, *starts, *counts, *places, *shifts, *fill;
+    if (!check(PyTuple_Check(facts)) || !PyArg_ParseTuple(facts, "OLOOOOO", &source, &g->width, &starts, &counts, &places, &shifts, &fill))
+        return 0;
+    g->has_source = source != Py_None, g->has_runs = counts != Py_None;
+    return (!g->has_source || hold(held, source, PyBUF_SIMPLE, &g->source)) && hold_numbers(held, starts, &g->starts) &&
+           (!g->has_runs || (hold_numbers(held, counts, &g->counts) && hold_numbers(held, places, &g->places))) &&
+           (shifts == Py_None || hold_numbers(held, shifts, &g->shifts)) && hold(held, fill, PyBUF_SIMPLE, &g->fill) &&
+           check(g->width > 0 && (!g->fill.size || g->width % g->fill.size == 0) &&
+                 (!g->has_runs || (g->counts.count == g->starts.count && g->places.count == g->starts.count)) &&
+                 (shifts == Py_None || (g->shifts.count == g->starts.count && (g->width == 1 || g->width == 4 || g->width == 8))));
+}
+
+/* Divide a gather's arrays into shares. */
+static int hold_outs(Held *held, PyObject *outs, const Gather *g, Gathering *all, i64 *room, i64 *bytes) {
+    i64 step = SHARE_BYTES / g->width + 1, first = 0;
+    for (i64 number = 0; number < PyTuple_Size(outs); number++) {
+        Bytes out;
+        if (!hold(held, PyTuple_GetItem(outs, number), PyBUF_WRITABLE, &out) || !check(out.size % g->width == 0)) return 0;
+        i64 items = out.size / g->width, needed = all->count + items / step + 1;
+        if (needed > *room) {
+            Share *more = PyMem_Realloc(all->shares, (*room = 2 * needed) * sizeof(Share));
+            if (!more) return !!PyErr_NoMemory();
+            all->shares = more;
+        }
+        for (i64 at = 0; at < items; at += step)
+            all->shares[all->count++] = (Share){g, out.at + at * g->width, first + at, first + (at + step < items ? at + step : items)};
+        first += items, *bytes += out.size;
+    }
+    return 1;
+}
+
+static PyObject *gather(PyObject *module, PyObject *arguments) {
+    PyObject *facts, *outs;
+    long long threads;
+    Gathering all = {0};
     Held held;
-    if (count < 0 || !make_room(&held, 4 * count)) return NULL;
-    Copy *copies = PyMem_Calloc(count + 1, sizeof(Copy));
-    int ok = copies || PyErr_NoMemory();
-    for (i64 number = 0; ok && number < count; bytes += copies[number++].out.size)
-        ok = hold_copy(&held, PyList_GetItem(list, number), &copies[number]);
+    if (!PyArg_ParseTuple(arguments, "O!O!L", &PyTuple_Type, &facts, &PyTuple_Type, &outs, &threads)) return NULL;
+    i64 count = PyTuple_Size(facts), buffers = 6 * count, room = 0, bytes = 0;
+    int ok = check(PyTuple_Size(outs) == count);
+    for (i64 number = 0; ok && number < count; number++)
+        if ((ok = check(PyTuple_Check(PyTuple_GetItem(outs, number))))) buffers += PyTuple_Size(PyTuple_GetItem(outs, number));
+    if (!ok || !make_room(&held, buffers)) return NULL;
+    Gather *gathers = PyMem_Calloc(count + 1, sizeof(Gather));
+    ok = gathers || PyErr_NoMemory();
+    for (i64 number = 0; ok && number < count; number++)
+        ok = hold_gather(&held, PyTuple_GetItem(facts, number), &gathers[number]) &&
+             hold_outs(&held, PyTuple_GetItem(outs, number), &gathers[number], &all, &room, &bytes);
     if (ok) {
         PyThreadState *state = unlock_for(bytes);
-        for (i64 number = 0; ok && number < count; number++) ok = run_copy(&copies[number]);
+        share(run_gathering, &all, bytes / (4 * SHARE_BYTES) < threads ? bytes / (4 * SHARE_BYTES) : threads);
         lock_again(state);
-        check(ok);
+        check(!all.failed);
     }
-    PyMem_Free(copies);
+    PyMem_Free(gathers), PyMem_Free(all.shares);
     return finish(&held);
 }
 
@@ -436,7 +511,7 @@ static void run_piles(void *task, int seat) {
         i64 cut = piles->cuts.at[number] * piles->width;
         memcpy(hand.at, pile + cut, size - cut);
         memcpy(hand.at + size - cut, pile, cut);
-        take(hand, piles->width, piles->order.at, piles->order.count, pile);
+        take(hand, piles->width, piles->order.at, piles->order.count, piles->order.count, pile);
     }
 }
 
@@ -460,91 +535,54 @@ static PyObject *shuffle_piles(PyObject *module, PyObject *arguments) {
 
 #define PILES 256
 
-static PyObject *deal(PyObject *module, PyObject *arguments) {
-    PyObject *objects[6];
-    Numbers orders, picks, masks, depths, cuts, places;
-    Bytes out;
-    Held held;
-    if (!PyArg_ParseTuple(arguments, "OOOOOO", objects, objects + 1, objects + 2, objects + 3, objects + 4, objects + 5) ||
-        !make_room(&held, 7))
-        return NULL;
-    if (hold_numbers(&held, objects[0], &orders) && hold_numbers(&held, objects[1], &picks) &&
-        hold_numbers(&held, objects[2], &masks) && hold_numbers(&held, objects[3], &depths) &&
-        hold_numbers(&held, objects[4], &cuts) && hold_numbers(&held, objects[5], &places) &&
-        hold(&held, objects[5], PyBUF_WRITABLE, &out) &&
-        check(masks.count == picks.count && depths.count == picks.count && places.count / PILES >= picks.count &&
-              cuts.count == PILES && all_below(orders, PILES) && all_below(picks, orders.count / PILES) &&
-              all_below(masks, PILES) && all_below(depths, picks.count) && all_below(cuts, picks.count))) {
-        i64 height = picks.count, *place = (i64 *)out.at;
-        Py_BEGIN_ALLOW_THREADS
-        for (i64 round = 0; round < height; round++) {
-            const i64 *order = orders.at + picks.at[round] * PILES, mask = masks.at[round], top = depths.at[round];
+#define ROUNDS_AT_ONCE 64
+
+typedef struct { Numbers orders, picks, masks, depths, cuts; Bytes out; _Atomic i64 next; } Deal;
+
+static void run_deal(void *task, int seat) {
+    Deal *deal = task;
+    i64 height = deal->picks.count;
+    for (i64 first; (first = atomic_fetch_add(&deal->next, ROUNDS_AT_ONCE)) < height;)
+        for (i64 round = first; round < first + ROUNDS_AT_ONCE && round < height; round++) {
+            const i64 *order = deal->orders.at + deal->picks.at[round] * PILES, *cuts = deal->cuts.at;
+            i64 mask = deal->masks.at[round], top = deal->depths.at[round], *place = (i64 *)deal->out.at + round * PILES;
             for (int turn = 0; turn < PILES; turn++) {
-                i64 pile = order[turn] ^ mask, depth = top + cuts.at[pile];
-                *place++ = pile * height + (depth >= height ? depth - height : depth);
+                i64 pile = order[turn] ^ mask, depth = top + cuts[pile];
+                place[turn] = pile * height + (depth >= height ? depth - height : depth);
             }
         }
-        Py_END_ALLOW_THREADS
-    }
-    return finish(&held);
 }
 
-/* Joining along the last axis. */
-
-#define SHIFT_AS(type)                                  \
-    for (i64 at = 0; at < size; at += sizeof(type)) {   \
-        type item;                                      \
-        memcpy(&item, from + at, sizeof(type));         \
-        item += (type)shift;                            \
-        memcpy(to + at, &item, sizeof(type));           \
-    }
-
-static int run_join(Bytes source, i64 itemsize, i64 rows, Numbers lengths, Numbers shifts, Bytes out) {
-    const u8 *from = source.at;
-    i64 row_size = out.size / rows, done = 0;
-    for (i64 number = 0; number < lengths.count; number++) {
-        i64 size;
-        if (__builtin_mul_overflow(lengths.at[number], itemsize, &size) || !within(done, size, row_size)) return 0;
-        for (i64 row = 0; row < rows && size; row++, from += size) {
-            u8 *to = out.at + row * row_size + done;
-            i64 shift = shifts.count ? shifts.at[(shifts.count > lengths.count) * row * lengths.count + number] : 0;
-            if (!shift) memcpy(to, from, size);
-            else if (itemsize == 8) SHIFT_AS(uint64_t)
-            else SHIFT_AS(uint32_t)
-        }
-        done += size;
-    }
-    return done * rows == out.size;
-}
-
-static PyObject *side_by_side(PyObject *module, PyObject *arguments) {
-    PyObject *objects[4];
-    long long itemsize, rows;
-    Numbers lengths, shifts;
-    Bytes source, out;
+static PyObject *deal(PyObject *module, PyObject *arguments) {
+    PyObject *objects[6];
+    long long threads;
+    Deal deal = {0};
+    Numbers places;
     Held held;
-    if (!PyArg_ParseTuple(arguments, "OLLOOO", objects, &itemsize, &rows, objects + 1, objects + 2, objects + 3) ||
-        !make_room(&held, 4))
+    if (!PyArg_ParseTuple(arguments, "OOOOOOL", objects, objects + 1, objects + 2, objects + 3, objects + 4, objects + 5, &threads) ||
+        !make_room(&held, 7))
         return NULL;
-    if (hold(&held, objects[0], PyBUF_SIMPLE, &source) && hold_numbers(&held, objects[1], &lengths) &&
-        hold_numbers(&held, objects[2], &shifts) && hold(&held, objects[3], PyBUF_WRITABLE, &out) &&
-        check(itemsize > 0 && rows > 0 && source.size == out.size &&
-              (!shifts.count || ((itemsize == 4 || itemsize == 8) &&
-                                 (shifts.count == lengths.count || shifts.count / rows == lengths.count))))) {
-        PyThreadState *state = unlock_for(out.size);
-        int ok = run_join(source, itemsize, rows, lengths, shifts, out);
-        lock_again(state);
-        check(ok);
+    if (hold_numbers(&held, objects[0], &deal.orders) && hold_numbers(&held, objects[1], &deal.picks) &&
+        hold_numbers(&held, objects[2], &deal.masks) && hold_numbers(&held, objects[3], &deal.depths) &&
+        hold_numbers(&held, objects[4], &deal.cuts) && hold_numbers(&held, objects[5], &places) &&
+        hold(&held, objects[5], PyBUF_WRITABLE, &deal.out)) {
+        i64 height = deal.picks.count;
+        if (check(deal.masks.count == height && deal.depths.count == height && places.count / PILES >= height &&
+                  deal.cuts.count == PILES && all_below(deal.orders, PILES) && all_below(deal.picks, deal.orders.count / PILES) &&
+                  all_below(deal.masks, PILES) && all_below(deal.depths, height) && all_below(deal.cuts, height))) {
+            Py_BEGIN_ALLOW_THREADS
+            share(run_deal, &deal, height / (8 * ROUNDS_AT_ONCE) < threads ? height / (8 * ROUNDS_AT_ONCE) : threads);
+            Py_END_ALLOW_THREADS
+        }
     }
     return finish(&held);
 }
 
 static PyMethodDef functions[] = {
     {"read_rows", read_rows, METH_VARARGS, NULL},
-    {"gather", gather, METH_O, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
     {"shuffle_piles", shuffle_piles, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
-    {"side_by_side", side_by_side, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,6 +1,6 @@
 """Arrays are C-contiguous, and those of numbers are int64. Arguments that do not fit are a ValueError."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from .values import Array
 
@@ -21,14 +21,11 @@ def read_rows(
     takes `stored_bytes + decoded_bytes` of `room`, and as many run as fit. They give up once `stop[0]` is set.
     """
 
-def gather(copies: Sequence[tuple[Array, Array, Array | int, Array]], /) -> None:
-    """Carry out a list of the copies that columns/gather.py describes."""
+def gather(gathers: tuple[tuple[Any, ...], ...], outs: tuple[tuple[Array, ...], ...], threads: int, /) -> None:
+    """Carry out the gathers that columns/gather.py describes, each into its arrays."""
 
 def shuffle_piles(rows: Array, width: int, order: Array, cuts: Array, room: Array, /) -> None:
     """Cut each pile of rows, and put it in this order. As many threads run as `room` holds piles."""
 
-def deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array, /) -> None:
+def deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array, threads: int, /) -> None:
     """In each round, take from the piles `orders[pick] ^ mask` the row that lies `depth` below each one's cut."""
-
-def side_by_side(source: Array, itemsize: int, rows: int, lengths: Array, shifts: Array, out: Array, /) -> None:
-    """Join arrays of `rows` rows along their last axis. `shifts` is empty, or is added: to each array, or each row."""

@@ -136,6 +136,11 @@ def library_of(kind: str) -> Library:
     return _load(folder)
 
 
+def is_batched(kind: str) -> bool:
+    """Whether a library joins objects of a kind. A batch has a plain list of the others."""
+    return kind in library_of(kind).batched
+
+
 class OnlyCodeKnows(SourceError):
     """A dataset's samples come from a class that was not loaded."""
 

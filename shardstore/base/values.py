@@ -12,6 +12,7 @@ from .sizes import MIB
 Array = NDArray[Any]
 Path = tuple[str, ...]  # the labels that lead from a sample to one of its values
 Fields = Sequence[str]
+array_over: Callable[..., Array] = np.ndarray  # takes a shape, a dtype, bytes, and perhaps an offset
 
 PIECE_BYTES = 32 * MIB  # of a dataset object's samples, that are gathered at a time
 

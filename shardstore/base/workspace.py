@@ -15,11 +15,17 @@ class Workspace:
     """Plain allocation, on the calling thread. Streaming overrides all of it."""
 
     stop = bytearray(1)  # set when nobody wants the results any more
+    readers = 1  # loads that may be read side by side
 
     @property
     def cores(self) -> int:
         """The threads that a compiled kernel may use now."""
         return 1
+
+    @property
+    def scratch(self) -> "Workspace":
+        """The workspace for what is dropped before a load is whole."""
+        return self
 
     def count_read(self, size: int) -> None:
         """Note bytes that were read from a store."""

@@ -1,25 +1,27 @@
 """How fast a store streams on this machine."""
 
+import contextlib
 import time
 from typing import Any
 
 from ..base.machine import peak_memory
 from ..base.sizes import MIB, format_size
+from ..columns.assemble import Unfit
 from ..distributed.rank import decode_threads
 from ..store.store import Store, view_of
+from ..stream.batch.pad import Pad
 from ..stream.dataset import ShardDataset, pipeline_of
 
 
-def _natural_batch_size(store: Store, sample_bytes: float) -> int | None:
-    size = min(len(store), int(4 * MIB / max(1, sample_bytes)))
-    try:
-        return (
-            size
-            if size > 1 and [next(iter(ShardDataset(store[:size], batch_size=size, rank=0, world_size=1)))]
-            else None
-        )
-    except ValueError:  # such samples need a collate function
-        return None
+def _collate(store: Store, options: dict[str, Any]) -> tuple[Any, str]:
+    """Return the first way to batch these samples that works, and how to say it."""
+    options = options | {"memory": None}
+    for collate, said in ((None, ""), (Pad(), ", padded")) if options["batch_size"] else ((None, ""),):
+        with contextlib.suppress(Unfit):
+            ShardDataset(store, collate=collate, **options)
+            next(iter(ShardDataset(store[:2], collate=collate, **options)))  # and import its library
+            return collate, said
+    return list, ", as lists of samples"
 
 
 def measure(store: Store, batch_size: int | None, shuffle: bool, memory: str | None, seconds: float) -> str:
@@ -28,26 +30,29 @@ def measure(store: Store, batch_size: int | None, shuffle: bool, memory: str | N
         raise ValueError("the store has no samples")
     view = view_of(store)
     sample_bytes = sum(entry.bytes for entry in view.catalog.entries) / len(store)
-    batch_size = _natural_batch_size(store, sample_bytes) if batch_size is None else min(batch_size, len(store))
+    is_given = batch_size is not None
+    batch_size = min(len(store), batch_size or int(4 * MIB / max(1, sample_bytes)))
     options: dict[str, Any] = {
-        "batch_size": batch_size,
+        "batch_size": batch_size if is_given or batch_size > 1 else None,
         "shuffle": shuffle,
         "memory": memory,
         "rank": 0,
         "world_size": 1,
     }
+    collate, how = _collate(store, options)
+    if collate is list and not is_given:  # they may be batches already
+        collate, how, options["batch_size"] = None, "", None
     try:
-        dataset = ShardDataset(store, **options)
+        dataset = ShardDataset(store, collate=collate, **options)
     except ValueError as error:  # the budget, whose advice is for a program
         raise ValueError(f"{error} The flags for that are --memory, --batch-size and --no-shuffle.") from None
-    next(iter(ShardDataset(store[:1], **options)))  # imports the samples' library, which is not part of an epoch
     before, budget, started = peak_memory(), pipeline_of(dataset).budget(1).memory, time.process_time()
     for _ in dataset:
         if dataset._stats.waited > seconds:
             break
     stats, peak, cpu = dataset.stats, peak_memory(), time.process_time() - started
     samples, elapsed = stats["samples"], stats["waited"]
-    batches = "single samples" if batch_size is None else f"batch size {batch_size:,}"
+    batches = "single samples" if options["batch_size"] is None else f"batch size {batch_size:,}{how}"
     return "\n".join(
         [
             f"{samples:,} of {len(store):,} samples in {elapsed:.2f} s: {batches}, "

@@ -3,25 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from ..base.values import Array
-from .gather import Copy, gather, running_total
+from ..base.workspace import PLAIN, Workspace
+from .gather import Gather, run_gathers, running_total
 
 _FILLED_BYTES = 32  # a rare value up to this size costs no more as zeros than as a ragged value's extent
-_FIRST = np.zeros(1, np.int64)
-
-
-class Allocator(Protocol):
-    """Where copies get their memory, in place of numpy's own."""
-
-    def allocate(self, size: int) -> Array: ...
-
-
-def _allocate(size: int, space: Allocator | None) -> Array:
-    return np.empty(size, np.uint8) if space is None else space.allocate(size)
 
 
 @dataclass(eq=False, slots=True)
@@ -86,42 +76,48 @@ class Column:
         shapes[has] = self.all_shapes()
         return Column(self.data, self.itemsize, len(has), None, shapes)
 
-    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Column":
-        """Return a copy of these values."""
-        column, copy = self.plan_take(rows, space)
-        gather([copy])
-        return column
-
-    def plan_take(self, rows: Array | slice, space: Allocator | None) -> tuple["Column", Copy]:
-        """Return a column for these values, and the copy that will fill it."""
-        if isinstance(rows, slice):
-            part = self.part(rows.start, rows.stop)
-            source, part.data = part.data, _allocate(len(part.data), space)
-            part.shapes = None if part.shapes is None else part.shapes.copy()
-            return part, (source, _FIRST, len(source), part.data)
+    def gather(self, rows: Array | None, width: int = 0) -> Gather:
+        """Return what copies these values, or all of them, end to end. `width` divides the bytes of each."""
+        if rows is None:
+            return Gather.whole(self.data)
         if self.shapes is None:
-            width = self.width
-            data = _allocate(len(rows) * width, space)
-            copy = self.data, np.ascontiguousarray(rows, np.int64), width, data
-            return Column(data, self.itemsize, len(rows), self.shape), copy
-        bounds = self.bounds()
-        starts = bounds.take(rows)
-        sizes = bounds[1:].take(rows) - starts
-        taken = running_total(sizes)
-        data = _allocate(int(taken[-1]), space)
-        return Column(data, self.itemsize, len(rows), None, self.shapes.take(rows, 0), taken), (
-            self.data,
-            starts,
-            sizes,
-            data,
+            return Gather(self.data, self.width or 1, rows)
+        width, bounds = width or self.itemsize, self.bounds()
+        starts = bounds[rows] // width
+        counts = bounds[1:][rows] // width - starts
+        return Gather(self.data, width, starts, counts, counts.cumsum() - counts)
+
+    def take(self, rows: Array | slice, space: Workspace = PLAIN) -> "Column":
+        """Return a copy of these values."""
+        return take_columns([self], rows, space)[0]
+
+
+def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspace) -> list[Column]:
+    """Return a copy of the same rows of each column."""
+    if isinstance(rows, slice):
+        columns, chosen, count = (
+            [column.part(rows.start, rows.stop) for column in columns],
+            None,
+            rows.stop - rows.start,
         )
+    else:
+        chosen, count = np.ascontiguousarray(rows, np.int64), len(rows)
+    gathers, taken = [column.gather(chosen) for column in columns], []
+    for column, gather in zip(columns, gathers):
+        size = count * column.width if gather.counts is None else int(gather.counts.sum()) * gather.width
+        shapes = None if column.shapes is None else column.shapes.copy() if chosen is None else column.shapes[chosen]
+        taken.append(Column(space.allocate(size), column.itemsize, count, column.shape, shapes))
+    run_gathers(gathers, [[column.data] for column in taken], space.cores)
+    return taken
 
 
-def join_columns(columns: Sequence[Column], space: Allocator | None = None) -> Column:
+def join_columns(columns: Sequence[Column], space: Workspace = PLAIN) -> Column:
     """Return a copy of these columns, end to end."""
     first, count = columns[0], sum(column.count for column in columns)
-    data = _allocate(sum(len(column.data) for column in columns), space)
-    np.concatenate([column.data for column in columns], out=data)
+    bounds = [0, *accumulate(len(column.data) for column in columns)]
+    data = space.allocate(bounds[-1])
+    outs = [[data[start:stop]] for start, stop in pairwise(bounds)]
+    run_gathers([Gather.whole(column.data) for column in columns], outs, space.cores)
     if first.shape is not None and all(column.shape == first.shape for column in columns):
         return Column(data, first.itemsize, count, first.shape)
     return Column(data, first.itemsize, count, None, np.concatenate([column.all_shapes() for column in columns]))

@@ -1,4 +1,4 @@
-"""Many samples in memory, as columns."""
+"""Many samples in memory, in the columns in which they are stored. unpack.py gives their fields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..base.values import Array
-from .column import Allocator, Column, join_columns
-from .gather import gather
+from ..base.workspace import PLAIN, Workspace
+from .column import Column, join_columns, take_columns
 from .layout import Layout
 
 
@@ -19,15 +19,22 @@ class Table:
     count: int
     columns: dict[int, Column]
 
-    def locate(self, row: int) -> tuple["Table", int]:
-        return self, row
-
-    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Table":
+    def take(self, rows: Array | slice, space: Workspace = PLAIN) -> "Table":
         """Return a copy of these samples."""
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        planned = [column.plan_take(rows, space) for column in self.columns.values()]
-        gather([copy for _, copy in planned])
-        return Table(self.layout, count, {number: column for number, (column, _) in zip(self.columns, planned)})
+        return Table(self.layout, count, dict(zip(self.columns, take_columns([*self.columns.values()], rows, space))))
+
+    def part(self, start: int, stop: int) -> "Table":
+        """Return a view of consecutive samples."""
+        return Table(self.layout, stop - start, {n: column.part(start, stop) for n, column in self.columns.items()})
+
+    def sizes(self) -> Array:
+        """Return each sample's bytes."""
+        columns = self.columns.values()
+        sizes: Array = np.array(sum(column.width for column in columns if column.shapes is None))
+        for bounds in (column.bounds() for column in columns if column.shapes is not None):
+            sizes = sizes + bounds[1:] - bounds[:-1]
+        return np.broadcast_to(sizes, self.count)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +49,7 @@ class MixedTable:
     def count(self) -> int:
         return len(self.rows)
 
-    def locate(self, row: int) -> tuple[Table, int]:
-        return self.tables[self.which[row]], int(self.rows[row])
-
-    def take(self, rows: Array | slice, space: Allocator | None = None) -> "Samples":
+    def take(self, rows: Array | slice, space: Workspace = PLAIN) -> "Samples":
         """Return a copy of these samples."""
         used, which = np.unique(self.which[rows], return_inverse=True)
         sources, places = self.rows[rows], np.empty(len(which), np.int64)
@@ -56,11 +60,20 @@ class MixedTable:
             tables.append(self.tables[table].take(sources[mine], space))
         return tables[0] if len(tables) == 1 else MixedTable(tables, which, places)
 
+    def part(self, start: int, stop: int) -> "MixedTable":
+        """Return a view of consecutive samples."""
+        return MixedTable(self.tables, self.which[start:stop], self.rows[start:stop])
+
+    def sizes(self) -> Array:
+        """Return each sample's bytes."""
+        firsts = np.cumsum([0, *(table.count for table in self.tables)])
+        return np.concatenate([table.sizes() for table in self.tables])[firsts[self.which] + self.rows]
+
 
 Samples = Table | MixedTable
 
 
-def join_samples(parts: Sequence[Samples], space: Allocator | None = None) -> Samples:
+def join_samples(parts: Sequence[Samples], space: Workspace = PLAIN) -> Samples:
     """Return these samples, end to end. The parts must not be used afterwards."""
     first = parts[0]
     if len(parts) == 1:

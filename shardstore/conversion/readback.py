@@ -8,7 +8,8 @@ import numpy as np
 from ..columns.slab import Slab, count_of, without_choices
 from ..store.view import View
 from ..tree.flatten import Flat
-from ..tree.nodes import find_paths, leaf_numbers, path_text
+from ..tree.leaves import ROW_LABEL
+from ..tree.nodes import Node, Nodes, find_paths, leaf_numbers, path_text
 from .store_source import items_in, sample_of
 
 
@@ -42,18 +43,24 @@ class Readback:
         return None
 
 
+def _same_structure(ours: Nodes, theirs: Nodes) -> bool:
+    """Stores of 0.2.0 and before have the labels of a frame's rows as plain integers."""
+    plain = Node("leaf", ROW_LABEL._replace(dtype="<i8"))
+    return ours == theirs or tuple(plain if node.meta == ROW_LABEL else node for node in ours) == theirs
+
+
 def _same_rows(ours: Any, start: int, theirs: Any, other_start: int, count: int) -> bool:
     pairs = (
         (a.part(start, start + count), b.part(other_start, other_start + count))
         for a, b in zip(ours.columns, theirs.columns)
     )
-    return ours.nodes == theirs.nodes and all(
+    return _same_structure(ours.nodes, theirs.nodes) and all(
         np.array_equal(a.all_shapes(), b.all_shapes()) and np.array_equal(a.data, b.data) for a, b in pairs
     )
 
 
 def _differing_field(ours: Flat, theirs: Flat) -> str | None:
-    if ours.nodes != theirs.nodes:
+    if not _same_structure(ours.nodes, theirs.nodes):
         return "its structure, keys or dtypes"
     for number, a, b in zip(leaf_numbers(ours.nodes), ours.leaves, theirs.leaves):
         if a.shape != b.shape or not np.array_equal(np.frombuffer(a.raw(), np.uint8), np.frombuffer(b.raw(), np.uint8)):

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..base.bitset import numbers_at
 from ..base.values import Array
-from ..columns.assemble import Assembler, unpack_samples
+from ..columns.assemble import Assembler
 from ..columns.slab import Slab, count_of, without_choices
+from ..columns.unpack import unpack_samples
 from ..errors import ShardstoreError, SourceError
 from ..files import Location, folder_at
 from ..sources.find.listing import key_of

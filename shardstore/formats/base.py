@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
     skip: int = 0  # framing before the compressed bytes
 
 
-# The columns of a table of chunks, as reading has them. DECODED is a chunk's SIZE with its padding.
+# The rows of a table of chunks, as reading has them. DECODED is a chunk's SIZE with its padding.
 OFFSET, LENGTH, CRC, SKIP, DECODED, START, SIZE = range(7)
 
 Decode = Callable[[Array, int, int, Array], None]

@@ -23,9 +23,9 @@ from .base import DECODED, MAX_CHUNK_BYTES, OFFSET, START, Chunk, StoredArray
 
 SUFFIX = ".index"
 MAX_HEADER_BYTES = 256 * MIB
-_PAGE_CHUNKS = 512
+PAGE_CHUNKS = 512
 _FIELDS = len(Chunk._fields)
-_COLUMNS = np.array([0, 1, 2, 5, 4, 3, 4])  # the field for each column of a table of chunks
+_COLUMNS = np.array([0, 1, 2, 5, 4, 3, 4])  # the field for each row of a table of chunks
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
@@ -66,6 +66,7 @@ class Header:
     files: dict[str, tuple[int, str]]
     extent_columns: dict[int, slice]  # for each ragged column, its part of a row of the extents
     itemsizes: list[int]
+    shapes: tuple[tuple[int, ...] | None, ...]  # of each column's values, where they have one
 
 
 def encode_index(
@@ -75,8 +76,8 @@ def encode_index(
     body, described = bytearray(), []
     for array in arrays:
         pages = []
-        for first in range(0, len(array.chunks), _PAGE_CHUNKS):
-            data = _encode_page(array.chunks[first : first + _PAGE_CHUNKS])
+        for first in range(0, len(array.chunks), PAGE_CHUNKS):
+            data = _encode_page(array.chunks[first : first + PAGE_CHUNKS])
             pages.append(Page(array.chunks[first].start, len(body), len(data), crc32c(data)))
             body += data
         described.append({"file": array.file, "shape": array.shape, "padded": array.padded, "pages": pages})
@@ -118,8 +119,8 @@ def _inflate(data: bytes, crc: int, limit: int) -> bytes:
 
 
 def decode_page(data: bytes, page: Page, padded: int) -> Array:
-    """Return a page's table of chunks. They follow one another in the array, without overlap."""
-    fields = np.frombuffer(_inflate(data, page.crc, _PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
+    """Return a page's table, with a column for each chunk. They follow one another in the array, without overlap."""
+    fields = np.frombuffer(_inflate(data, page.crc, PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
     is_single = fields.shape[1] == 1  # as in small shards, where numpy's cost for each call would outweigh the reading
     lows = fields[:, 0].tolist() if is_single else fields.min(axis=1).tolist()
     highs = lows if is_single else fields.max(axis=1).tolist()
@@ -131,7 +132,7 @@ def decode_page(data: bytes, page: Page, padded: int) -> Array:
         table[DECODED] = padded
     if not is_single:  # from gaps to places
         table[[OFFSET, START]] = np.cumsum(fields[[0, 3]] + fields[[1, 4]], axis=1) - fields[[1, 4]]
-    return table.T
+    return table
 
 
 def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
@@ -163,7 +164,8 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
         or any(array.pages and array.file not in files for array in arrays)
     ):
         raise ValueError("its arrays do not match its columns")
-    return Header(natural(fields["samples"]), layout, arrays, files, extent_columns, itemsizes), len(text)
+    shapes = tuple(array.shape for _, array in pairs)
+    return Header(natural(fields["samples"]), layout, arrays, files, extent_columns, itemsizes, shapes), len(text)
 
 
 @lru_cache(maxsize=2)  # most shards have the layout of the one before, and then share its memory

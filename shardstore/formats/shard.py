@@ -1,7 +1,7 @@
 """An open shard: finding its chunks, and checking it whole."""
 
 import hashlib
-from bisect import bisect_right
+import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -11,10 +11,11 @@ from google_crc32c import value as crc32c
 from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.values import Array
+from ..columns.gather import expand_runs
 from ..errors import CorruptStoreError
 from ..files import Folder, StoredFile
 from . import index
-from .base import MINOR_BYTES, SIZE, START, Decode
+from .base import MINOR_BYTES, OFFSET, SIZE, START, Decode
 from .damage import checking, damaged
 from .entry import ShardEntry
 from .registry import find_format
@@ -32,6 +33,8 @@ class ChunkFile(NamedTuple):
     decode: Decode
     index_name: str
     is_deflated: bool  # or else its chunks are Blosc frames
+    path: bytes | None  # if reading that is all that fetching takes
+    kept: Array | None = None  # its first bytes, if they are all that is ever needed
 
 
 class Shard:
@@ -56,11 +59,13 @@ class Shard:
         self._index, self.header, text_size = self._from_index(0, size if size <= _SMALL_INDEX else header_size, parse)
         self.weight = 2048 + 6 * text_size + len(self._index)
         kind = find_format(format)
-        self._files = {
-            name: ChunkFile(folder, StoredFile(entry.name + name, *facts), kind.decode, self.index_name, kind.DEFLATED)
-            for name, facts in self.header.files.items()
-        }
-        self._page_starts = [[page.start for page in array.pages] for array in self.header.arrays]
+        self._files = {}
+        for name, facts in self.header.files.items():
+            file, path = StoredFile(entry.name + name, *facts), folder.path_of(entry.name + name)
+            local = None if path is None else os.fsencode(path)
+            self._files[name] = ChunkFile(folder, file, kind.decode, self.index_name, kind.DEFLATED, local)
+        pages = max((len(array.pages) for array in self.header.arrays), default=1)
+        self.chunks_per_sample = (pages - 1) * index.PAGE_CHUNKS / entry.samples  # of one array, roughly
 
     def _from_index(self, start: int, length: int, parse: Callable[[bytes], T]) -> T:
         with checking(self.folder, self.index_name):
@@ -69,67 +74,67 @@ class Shard:
             data = np.empty(length, np.uint8).data
             return self.folder.fetch(self._file, start, data, lambda: parse(bytes(data)))
 
-    def _page(self, array: int, number: int) -> tuple[memoryview, Array]:
-        """Return where each of a page's chunks starts, and the table of them."""
-        if held := self._cache.peek((self._key, array, number)):
-            return held
-        page, padded = self.header.arrays[array].pages[number], self.header.arrays[array].padded
+    def _page(self, array: int, number: int) -> Array:
+        """Read a page's table of chunks, which has a column for each."""
+        pages, padded = self.header.arrays[array].pages, self.header.arrays[array].padded
+        page = pages[number]
 
         def parse(data: bytes) -> Array:
             chunks = index.decode_page(data, page, padded)
-            following = self._page_starts[array][number + 1 : number + 2]
-            if following and chunks[-1, START] + chunks[-1, SIZE] > following[0]:
+            if pages[number + 1 : number + 2] and chunks[START, -1] + chunks[SIZE, -1] > pages[number + 1].start:
                 raise ValueError("its pages overlap")
             return chunks
 
-        def load() -> tuple[tuple[memoryview, Array], int]:
+        def load() -> tuple[Array, int]:
             start = self.entry.index.header_size + page.offset
             if start < len(self._index):
                 with checking(self.folder, self.index_name):
                     chunks = parse(self._index[start : start + page.length])
             else:
                 chunks = self._from_index(start, page.length, parse)
-            return (chunks[:, START].data, chunks), chunks.nbytes + 512
+            return chunks, chunks.nbytes + 256
 
         return self._cache.get((self._key, array, number), load)
 
-    def chunks(self, array: int, start: int, stop: int) -> Array:
-        """Return the table of the chunks that hold a range of an array's bytes."""
-        page_starts, found = self._page_starts[array], []
-        if len(page_starts) == 1 and page_starts[0] <= start and stop <= 2**60:  # as most arrays have
-            starts, chunks = self._page(array, 0)
-            if first := bisect_right(starts, start):
-                return chunks[first - 1 : bisect_right(starts, stop - 1, first)]
-        for number in range(max(0, bisect_right(page_starts, start) - 1), bisect_right(page_starts, stop - 1)):
-            starts, chunks = self._page(array, number)
-            found.append(chunks[max(0, bisect_right(starts, start) - 1) : bisect_right(starts, stop - 1)])
-        if not (found and len(found[0])) or stop > 2**60:
+    def chunks(self, array: int, edges: Array) -> Array:
+        """Return a table that has all the chunks of some ranges of an array, given each one's first and last byte."""
+        pages = self.header.arrays[array].pages
+        if not pages:
             raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
-        return found[0] if len(found) == 1 else np.concatenate(found)
+        if pages[0] is pages[-1]:  # as most arrays have
+            held = self._cache.peek((self._key, array, 0))
+            return self._page(array, 0) if held is None else held
+        firsts, lasts = np.maximum(np.array([page.start for page in pages]).searchsorted(edges, "right") - 1, 0).T
+        numbers = sorted(set(expand_runs(firsts, np.maximum(lasts - firsts, 0) + 1).tolist()))
+        return np.concatenate([self._page(array, number) for number in numbers], axis=1)
 
-    def file_of(self, array: int) -> ChunkFile:
-        return self._files[self.header.arrays[array].file]
+    def file_of(self, array: int) -> ChunkFile | None:
+        """Return an array's file, or None for a minor array that is yet to be kept."""
+        own = self.header.arrays[array]
+        if not 0 < own.padded <= MINOR_BYTES or self.entry.block == self.entry.samples:
+            return self._files[own.file]
+        if kept := self._cache.peek((self._key, array)):
+            return kept
+        chunks = self._page(array, 0)
+        is_minor = len(own.pages) == chunks.shape[1] == 1 and not chunks[OFFSET, 0] and chunks[SIZE, 0] == own.padded
+        return None if is_minor else self._files[own.file]
 
-    def is_minor(self, array: int) -> bool:
-        """Whether an array is one small chunk that several blocks need, and so worth keeping."""
-        pages, padded = self.header.arrays[array].pages, self.header.arrays[array].padded
-        if not (0 < padded <= MINOR_BYTES and self.entry.block < self.entry.samples and len(pages) == 1):
-            return False
-        starts, chunks = self._page(array, 0)
-        return len(starts) == 1 and (starts[0], chunks.item(0, SIZE)) == (0, padded)
-
-    def keep(self, array: int, content: bytes) -> None:
-        self._cache.get((self._key, array), lambda: (content, len(content) + 256))
-
-    def kept(self, array: int) -> bytes | None:
-        """Return a minor array's bytes, if they are at hand."""
-        return self._cache.peek((self._key, array)) if 0 < self.header.arrays[array].padded <= MINOR_BYTES else None
+    def keep(self, array: int) -> ChunkFile:
+        """Read a minor array: one small chunk that several blocks need."""
+        file = self._files[self.header.arrays[array].file]
+        _, length, crc, skip, size = self._page(array, 0)[:START, 0].tolist()
+        stored = np.empty(length, np.uint8)
+        with checking(self.folder, file.file.name):
+            self.folder.fetch(
+                file.file, 0, stored.data, lambda: file.decode(stored, crc, skip, np.empty(size, np.uint8))
+            )
+        return self._cache.get((self._key, array), lambda: (file._replace(kept=stored), length + 512))
 
     def problems(self) -> Iterator[CorruptStoreError]:
         """Check every byte of every file, and yield an error for each bad one."""
         try:
-            for array, starts in enumerate(self._page_starts):
-                for number in range(len(starts)):
+            for array, own in enumerate(self.header.arrays):
+                for number in range(len(own.pages)):
                     self._page(array, number)
             with checking(self.folder, self.index_name):
                 if self.folder.size(self.index_name) != self.entry.index.size:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.assemble import unpack_samples
 from ..columns.slab import Slab, without_choices
 from ..columns.table import Table
+from ..columns.unpack import unpack_samples
 from ..tree.flatten import Flat
 from ..tree.leaves import LeafType, as_array, decode
 from ..tree.nodes import leaf_numbers

@@ -49,6 +49,9 @@ class Partition(Protocol):
 
     def size(self, rank: int, step: int) -> int: ...
 
+    def sizes(self, rank: int, steps: range) -> list[int]:
+        """Return the `size` of consecutive steps."""
+
     def taken(self, rank: int, first: int, last: int) -> list[Interval]:
         """Return what a rank gets from one step up to another."""
 
@@ -92,6 +95,10 @@ class CountedShares(_Contiguous):
     def size(self, rank: int, step: int) -> int:
         return self._batch if step < self._full else super().size(rank, step)
 
+    def sizes(self, rank: int, steps: range) -> list[int]:
+        full = max(0, min(steps.stop, self._full) - steps.start)
+        return [self._batch] * full + [self.size(rank, step) for step in steps[full:]]
+
     def start(self, rank: int, step: int) -> int:
         steps, full, world = self.steps, self._full, self._world
         start = (rank * full + min(step, full)) * self._batch
@@ -112,3 +119,7 @@ class ListedShares(_Contiguous):
 
     def start(self, rank: int, step: int) -> int:
         return int(self._bounds[rank * self.steps + step])
+
+    def sizes(self, rank: int, steps: range) -> list[int]:
+        bounds = self._bounds[rank * self.steps + steps.start :][: len(steps) + 1]
+        return list((bounds[1:] - bounds[:-1]).tolist())

@@ -20,6 +20,7 @@ RIFFLED_FROM = 1 << 16  # rows: fewer are shuffled fast in any way
 _PILES = 256
 _ORDERS = 64  # of the piles. With a mask on top, each round picks one of 16,384.
 _ROUNDS_AT_ONCE = 128
+_DEALERS = 2  # threads. More would not be faster, as writing the order is all that they do.
 _ROOM_BYTES = 8 << 20  # each thread holds a copy of a pile
 
 
@@ -54,7 +55,7 @@ class Riffle:
         (order, cuts), height = self._within, self.height
         if engines.native:
             size = rows[:height].nbytes
-            room = space.allocate(size * max(1, min(space.cores, _ROOM_BYTES // size)))
+            room = space.scratch.allocate(size * max(1, min(space.cores, _ROOM_BYTES // size)))
             engines.kernels.shuffle_piles(rows, size // height, order, cuts, room)
             return
         for number, cut in enumerate(cuts.tolist()):
@@ -68,7 +69,7 @@ class Riffle:
         orders = self._bits("orders", _ORDERS * _PILES).reshape(_ORDERS, -1).argsort()  # no two hashes are equal
         picks, masks = self._draw("picks", height, _ORDERS), self._draw("masks", height, _PILES)
         depths, cuts = (np.arange(height), np.zeros(_PILES, np.int64)) if shuffled_piles else self._within
-        (engines.kernels.deal if engines.native else _deal)(orders, picks, masks, depths, cuts, order)
+        (engines.kernels.deal if engines.native else _deal)(orders, picks, masks, depths, cuts, order, _DEALERS)
         # The rows that are in no pile are neighbours. Each takes a place of its own, whose row moves to the end.
         spare = np.arange(self.count - piled)
         if len(spare):
@@ -79,7 +80,7 @@ class Riffle:
         return order
 
 
-def _deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array) -> None:
+def _deal(orders: Array, picks: Array, masks: Array, depths: Array, cuts: Array, out: Array, _: int) -> None:
     for first in range(0, len(picks), _ROUNDS_AT_ONCE):
         rounds = slice(first, first + _ROUNDS_AT_ONCE)
         piles = orders[picks[rounds]] ^ masks[rounds, None]

@@ -51,6 +51,10 @@ class Schedule:
     def size(self, step: int) -> int:
         return self.partition.size(self.rank, step) or 1
 
+    def sizes(self, steps: range) -> list[int]:
+        """Return the `size` of consecutive steps."""
+        return [size or 1 for size in self.partition.sizes(self.rank, steps)]
+
     def intervals(self, first: int, last: int) -> Sequence[Interval]:
         """Return the order's offsets from one step up to another."""
         taken = self.partition.taken(self.rank, first, last)
@@ -112,6 +116,10 @@ class GlobalSchedule(Schedule):
     def size(self, step: int) -> int:
         each, larger = divmod(self.partition.size(0, step), self.batching.world)
         return each + (self.rank < larger) or 1
+
+    def sizes(self, steps: range) -> list[int]:
+        world = self.batching.world
+        return [size // world + (self.rank < size % world) or 1 for size in self.partition.sizes(0, steps)]
 
     def intervals(self, first: int, last: int) -> Sequence[Interval]:
         if self.batching.world == 1:

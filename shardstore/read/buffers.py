@@ -15,7 +15,7 @@ from ..base.sizes import KIB, MIB
 from ..base.values import Array
 
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
-_MAPPED_FROM = 256 * KIB
+MAPPED_FROM = 256 * KIB
 _SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
 _RESTING = 32 * MIB  # kept while no pass runs: a closure starts one again and again
 # Waiting so many seconds for a buffer to come back is cheaper than faulting in so many fresh bytes.
@@ -44,7 +44,7 @@ class BufferPool:
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
-        if size < _MAPPED_FROM:
+        if size < MAPPED_FROM:
             return np.empty(size, np.uint8)
         if self._expecting and self._patient and self._mapped > self._limit:
             self._await_return(size)

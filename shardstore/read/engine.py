@@ -4,7 +4,6 @@ The compiled kernel only says which rows it has done. Python runs the others, an
 """
 
 import mmap
-import os
 import threading
 from functools import partial
 from itertools import pairwise
@@ -21,7 +20,7 @@ from .plan import FILE, TARGET, ReadPlan
 
 _READ_BYTES = 256 * KIB  # the kernel reads adjacent chunks together up to this
 _SHARED_BYTES = MIB  # less is not worth another thread
-_ROOM_BYTES = 24 * MIB  # for the scratch space of all its threads, with Blosc's own
+_ROOM_BYTES = 24 * MIB  # for the scratch space of all threads, with Blosc's own
 _CALL_BYTES = 256 * MIB  # Ctrl-C waits for a call on the main thread
 
 _scratch = threading.local()
@@ -31,23 +30,21 @@ Files = tuple[tuple[bytes | Array, int, int, bool], ...]
 
 def execute(plan: ReadPlan, space: Workspace) -> None:
     """Fill a plan's targets. A chunk that is not what was written is a CorruptStoreError."""
-    rows, paths = plan.rows, [one.folder.path_of(one.file.name) for one in plan.files]
-    if engines.native and all(paths):
-        files = tuple(
-            (os.fsencode(path or ""), 0, one.file.size, one.is_deflated) for path, one in zip(paths, plan.files)
-        )
-        rows = _natively(rows, files, plan.targets, space)
+    rows = plan.rows
+    if engines.native:
+        files = [(one.path if one.kept is None else one.kept, 0, one.file.size, one.is_deflated) for one in plan.files]
+        if not [source for source, *_ in files if source is None]:
+            rows = _natively(rows, tuple(files), plan.targets, space)  # type: ignore[arg-type]
     if len(rows):
         space.count_read(sum(space.map(partial(_fetch, plan), _requests(plan, rows))))
-    for keep in plan.keepers:
-        keep()
 
 
 def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Workspace) -> Array:
     """Return the rows that were not done."""
     largest, done = np.maximum.reduce(rows).tolist(), np.zeros(len(rows), bool)
     stored, decoded = max(_READ_BYTES, largest[LENGTH]), largest[DECODED]
-    threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, _ROOM_BYTES // (stored + 2 * decoded)))
+    fitting = _ROOM_BYTES // space.readers // (stored + 2 * decoded)
+    threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, fitting))
     room, step = _buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
     for part in (slice(first, first + step) for first in range(0, len(rows), step)):
         read = engines.kernels.read_rows(rows[part], files, targets, done[part], room, stored, decoded, space.stop)
@@ -71,16 +68,19 @@ def _requests(plan: ReadPlan, rows: Array) -> list[Array]:
 
 def _fetch(plan: ReadPlan, rows: Array) -> int:
     """Run one request, and return its length."""
-    folder, file, *_ = plan.files[rows.item(0, FILE)]
+    folder, file, *_, kept = plan.files[rows.item(0, FILE)]
     start = rows.item(0, OFFSET)
     with checking(folder, file.name):
+        if kept is not None:
+            _decode(plan, rows, kept, 0)
+            return 0
         data = _buffer("stored", rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start)
         folder.fetch(file, start, data.data, partial(_decode, plan, rows, data, start))
     return len(data)
 
 
 def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
-    _, file, decode, _, is_deflated = plan.files[rows.item(0, FILE)]
+    _, file, decode, _, is_deflated, *_ = plan.files[rows.item(0, FILE)]
     if engines.native:
         rows, used = rows.copy(), rows[:, TARGET].tolist()
         rows[:, FILE], rows[:, TARGET] = 0, range(len(rows))

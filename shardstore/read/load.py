@@ -1,10 +1,8 @@
-"""Runs of consecutive samples to tables, decoded in place."""
+"""Runs of consecutive samples to tables, decoded in place. The work in Python is for each array, not for each block."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import Protocol
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,16 +13,14 @@ from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import MixedTable, Samples, Table
 from ..formats.damage import damaged
-from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
 from .engine import execute
-from .plan import ReadPlanner
+from .plan import Ranges, plan_reads
 
 # Returns the columns whose values to read, and those of which only the shapes are wanted.
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
-_CHUNKS_AT_ONCE = 4096  # running one takes half a kilobyte, and a tar has one for each value
-_PIECE_BYTES = 256 << 10
+_CHUNKS_AT_ONCE = 1 << 14  # planning one takes some hundred bytes, and a tar has one for each value
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
 _UNREAD = np.empty(0, np.uint8)
 
@@ -32,158 +28,184 @@ _UNREAD = np.empty(0, np.uint8)
 class Shards(Protocol):
     """Shards whose samples are numbered as one."""
 
-    entries: list[ShardEntry]
-    bounds: Array
+    def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]: ...
 
     def opened(self, number: int) -> Shard | None: ...
 
     def shard(self, number: int) -> Shard: ...
 
 
-@dataclass(eq=False, slots=True)
-class _Piece:
-    """Consecutive samples whose values have no gaps between them."""
+class _Pieces(NamedTuple):
+    """Runs of samples within one block each. A ragged column may have a gap after a block, but has none inside."""
 
-    shard: Shard
-    start: int
-    stop: int
-    extents: Array | None = None
-    first: list[int] = field(default_factory=list)  # the first row of its extents
+    owners: Array  # their shards, among those of the load
+    starts: Array  # within those
+    counts: Array
 
-    def shape(self, number: int) -> tuple[int, ...] | None:
-        """Return the shape of all its values in a column, if that is plain without comparing them."""
-        shape = self.shard.header.arrays[number].shape
-        if shape is None and self.stop - self.start == 1:
-            return tuple(self.first[self.shard.header.extent_columns[number]][1:])
-        return shape
+    def at(self, which: Array) -> "_Pieces":
+        return _Pieces(self.owners[which], self.starts[which], self.counts[which])
 
 
-class _Ranges:
-    """The ranges of arrays that a load needs, by piece: each one's array, start, length, target and place in that."""
+class _Reads:
+    """Collects what a load needs, and reads it."""
 
-    def __init__(self) -> None:
-        self.targets: list[Array] = []
-        self.by_piece: dict[_Piece, list[tuple[int, int, int, int, int]]] = {}
+    def __init__(self, shards: list[Shard], space: Workspace) -> None:
+        self.shards, self.space = shards, space
+        self._most = np.array([min(shard.entry.bytes, shard.entry.stored * _MAX_RATIO) for shard in shards])
+        self._density = np.array([shard.chunks_per_sample for shard in shards])
+        self._targets: list[Array] = []
+        self._waiting: list[Array] = []
+        self._chunks = 0
 
-    def add(self, piece: _Piece, array: int, start: int, length: int, at: int) -> None:
-        """Have a range go to the latest target."""
-        self.by_piece.setdefault(piece, []).append((array, start, length, len(self.targets) - 1, at))
+    def check(self, pieces: _Pieces, sizes: Array, times: Array | int = 1) -> None:
+        """Raise unless sizes, with a column for each piece, can be true."""
+        if (wrong := (sizes < 0) | (sizes > self._most[pieces.owners] // times)).any():
+            shard = self.shards[pieces.owners[wrong.any(axis=0).argmax()]]
+            raise damaged(shard.folder, shard.index_name, "its values are larger than the shard")
 
-    def read(self, space: Workspace) -> None:
-        planner = ReadPlanner(self.targets)
-        for piece in sorted(self.by_piece, key=lambda piece: (piece.shard.entry.name, piece.start)):
-            for wanted in self.by_piece[piece]:
-                planner.add(piece.shard, *wanted)
-            if planner.chunks >= _CHUNKS_AT_ONCE:
-                execute(planner.finish(), space)
-                planner = ReadPlanner(self.targets)
-        if planner.chunks:
-            execute(planner.finish(), space)
+    def add(self, pieces: _Pieces, arrays: Sequence[int], starts: Array, bounds: Array, targets: list[Array]) -> None:
+        """Have each array's bytes for each piece, from `starts` on, go between the `bounds` of its target."""
+        ranges = np.empty((len(Ranges._fields), *starts.shape), np.int64)
+        ranges[0], ranges[1].T[:], ranges[2], ranges[3] = pieces.owners, arrays, starts, bounds[:, 1:] - bounds[:, :-1]
+        ranges[4].T[:], ranges[5] = range(len(self._targets), len(self._targets) + len(targets)), bounds[:, :-1]
+        self._targets += targets
+        order = np.lexsort((pieces.starts, pieces.owners))
+        chunks = ((1 + pieces.counts * self._density[pieces.owners])[order] * len(arrays)).cumsum()
+        first = 0
+        while first < len(order):
+            before = chunks.item(first - 1) if first else 0
+            # A wide table is not cut finer than 32 pieces, since each array costs a call.
+            last = min(len(order), max(first + 32, chunks.searchsorted(before + _CHUNKS_AT_ONCE).item()))
+            self._waiting.append(ranges[:, :, order[first:last]].reshape(len(ranges), -1))
+            self._chunks, first = self._chunks + chunks.item(last - 1) - before, last
+            if first < len(order) or self._chunks >= _CHUNKS_AT_ONCE:
+                self.run()
+
+    def run(self) -> None:
+        if self._waiting:
+            ranges, self._waiting, self._chunks = np.concatenate(self._waiting, axis=1), [], 0
+            if (ranges := ranges[:, ranges[3] > 0]).size:
+                execute(plan_reads(self.shards, Ranges(*ranges), tuple(self._targets), self.space), self.space)
+
+
+class _Loader:
+    """Reads pieces of one layout: first the extents of their ragged columns, and then the values."""
+
+    def __init__(self, reads: _Reads, pieces: _Pieces, shards: list[int], choose: Choice) -> None:
+        self._reads, self._pieces, self._rows = reads, pieces, running_total(pieces.counts)
+        self._header = reads.shards[shards[0]].header
+        self._values, shapes = choose(self._header.layout)
+        self._wanted = [*self._values, *shapes]
+        # A column may be ragged in one shard and fixed in another.
+        kinds: dict[tuple[tuple[int, ...] | None, ...], list[int]] = {}
+        for number in shards:
+            kinds.setdefault(reads.shards[number].header.shapes, []).append(number)
+        usual, *others = kinds
+        self._ragged = [
+            n for n in self._wanted if usual[n] is None or (others and any(o[n] != usual[n] for o in others))
+        ]
+        self._kinds = [self._request_extents(own, bool(others)) for own in kinds.values()] if self._ragged else []
+
+    def _request_extents(self, shards: list[int], is_part: bool) -> tuple[Shard, Array | None, Array]:
+        shard, which = self._reads.shards[shards[0]], np.isin(self._pieces.owners, shards) if is_part else None
+        pieces = self._pieces if which is None else self._pieces.at(which)
+        rows, arrays = self._rows if which is None else running_total(pieces.counts), shard.header.arrays
+        (width,) = arrays[-1].shape or () if shard.header.extent_columns.keys() & self._ragged else (0,)
+        extents = np.empty((rows[-1], width), "<i8")
+        starts, bounds = 8 * width * pieces.starts[None], 8 * width * rows[None]
+        self._reads.add(pieces, [len(arrays) - 1], starts, bounds, [extents.reshape(-1).view(np.uint8)])
+        return shard, which, extents
+
+    def _extents(self) -> tuple[Array, list[slice]]:
+        """Return a row for each sample, and each ragged column's part of that: its first item, then its lengths."""
+        for shard, _, extents in self._kinds:
+            if extents.size and extents.min() < 0:
+                raise damaged(shard.folder, shard.index_name, "a value has a negative length")
+        if len(self._kinds) == 1:
+            return self._kinds[0][2], [self._header.extent_columns[number] for number in self._ragged]
+        ends = np.cumsum([0, *(1 + self._header.layout.columns[number].type.ndim for number in self._ragged)]).tolist()
+        joined, parts = np.empty((self._rows[-1], ends[-1]), np.int64), list(map(slice, ends, ends[1:]))
+        for shard, which, extents in self._kinds:
+            _, starts, counts = self._pieces.at(which)  # type: ignore[arg-type]
+            rows = expand_runs(self._rows[:-1][which], counts)
+            for number, part in zip(self._ragged, parts):
+                if (shape := shard.header.shapes[number]) is None:
+                    joined[rows, part] = extents[:, shard.header.extent_columns[number]]
+                else:
+                    joined[rows, part] = (min(math.prod(shape), 2**50), *shape)
+                    joined[rows, part.start] *= expand_runs(starts, counts)
+        return joined, parts
+
+    def table(self) -> Table:
+        """Return the table, whose values are there once the reads have run."""
+        header, pieces, rows, count = self._header, self._pieces, self._rows, self._rows.item(-1)
+        columns = {n: Column(_UNREAD, header.itemsizes[n], count, header.shapes[n]) for n in self._wanted}
+        is_ragged = dict.fromkeys(self._ragged, True)
+        starts, bounds = np.empty((0, len(rows) - 1), np.int64), np.empty((0, len(rows)), np.int64)
+        numbers = [number for number in self._values if number not in is_ragged]
+        if numbers:
+            widths = np.array([[min(columns[number].width, 2**62)] for number in numbers])
+            self._reads.check(pieces, widths, pieces.counts)
+            starts, bounds = widths * pieces.starts, widths * rows
+        if self._ragged:
+            extents, parts = self._extents()
+            itemsizes = np.array([[header.itemsizes[number]] for number in self._ragged])
+            ends = _value_bounds(extents, parts, itemsizes)
+            for number, part, own in zip(self._ragged, parts, ends):
+                columns[number] = Column(
+                    _UNREAD, header.itemsizes[number], count, None, extents[:, part.start + 1 : part.stop], own
+                )
+            read = len(self._values) - len(numbers)  # they come first
+            numbers += self._ragged[:read]
+            firsts = extents[rows[:-1]][:, [part.start for part in parts[:read]]].T * itemsizes[:read]
+            starts, bounds = np.concatenate([starts, firsts]), np.concatenate([bounds, ends[:read, rows]])
+            self._reads.check(pieces, bounds[:, 1:] - bounds[:, :-1])
+        if numbers:
+            targets = list(map(self._reads.space.allocate, bounds[:, -1].tolist()))
+            for number, data in zip(numbers, targets):
+                columns[number].data = data
+            self._reads.add(pieces, numbers, starts, bounds, targets)
+        return Table(header.layout, count, columns)
+
+
+def _value_bounds(extents: Array, parts: list[slice], itemsizes: Array) -> Array:
+    """Return for each ragged column where its values start if they lie end to end, and where the last ends."""
+    firsts, stops = np.array([(part.start, part.stop) for part in parts]).T
+    bounds = np.zeros((len(parts), len(extents) + 1), np.int64)
+    bounds[:, 1:] = itemsizes
+    for axis in range(1, (stops - firsts).max()):
+        deep = firsts + axis < stops
+        bounds[deep, 1:] *= extents.T[firsts[deep] + axis]
+    return bounds.cumsum(axis=1, out=bounds)
 
 
 def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
     """Return the samples of these runs, in order, in memory that nothing else refers to."""
-    spans = list(_split(catalog, starts, stops))
-    numbers = dict.fromkeys(number for number, _, _ in spans)
-    shards = {number: shard for number in numbers if (shard := catalog.opened(number))}
-    if closed := [number for number in numbers if number not in shards]:
-        shards.update(zip(closed, space.map(catalog.shard, closed)))
-    pieces = [piece for number, start, stop in spans for piece in _pieces(shards[number], start, stop)]
-    layouts: dict[Layout, int] = {}
-    group_of = {
-        shard: layouts.setdefault(shard.header.layout, len(layouts)) for shard in map(shards.__getitem__, numbers)
-    }
-    groups: list[list[_Piece]] = [[] for _ in layouts]
-    for piece in pieces:
-        groups[group_of[piece.shard]].append(piece)
-    choices = [choose(layout) for layout in layouts]
-    _read_extents(groups, [(*values, *shapes) for values, shapes in choices], space)
+    owners, starts, counts = catalog.pieces(starts, stops)
+    numbers = sorted(set(owners.tolist()))
+    opened = dict(zip(numbers, map(catalog.opened, numbers)))
+    if closed := [number for number in numbers if opened[number] is None]:
+        opened.update(zip(closed, space.map(catalog.shard, closed)))
+    reads = _Reads([shard for shard in opened.values() if shard], space)
+    pieces = _Pieces(np.array(numbers).searchsorted(owners), starts, counts)
 
-    ranges = _Ranges()
-    tables = []
-    for layout, group, (values, shapes) in zip(layouts, groups, choices):
-        rows = [0, *accumulate(piece.stop - piece.start for piece in group)]
-        columns = {number: _with_shapes(group, rows, number) for number in (*values, *shapes)}
-        for number in values:
-            _request_values(group, rows, number, columns[number], ranges, space)
-        tables.append(Table(layout, rows[-1], columns))
-    ranges.read(space)
-    if len(tables) == 1:
+    by_identity: dict[int, list[int]] = {}  # equal layouts are mostly one object, and a wide one is slow to hash
+    for number, shard in enumerate(reads.shards):
+        by_identity.setdefault(id(shard.header.layout), []).append(number)
+    by_layout: dict[Layout | None, list[int]] = {}
+    for own in by_identity.values():
+        by_layout.setdefault(reads.shards[own[0]].header.layout if len(by_identity) > 1 else None, []).extend(own)
+    groups = list(by_layout.values())
+    masks = [np.isin(pieces.owners, own) for own in groups] if groups[1:] else []
+    loaders = [
+        _Loader(reads, part, own, choose) for part, own in zip(map(pieces.at, masks) if masks else [pieces], groups)
+    ]
+    reads.run()
+    tables = [loader.table() for loader in loaders]
+    reads.run()
+    if not masks:
         return tables[0]
-    counts = np.array([piece.stop - piece.start for piece in pieces])
-    which = np.array([group_of[piece.shard] for piece in pieces])
-    firsts = np.empty(len(pieces), np.int64)
-    for number in range(len(tables)):
-        firsts[which == number] = running_total(counts[which == number])[:-1]
-    return MixedTable(tables, np.repeat(which, counts), expand_runs(firsts, counts))
-
-
-def _split(catalog: Shards, starts: Array, stops: Array) -> Iterator[tuple[int, int, int]]:
-    bounds = catalog.bounds.data
-    for start, stop in zip(starts.tolist(), stops.tolist()):
-        while start < stop:
-            number = bisect_right(bounds, start) - 1
-            last = min(stop, bounds[number + 1])
-            yield number, start - bounds[number], last - bounds[number]
-            start = last
-
-
-def _pieces(shard: Shard, start: int, stop: int) -> list[_Piece]:
-    """A ragged column may have a gap after each block. Without one, small blocks are read several at a time."""
-    step = shard.entry.block
-    if not shard.header.extent_columns:
-        step *= max(1, _PIECE_BYTES // max(1, shard.entry.block_bytes))
-    cuts = [start, *range(start - start % step + step, stop, step), stop]
-    return [_Piece(shard, first, last) for first, last in pairwise(cuts)]
-
-
-def _read_extents(groups: list[list[_Piece]], columns: list[Sequence[int]], space: Workspace) -> None:
-    """Give each piece its extents, if any of its group's columns is ragged in its shard."""
-    ranges = _Ranges()
-    for pieces, numbers in zip(groups, columns):
-        for piece in pieces:
-            header = piece.shard.header
-            if not header.extent_columns.keys().isdisjoint(numbers):
-                (width,) = header.arrays[-1].shape or ()
-                piece.extents = np.empty((piece.stop - piece.start, width), "<i8")
-                ranges.targets.append(piece.extents.reshape(-1).view(np.uint8))
-                ranges.add(piece, len(header.arrays) - 1, piece.start * width * 8, piece.extents.nbytes, 0)
-    ranges.read(space)
-    for piece in ranges.by_piece:
-        assert piece.extents is not None
-        if piece.extents.min() < 0:
-            raise damaged(piece.shard.folder, piece.shard.index_name, "a value has a negative length")
-        piece.first = piece.extents[0].tolist()
-
-
-def _with_shapes(pieces: list[_Piece], rows: list[int], number: int) -> Column:
-    """Return a column that has its shapes, and no values yet. Each piece starts at one of `rows`."""
-    header = pieces[0].shard.header
-    itemsize, known = header.itemsizes[number], [piece.shape(number) for piece in pieces]
-    if known[0] is not None and known.count(known[0]) == len(known):
-        return Column(_UNREAD, itemsize, rows[-1], known[0])
-    shapes = np.empty((rows[-1], header.layout.columns[number].type.ndim), np.int64)
-    for piece, shape, first, last in zip(pieces, known, rows, rows[1:]):
-        if shape is None:
-            assert piece.extents is not None
-            shapes[first:last] = piece.extents[:, piece.shard.header.extent_columns[number]][:, 1:]
-        else:
-            shapes[first:last] = shape
-    return Column(_UNREAD, itemsize, rows[-1], None, shapes)
-
-
-def _request_values(
-    pieces: list[_Piece], rows: list[int], number: int, column: Column, ranges: _Ranges, space: Workspace
-) -> None:
-    bounds = [row * column.width for row in rows] if column.shapes is None else column.bounds()[rows].tolist()
-    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
-        if not 0 <= end - begin <= min(piece.shard.entry.bytes, piece.shard.entry.stored * _MAX_RATIO):
-            raise damaged(piece.shard.folder, piece.shard.index_name, "its values are larger than the shard")
-    column.data = space.allocate(bounds[-1])
-    ranges.targets.append(column.data)
-    for piece, begin, end in zip(pieces, bounds, bounds[1:]):
-        if extent := piece.shard.header.extent_columns.get(number):
-            start = piece.first[extent.start] * column.itemsize
-        else:
-            start = piece.start * ((end - begin) // (piece.stop - piece.start))
-        ranges.add(piece, number, start, end - begin, begin)
+    which, firsts = np.empty_like(counts), np.empty_like(counts)
+    for number, mask in enumerate(masks):
+        which[mask], firsts[mask] = number, running_total(counts[mask])[:-1]
+    return MixedTable(tables, which.repeat(counts), expand_runs(firsts, counts))

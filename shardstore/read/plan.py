@@ -1,11 +1,13 @@
-"""A load as columns of integers: which bytes of which files go where."""
+"""A load as a table of integers: which bytes of which files go where."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base.values import Array
+from ..base.workspace import Workspace
+from ..columns.gather import expand_runs
 from ..formats.base import OFFSET, SIZE, START
 from ..formats.damage import damaged
 from ..formats.shard import ChunkFile, Shard
@@ -14,69 +16,73 @@ from ..formats.shard import ChunkFile, Shard
 FILE, BEGIN, COUNT, TARGET, AT = range(5, 10)  # COUNT of its decoded bytes, from BEGIN, go to AT in a target
 
 
+class Ranges(NamedTuple):
+    """Ranges of the bytes of shards' arrays, and where each goes. Those of one array are adjacent, and ascend."""
+
+    shards: Array
+    arrays: Array
+    starts: Array
+    lengths: Array
+    targets: Array
+    places: Array
+
+
 class ReadPlan(NamedTuple):
     """A row for each part of a chunk that is wanted, in the order of the files and of the offsets in them."""
 
     rows: Array
     files: Sequence[ChunkFile]
     targets: tuple[Array, ...]  # of bytes
-    keepers: Sequence[Callable[[], None]]  # to call once the targets are filled
 
 
-class ReadPlanner:
-    """Collects the ranges of arrays that a load needs. Its work in Python is for each range, not for each chunk."""
+def plan_reads(shards: Sequence[Shard], ranges: Ranges, targets: tuple[Array, ...], space: Workspace) -> ReadPlan:
+    """Return the plan, unless an index leaves a gap in a range."""
+    stops = ranges.starts + ranges.lengths
+    edges, found = np.empty((2, len(stops), 2), np.int64)
+    edges[:, 0], edges[:, 1] = ranges.starts, stops - 1
+    changes = ((ranges.shards[1:] != ranges.shards[:-1]) | (ranges.arrays[1:] != ranges.arrays[:-1])).nonzero()[0] + 1
+    cuts = np.concatenate([[0], changes, [len(stops)]])
+    arrays = list(zip(map(shards.__getitem__, ranges.shards[cuts[:-1]].tolist()), ranges.arrays[cuts[:-1]].tolist()))
+    parts = list(map(slice, cuts.tolist(), cuts[1:].tolist()))
+    tables = [shard.chunks(array, edges[part]) for (shard, array), part in zip(arrays, parts)]
+    for table, part in zip(tables, parts):
+        found[part] = table[START].searchsorted(edges[part], "right")
 
-    def __init__(self, targets: Sequence[Array]) -> None:
-        self.chunks = 0
-        self._targets = list(targets)
-        self._files: dict[ChunkFile, int] = {}
-        self._keepers: list[Callable[[], None]] = []
-        self._found: list[Array] = []
-        self._ranges: list[int] = []
-        self._arrays: dict[tuple[Shard, int], tuple[int, bytes | None]] = {}  # each one's file, and its bytes if kept
+    def gap(wrong: Array) -> Exception:
+        shard = shards[ranges.shards[wrong.argmax()]]
+        return damaged(shard.folder, shard.index_name, "it lists no chunk for some values")
 
-    def add(self, shard: Shard, array: int, start: int, length: int, target: int, at: int) -> None:
-        """Have `length` bytes of an array, from `start` on, go to `at` in a target."""
-        if not length:
-            return
-        file, kept = self._arrays.get((shard, array)) or self._meet(shard, array)
-        if kept is not None and start + length <= len(kept):
-            self._targets[target].data[at : at + length] = memoryview(kept)[start : start + length]
-            return
-        self._found.append(found := shard.chunks(array, start, start + length))
-        self._ranges += (file, start, start + length, target, at - start)
-        self.chunks += len(found)
+    lengths = found[:, 1] - found[:, 0] + 1
+    if (wrong := (found[:, 0] < 1) | (lengths < 1)).any():
+        raise gap(wrong)
+    numbers, ends = expand_runs(found[:, 0] - 1, lengths), np.concatenate([[0], lengths.cumsum()])
+    bounds = ends[cuts].tolist()
+    chunks = np.concatenate([table[:, numbers[a:b]] for table, a, b in zip(tables, bounds, bounds[1:])], axis=1)
+    files, numbers_of_files = _files(arrays, space)
 
-    def _meet(self, shard: Shard, array: int) -> tuple[int, bytes | None]:
-        file = self._files.setdefault(shard.file_of(array), len(self._files))
-        _, kept = self._arrays[shard, array] = file, shard.kept(array)
-        if kept is None and shard.is_minor(array):
-            self._targets.append(whole := np.empty(shard.header.arrays[array].padded, np.uint8))
-            self.add(shard, array, 0, len(whole), len(self._targets) - 1, 0)
-            self._keepers.append(lambda: shard.keep(array, whole.tobytes()))
-        return file, kept
+    rows = np.empty((chunks.shape[1], AT + 1), np.int64)
+    rows[:, :FILE] = chunks[:FILE].T
+    rows[:, FILE] = np.array(numbers_of_files).repeat(ends[cuts[1:]] - ends[cuts[:-1]])
+    begins = np.maximum(ranges.starts.repeat(lengths), chunks[START])
+    rows[:, BEGIN] = begins - chunks[START]
+    rows[:, COUNT] = counts = np.minimum(stops.repeat(lengths), chunks[START] + chunks[SIZE]) - begins
+    rows[:, TARGET] = ranges.targets.repeat(lengths)
+    rows[:, AT] = (ranges.places - ranges.starts).repeat(lengths) + begins
+    # Chunks do not overlap, so their parts add up to a range only if nothing is missing.
+    if (wrong := (np.add.reduceat(counts, ends[:-1]) != ranges.lengths) | (counts[ends[:-1]] <= 0)).any():
+        raise gap(wrong)
+    if len(files) < len(arrays):  # their chunks take turns in a tar
+        rows = rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
+    return ReadPlan(rows, files, targets)
 
-    def finish(self) -> ReadPlan:
-        """Return the plan, unless an index leaves a gap in a range."""
-        files, chunks = list(self._files), np.concatenate(self._found)
-        lengths = np.fromiter(map(len, self._found), np.int64, len(self._found))
-        ranges = np.empty((len(lengths), AT + 1), np.int64)
-        ranges[:, FILE:] = np.fromiter(self._ranges, np.int64, len(self._ranges)).reshape(len(lengths), -1)
-        rows = ranges.repeat(lengths, axis=0)
-        starts, begin, count, at = chunks[:, START], rows[:, BEGIN], rows[:, COUNT], rows[:, AT]
-        # So far those three are a range's start, its stop, and where byte 0 of its array would go.
-        np.maximum(begin, starts, out=begin)
-        np.minimum(count, starts + chunks[:, SIZE], out=count)
-        count -= begin
-        at += begin
-        begin -= starts
-        rows[:, :FILE] = chunks[:, :FILE]
-        # Chunks do not overlap, so their parts add up to a range only if nothing is missing.
-        firsts = np.cumsum(lengths) - lengths
-        is_whole = np.add.reduceat(count, firsts) == ranges[:, COUNT] - ranges[:, BEGIN]
-        if not (is_whole := is_whole & (np.minimum.reduceat(count, firsts) > 0)).all():
-            file = files[ranges[is_whole.argmin(), FILE]]
-            raise damaged(file.folder, file.index_name, "it lists no chunk for some values")
-        if len(ranges) > 1:  # the chunks of one range are in order
-            rows = rows[np.lexsort((rows[:, OFFSET], rows[:, FILE]))]
-        return ReadPlan(rows, files, tuple(self._targets), self._keepers)
+
+def _files(arrays: list[tuple[Shard, int]], space: Workspace) -> tuple[list[ChunkFile], list[int]]:
+    """Return the files of these arrays, and each array's number among them. A minor array is read only once."""
+    files = [shard.file_of(array) for shard, array in arrays]
+    if missing := [number for number, file in enumerate(files) if file is None]:
+        for number, file in zip(missing, space.map(lambda n: arrays[n][0].keep(arrays[n][1]), missing)):
+            files[number] = file
+            space.count_read(0 if file.kept is None else len(file.kept))
+    distinct = {id(file): file for file in files if file}
+    numbers = dict(zip(distinct, range(len(files))))
+    return list(distinct.values()), list(map(numbers.__getitem__, map(id, files)))

@@ -1,4 +1,4 @@
-"""The threads of one pass. They run numpy and codecs, never torch or the user's code.
+"""The threads of one pass. They run numpy and codecs, never CUDA or the user's code.
 
 Ctrl-C can strike the caller's thread between any two calls, and leaves a `threading.Event`, `Semaphore` or `Future`
 locked for good. So the threads meet only at `SimpleQueue`s, whose every operation is one step. All are daemons, and
@@ -7,13 +7,13 @@ none is an executor's: that refuses work once the main thread has returned, and 
 
 import _thread
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from itertools import cycle
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..base.values import Array
 from ..base.workspace import Workspace
@@ -23,7 +23,7 @@ from .buffers import process_pool
 T = TypeVar("T")
 R = TypeVar("R")
 
-_END = object()
+_READERS, _CUTTERS = 3, 2
 _PYTHON_THREADS = 8  # more would mostly wait for the interpreter lock
 
 
@@ -63,16 +63,18 @@ class ReadThreads(Workspace):
         self.stop, self._count_read = bytearray(1), count_read
         self._remote, self._closed = requests > 0, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
-        self._started, self._loaders = 0, 1
+        self._started = 0
         self._threads: list[threading.Thread] = []
-        self._stages: list[_Ahead] = []
+        self._stages: list[Stage[Any]] = []
         self._process = os.getpid()
         self._buffers.set_budget(self._closed, memory)
 
     @property
     def cores(self) -> int:
         # A loop that has its batches in time is working, and should keep a core.
-        return max(1, (self._cores - any(stage.in_time for stage in self._stages[-self._loaders :])) // self._loaders)
+        if not self._stages:
+            return 1
+        return max(1, math.ceil((self._cores - self._stages[-1].in_time) / max(1, len(self._stages[0].working))))
 
     def count_read(self, size: int) -> None:
         self._count_read(size)
@@ -96,21 +98,22 @@ class ReadThreads(Workspace):
             del loop
         self._loops.put(None)
 
-    def load_ahead(self, loads: Sequence[Iterator[T]], depth: int, *, lent: bool) -> Iterator[T]:
-        """Take from each of these in turn. They are made on a thread each, and at most `depth` exist in all."""
-        self._loaders = len(loads)
+    def read_ahead(self, read: Callable[[T], R], items: Iterator[T], depth: int, are_handed_out: bool) -> "Stage[R]":
+        """Do as `ahead` does, on threads that share the cores, so that one reads while another runs Python."""
+        self.readers = 1 if self._remote else max(1, min(depth - 1, self._cores, _READERS))
         # Where only one load fits the budget, so does no idle buffer beside the one that the caller holds.
-        expect = self._buffers.expect if depth == 1 and not lent else id
-        stages = [self.ahead(own, depth // len(loads), lent, expect) for own in loads]
-        return map(next, cycle(stages))
+        expect = self._buffers.expect if depth == 1 and are_handed_out else id
+        return self._stage(Stage(read, items, depth, self._closed, expect), self.readers)
 
-    def ahead(
-        self, items: Iterator[T], depth: int, lent: bool = False, expect: Callable[[bool], Any] = id
-    ) -> Iterator[T]:
-        """Make items on a thread, so that at most `depth` exist. A `lent` one counts until the next is asked for."""
-        stage = _Ahead(items, depth, lent, self._closed, expect)
+    def ahead(self, work: Callable[[T], R], items: Iterator[T], depth: int) -> "Stage[R]":
+        """Yield `work(item)` in order. Threads work ahead, until `depth` results have not been released."""
+        count = min(depth, self._cores - 1, _CUTTERS)
+        return self._stage(Stage(work, items, depth * bool(count), self._closed, id), count)
+
+    def _stage(self, stage: "Stage[R]", threads: int) -> "Stage[R]":
         self._stages.append(stage)
-        self._start("shardstore-prefetch", stage.run)
+        for _ in range(threads):
+            self._start("shardstore-prefetch", stage.run)
         return stage
 
     def _start(self, name: str, target: Callable[[], None]) -> None:
@@ -187,62 +190,92 @@ class _Loop:
             self._work, self._items, self._results, self._errors = id, (), [], []
 
 
-class _Ahead:
-    """Takes a permit before it makes an item. An error travels in the queue, so it arrives in order."""
+class Stage(Generic[R]):
+    """A thread takes a permit before it makes a result. An error travels in the queue, so it arrives in order.
+
+    With no permits, each result is made when it is asked for.
+    """
 
     def __init__(
-        self, items: Iterator[Any], depth: int, lent: bool, closed: _Flag, expect: Callable[[bool], Any]
+        self, work: Callable[[Any], R], items: Iterator[Any], depth: int, closed: _Flag, expect: Callable[[bool], Any]
     ) -> None:
-        self._items, self._lent, self._closed = items, lent, closed
-        self._expect = expect
+        self._work, self._items, self._depth, self._closed, self._expect = work, items, depth, closed, expect
         self._permits: SimpleQueue[bool] = SimpleQueue()
-        for _ in range(depth):
-            self._permits.put(True)
-        self._ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self._holding = False
-        self.in_time = False  # whether the last item was ready when it was asked for
+        self._permits.put(True)
+        self._withheld = [True] * (depth - 1)  # until the first result is there, which so gets all the cores
+        self.working: list[None] = []  # an entry for each thread that is
+        self._turn = threading.Lock()  # of the stage's own threads, which no signal reaches
+        self._slots: SimpleQueue[_Slot] = SimpleQueue()
+        self._next: _Slot | None = None
+        self.in_time = False  # whether the last result was ready when it was asked for
 
     def run(self) -> None:
-        try:
-            while self._permits.get() and not self._closed.is_set():
-                made = [next(self._items)]  # popped, so that this frame does not keep it alive
-                self._expect(False)
-                self._ready.put((made.pop(), None))
-        except StopIteration:
+        while self._permits.get() and not self._closed.is_set() and self._fill(SimpleQueue()):
             pass
-        except BaseException as error:
-            self._ready.put((None, error))
-        self._ready.put((_END, None))
+        self._permits.put(False)  # for the next thread
         if self._closed.is_set():
             self.stop()
-        del self._items
 
-    def stop(self) -> None:
-        """Drop what nobody will take: an error's traceback refers to this queue, and to a half-made load."""
-        with contextlib.suppress(Empty):
-            while True:
-                self._ready.get_nowait()
-        self._ready.put((_END, None))
-        self._permits.put(False)
+    def _fill(self, slot: "_Slot") -> bool:
+        try:
+            with self._turn:
+                self._slots.put(slot)
+                item = [next(self._items)]  # popped, so that this frame keeps neither it nor the result alive
+            self.working.append(None)
+            item.append(self._work(item.pop()))
+            self.working.pop()
+        except BaseException as error:  # the end too
+            slot.put((None, error))
+            del slot  # or the traceback would refer to itself, and keep its buffers until a collection
+            return False
+        self._expect(False)
+        slot.put((item.pop(), None))
+        self._give_permits()
+        return True
 
-    def __iter__(self) -> "_Ahead":
-        return self
+    def _give_permits(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self._withheld:
+                self._permits.put(self._withheld.pop())
 
-    def __next__(self) -> Any:
-        self.in_time = not self._ready.empty()
-        if self._holding:
-            self._permits.put(True)
-        item, error = self._ready.get()
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error  # or the traceback would refer to itself, and keep its buffers until a collection
-        if item is _END:
-            self._ready.put((_END, None))
-            raise StopIteration
-        self._holding = self._lent
-        if not self._lent:
+    def release(self) -> None:
+        """Say that the memory of a result is free."""
+        if self._depth:
             self._expect(True)
             self._permits.put(True)
-        return item
+
+    def is_ready(self) -> bool:
+        """Whether the next result is there."""
+        if self._next is None and not self._slots.empty():
+            self._next = self._slots.get()
+        return self._next is not None and not self._next.empty()
+
+    def stop(self) -> None:
+        """Drop what nobody will take, and wake those who wait."""
+        with contextlib.suppress(Empty):
+            while True:
+                self._slots.get_nowait()
+        self._next, self._items = None, iter(())
+        end: _Slot = SimpleQueue()
+        end.put((None, StopIteration()))
+        self._slots.put(end)
+        self._permits.put(False)
+
+    def __iter__(self) -> "Stage[R]":
+        return self
+
+    def __next__(self) -> R:
+        if not self._depth:
+            return self._work(next(self._items))
+        slot, self._next = self._next or self._slots.get(), None
+        self.in_time = not slot.empty()
+        result, error = slot.get()
+        if error is None:
+            return result
+        try:
+            raise error
+        finally:
+            del error
+
+
+_Slot = SimpleQueue[tuple[Any, BaseException | None]]

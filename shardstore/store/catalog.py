@@ -8,9 +8,9 @@ from operator import add
 import numpy as np
 
 from ..base.lru import Lru
-from ..base.sizes import KIB, MIB
+from ..base.sizes import MIB
 from ..base.values import Array
-from ..columns.gather import running_total
+from ..columns.gather import expand_runs, running_total
 from ..errors import CorruptStoreError
 from ..files import Folder
 from ..formats.shard import Shard
@@ -27,6 +27,7 @@ class Catalog:
         self.schema = reduce(add, (manifest.schema for _, manifest in stores))
         self.bounds = running_total(np.array([entry.samples for entry in self.entries], np.int64))
         self.block = np.array([entry.block for entry in self.entries], np.int64)
+        self._first_blocks = running_total(-(-np.diff(self.bounds) // self.block))
         self._homes = [store for store in stores for _ in store[1].shards]
         self._cache = Lru(12 * MIB)
 
@@ -50,11 +51,6 @@ class Catalog:
         text = repr([(entry.samples, entry.index.header_crc) for entry in self.entries])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    @cached_property
-    def has_small_blocks(self) -> bool:
-        blocks = sum(-(-entry.samples // entry.block) for entry in self.entries)
-        return sum(entry.bytes for entry in self.entries) < 16 * KIB * blocks
-
     def opened(self, number: int) -> Shard | None:
         """Return a shard, if that takes no reading."""
         return self._cache.peek(number)
@@ -72,6 +68,20 @@ class Catalog:
         shards = self.bounds.searchsorted(samples, "right") - 1
         starts = samples - (samples - self.bounds[shards]) % self.block[shards]
         return starts, np.minimum(starts + self.block[shards], self.bounds[shards + 1])
+
+    def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
+        """Cut runs of samples at the borders of blocks. Return each piece's shard, its start there, and its length."""
+        ends = np.array([starts, stops - 1])[:, stops > starts]
+        shards = self.bounds.searchsorted(ends, "right") - 1
+        firsts, lasts = self._first_blocks[shards] + (ends - self.bounds[shards]) // self.block[shards]
+        if firsts.tobytes() == lasts.tobytes():
+            return shards[0], ends[0] - self.bounds[shards[0]], ends[1] - ends[0] + 1
+        blocks, ends = expand_runs(firsts, lasts - firsts + 1), ends.repeat(lasts - firsts + 1, axis=1)
+        shards = self._first_blocks.searchsorted(blocks, "right") - 1
+        lows = self.bounds[shards] + (blocks - self._first_blocks[shards]) * self.block[shards]
+        highs = np.minimum(np.minimum(lows + self.block[shards], self.bounds[shards + 1]), ends[1] + 1)
+        lows = np.maximum(lows, ends[0])
+        return shards, lows - self.bounds[shards], highs - lows
 
     def conversions(self) -> Iterator[Conversion]:
         for folder, manifest in self.stores:

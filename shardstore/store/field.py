@@ -4,6 +4,8 @@ import datetime
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,9 @@ from ..base.permutations import derive_key, hashes
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..columns.assemble import Assembler
+from ..columns.field import Field, interleaved, nones, places_of
 from ..columns.layout import Layout
-from ..columns.members import Members, RowGroup, find_groups
-from ..columns.table import Samples
+from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
 from ..record import Record
 from ..tree.leaves import LeafType, as_array, decode
@@ -99,14 +101,13 @@ def _parts(view: View, name: str) -> Iterator[Values]:
     assembler = Assembler(None, view.assembler.classes, view.catalog.name)
     for start in range(0, len(view), step):
         run = np.array([start]), np.array([min(start + step, len(view))])
-        samples = view.load(*run, choose=partial(_columns, name))
-        groups = find_groups(assembler, samples)
+        groups = unpack(assembler, view.load(*run, choose=partial(_columns, name)))
         numbers = [_number(group, name) for group in groups]
         is_found |= numbers.count(None) < len(numbers)
         if all(n is None or group.recipe.nodes[n].kind in ("leaf", "none") for group, n in zip(groups, numbers)):
-            yield _leaves(assembler, samples, groups, numbers)
+            yield _leaves(groups, numbers)
         else:
-            yield _built(assembler, view.load(*run, choose=lambda layout: (range(len(layout.columns)), ())), name)
+            yield _built(unpack(assembler, view.load(*run, choose=lambda one: (range(len(one.columns)), ()))), name)
     if len(view) and not (is_found or tallies):
         raise _unknown(view, name)
 
@@ -124,33 +125,28 @@ def _columns(name: str, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
     ], ()
 
 
-def _number(group: RowGroup, name: str) -> int | None:
+def _number(group: Group, name: str) -> int | None:
     return next((n for n, path in find_paths(group.recipe.nodes).items() if path_text(path) == name), None)
 
 
-def _leaves(assembler: Assembler, samples: Samples, groups: list[RowGroup], numbers: list[int | None]) -> Values:
-    found = [
-        one for group, n in zip(groups, numbers) for one in ([(group, None, 0)] if n is None else group.alternatives(n))
+def _leaves(groups: list[Group], numbers: list[int | None]) -> Values:
+    fields = [
+        field
+        for group, number in zip(groups, numbers)
+        for field in ([nones(group.count, group.samples)] if number is None else group.fields(number))
     ]
-    parts: list[Values] = []
-    for group, node, leaf in found:
-        if node is None or node.kind == "none":
-            parts.append(np.full(len(group.all_rows()), None))
-            continue
-        column = group.column(leaf)
-        if (
-            node.meta.family != "text"
-            and node.meta.dtype not in ("str", "mixed")
-            and (shape := column.common_shape()) is not None
-        ):
-            parts.append(_as_numpy(node.meta, as_array(node.meta, (column.count, *shape), column.data)))
-            continue
-        arrays = (as_array(node.meta, *column.value(row)) for row in range(column.count))
-        convert = decode if node.meta.family in ("text", "list") else _as_numpy
-        values = [convert(node.meta, array) for array in arrays]
-        parts.append(_objects(values) if node.meta.family == "text" else values)
-    places, joined = Members(assembler, samples, [group for group, _, _ in found]).places, _joined(parts)
+    places, joined = places_of([field.samples for field in fields]), _joined(list(map(_values, fields)))
     return joined if places is None else _taken(joined, places)
+
+
+def _values(field: Field) -> Values:
+    if field.type is None or field.type.family == "text":
+        return _objects(list(field.values()))
+    column = field.compact()
+    if field.type.dtype not in ("str", "mixed") and (shape := column.common_shape()) is not None:
+        return _as_numpy(field.type, as_array(field.type, (column.count, *shape), column.data))
+    convert = decode if field.type.family == "list" else _as_numpy
+    return [convert(field.type, array) for array in field._replace(column=column, rows=None).arrays()]
 
 
 def _as_numpy(leaf_type: LeafType, array: Array) -> Array:
@@ -160,12 +156,13 @@ def _as_numpy(leaf_type: LeafType, array: Array) -> Array:
     return np.asarray(tensor.cfloat() if tensor.is_complex() else tensor.float())
 
 
-def _built(assembler: Assembler, samples: Samples, name: str) -> Values:
+def _built(groups: list[Group], name: str) -> Values:
     """The slow way, for a field that has parts of its own."""
-    values = []
-    for table, row in map(samples.locate, range(samples.count)):
-        number = _number(RowGroup(table, assembler.recipe(table, row)), name)
-        values.append(None if number is None else assembler.values(table, row, copy=True)[number])
+    parts = [
+        repeat(None, group.count) if (number := _number(group, name)) is None else map(itemgetter(number), nodes)
+        for group, nodes in zip(groups, build_nodes(groups, copy=True))
+    ]
+    values = list(interleaved([group.samples for group in groups], parts))
     return values if any(isinstance(value, list | tuple | dict) for value in values) else _objects(values)
 
 

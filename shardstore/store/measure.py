@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from ..base.library import library_of
-from ..base.values import Array, Path
+from ..base.values import Array, Fields, Path
 from ..base.workspace import PLAIN
-from ..columns.assemble import Assembler, Recipe, chosen_in, pooled_columns
+from ..columns.assemble import Assembler
+from ..columns.field import Field
 from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec, Layout
 from ..columns.table import Table
+from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
 from ..read.load import load_runs
 from ..tree.leaves import WORDS, LeafType, carrier
@@ -24,7 +26,8 @@ from ..tree.objects import Classes
 from .view import View
 
 _STEP_BYTES = 1 << 22
-_MAX_WAYS = 8  # more than these are inside of a value that a batch only lists
+_MAX_WAYS = 8  # of changing type. More than these are inside of a value that a batch only lists.
+_GLANCE = 1024  # samples: most that differ show it early
 
 
 def measure(view: View, names: Sequence[str], asker: str = "batch_limit") -> Array:
@@ -39,22 +42,35 @@ def measure(view: View, names: Sequence[str], asker: str = "batch_limit") -> Arr
     return sizes
 
 
-def changes(view: View, paths: Sequence[Path]) -> Iterator[Array]:
-    """Yield positions at which a sample's type or shape at a stored path is not that of the one before.
+def changes(
+    view: View, asked: Mapping[Path, Collection[int]], counts: Callable[[Array], Array] | None = None
+) -> dict[int, list[tuple[Path, int | None]]]:
+    """Find samples that differ from the one before at a stored path: in type, or along one of the axes `asked` for.
 
-    Each array is of one path and one way to differ. Only a few ways are looked for.
+    Return the first position that `counts` for each way to differ, with its path and its axis (None for the type).
     """
-    step = max(2, _STEP_BYTES // len(paths))
-    ways: dict[Path, set[int]] = {path: set() for path in paths}
-    for start in range(0, len(view) - 1, step - 1):
-        if not (open_paths := [path for path in paths if len(ways[path]) < _MAX_WAYS]):
-            return
+    found: dict[int, list[tuple[Path, int | None]]] = {}
+    axes, ways = {path: set(own) for path, own in asked.items()}, {path: set[int]() for path in asked}
+    schema = view.catalog.schema
+    plain = {one.path for one in schema.tallies if one.samples == len(view.catalog)}  # of one type in all samples
+    start, step = 0, _GLANCE
+    while start < len(view) - 1:
+        open_ways = [(path, axis) for path in asked for axis in axes[path]]
+        open_ways += [(path, None) for path in asked if path not in plain and len(ways[path]) < _MAX_WAYS]  # type: ignore[misc]
+        if not open_ways:
+            break
         part = view.subset(range(start, min(start + step, len(view))))
-        for path, outline in zip(open_paths, _scan(part, [partial(_AlikeRows.outline, path=p) for p in open_paths])[0]):
-            steps = np.diff(outline)
-            for way in np.unique(steps[steps != 0])[:_MAX_WAYS].tolist():
-                ways[path].add(way)
-                yield np.flatnonzero(steps == way) + start + 1
+        rows, _ = _scan(part, [partial(_AlikeRows.outline, path=path, axis=axis) for path, axis in open_ways])
+        for (path, axis), row in zip(open_ways, rows):
+            types = np.diff(row >> 32)
+            positions = np.flatnonzero(types if axis is None else (np.diff(row) != 0) & (types == 0))
+            positions = positions[counts(positions + start + 1)] if counts and len(positions) else positions
+            for way, first in zip(*(one.tolist() for one in np.unique(types[positions], return_index=True))):
+                if axis is not None or way not in ways[path]:
+                    found.setdefault(positions.item(first) + start + 1, []).append((path, axis))
+                    ways[path].add(way) if axis is None else axes[path].discard(axis)
+        start, step = start + step - 1, max(_GLANCE, min(8 * step, _STEP_BYTES // len(open_ways)))
+    return found
 
 
 def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
@@ -63,7 +79,7 @@ def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
     found: dict[Path, set[int]] = {path: set() for path in paths}
 
     def number_of(path: Path, rows: _AlikeRows) -> Array:
-        return rows.by_type(path, lambda leaf_type, _: numbers.setdefault(leaf_type, len(numbers)))
+        return rows.by_type(path, lambda field: numbers.setdefault(field.type, len(numbers)))
 
     step, ordered = max(1, _STEP_BYTES // len(paths)), view.sorted()
     for start in range(0, len(view), step):
@@ -73,10 +89,10 @@ def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
     return {path: [one for one, number in numbers.items() if one and number in found[path]] for path in paths}
 
 
-def first_structure(view: View) -> Nodes:
-    """Return the structure of a view's first sample, with all its fields."""
-    first, whole = int(view.selection[0]), replace(view, assembler=Assembler(None, Classes(), view.catalog.name))
-    return next(_Shapes(whole, first, first + 1).groups()).recipe.nodes
+def first_structure(view: View, fields: Fields | None) -> Nodes:
+    """Return the structure of a view's first sample, with these fields."""
+    first, chosen = int(view.selection[0]), replace(view, assembler=Assembler(fields, Classes(), view.catalog.name))
+    return next(_Shapes(chosen, first, first + 1).groups()).recipe.nodes
 
 
 def _scan(view: View, measures: Sequence[Callable[["_AlikeRows"], Array | int | None]]) -> tuple[Array, set[int]]:
@@ -125,52 +141,50 @@ class _Shapes:
         return table
 
     def groups(self) -> Iterator["_AlikeRows"]:
-        for recipe, rows in self.view.assembler.by_recipe(self.table):
-            yield _AlikeRows(self, recipe, np.arange(self.table.count) if rows is None else rows)
+        return (_AlikeRows(self, group) for group in unpack(self.view.assembler, self.table))
 
 
 class _AlikeRows:
     """The samples of some shapes that have one form."""
 
-    def __init__(self, source: _Shapes, recipe: Recipe, rows: Array) -> None:
-        self.source, self.recipe, self.rows = source, recipe, rows
-        self.paths = find_paths(recipe.nodes)
-        self._leaves = {path: leaf for leaf, path in reversed(recipe.paths.items())}
-        self.pooled = pooled_columns(source.table, rows, recipe)
+    def __init__(self, source: _Shapes, group: Group) -> None:
+        self.source, self.group, self.recipe = source, group, group.recipe
+        self.rows = np.arange(group.count) if group.rows is None else group.rows
+        self.paths = find_paths(self.recipe.nodes)
+        self._leaves = {path: leaf for leaf, path in reversed(self.recipe.paths.items())}
 
     def shapes(self, leaf: int) -> Array:
-        if leaf in self.pooled:
-            return self.pooled[leaf].all_shapes()
-        return self.source.table.columns[self.recipe.columns[leaf]].all_shapes()[self.rows]
+        return self.group.field(leaf).shapes()
+
+    def loaded(self, wanted: Callable[[ColumnSpec], bool]) -> Group:
+        """Return the same samples with the values of some columns."""
+        return Group(self.group.assembler, self.source.load(wanted), self.recipe, self.group.rows, None)
 
     def values(self, leaf: int) -> Array:
-        column = self.pooled.get(leaf)
-        if column is None:
-            number = self.recipe.columns[leaf]
-            table = self.source.load(lambda spec: spec == self.source.table.layout.columns[number])
-            column = table.columns[number].take(self.rows, PLAIN)
-        return column.data.view(carrier(self.recipe.nodes[leaf].meta))
+        if leaf in self.recipe.pooled:
+            return self.group.field(leaf).items()
+        return self.loaded(self.source.table.layout.columns[self.recipe.columns[leaf]].__eq__).field(leaf).items()
 
-    def by_type(self, path: Path, rate: Callable[[LeafType | None, int], Array | int]) -> Array:
-        """Return for each row what `rate` says of its type and leaf at a stored path. None is the type of None."""
-        if (leaf := self._leaves.get(path)) is None:
-            return np.zeros(len(self.rows), np.int64)
-        choice = self.recipe.choices.get(leaf)
-        options = choice.alternatives if choice else [(self.recipe.nodes[leaf], leaf)]
-        chosen = chosen_in(self.source.table)[self.rows, choice.number] if choice else 0
-        rates = [np.broadcast_to(rate(node.meta, number), len(self.rows)) for node, number in options]
-        return np.stack(rates)[chosen, np.arange(len(self.rows))]
+    def by_type(self, path: Path, rate: Callable[[Field], Array | int]) -> Array:
+        """Return for each row what `rate` says of its field at a stored path, or 0 where there is none."""
+        rates = np.zeros(self.source.table.count, np.int64)
+        for field in self.group.fields(self._leaves[path]) if path in self._leaves else ():
+            rates[slice(None) if field.samples is None else field.samples] = rate(field)
+        return rates[self.rows]
 
-    def outline(self, path: Path) -> Array:
-        """Return a hash of each row's type and shape. Text is alike at any length, and like a None in its place."""
-        leaf = self._leaves.get(path)
-        is_text = leaf is not None and self.recipe.nodes[leaf].meta.family == "text"
+    def outline(self, path: Path, axis: int | None) -> Array:
+        """Return a hash of each row's type in the high half, and its length along an axis in the low half."""
+        leaf = self._leaves.get(path, -1)
 
-        def rate(leaf_type: LeafType | None, leaf: int) -> Array | int:
-            if leaf_type is None or leaf_type.family == "text":
-                return int(is_text)
-            shapes = self._lengths(leaf)[:, None] if leaf_type == WORDS else self.shapes(leaf)
-            return (zlib.crc32(repr(leaf_type).encode()) << 24) + shapes @ 1_000_003 ** np.arange(leaf_type.ndim)
+        def rate(field: Field) -> Array | int:
+            lengths: Array | int = 0
+            if field.type == WORDS == self.recipe.nodes[leaf].meta and axis == 0:
+                lengths = self._lengths(leaf)[
+                    slice(None) if field.samples is None else self.rows.searchsorted(field.samples)
+                ]
+            elif field.type and field.type.family != "text" and axis is not None and axis < field.type.ndim:
+                lengths = field.shapes()[:, axis]
+            return (zlib.crc32(repr(field.type).encode()) >> 1 << 32) + (lengths & 0xFFFFFFFF)
 
         return self.by_type(path, rate)
 
@@ -209,5 +223,4 @@ class _Objects:
         return self._group.values(self._leaves[path])
 
     def built(self) -> list[Any]:
-        table, assembler = self._group.source.load(lambda _: True), self._group.source.view.assembler
-        return [assembler.values(table, row)[self._top] for row in self._group.rows.tolist()]
+        return [nodes[self._top] for nodes in build_nodes([self._group.loaded(lambda _: True)])[0]]

@@ -19,6 +19,7 @@ from ..base.sizes import parse_size, whole_number
 from ..base.values import Array
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
+from ..columns.unpack import build_samples, unpack
 from ..errors import printable
 from ..files import Location, PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
@@ -60,12 +61,11 @@ class Store:
         if not -len(self) <= position < len(self):
             raise IndexError(f"index {position} is out of range for {len(self):,} samples")
         position %= len(self)
-        return self._view.assembler.sample(self._view.load_range(position, position + 1), 0)
+        return next(build_samples(self._view.assembler, self._view.load_range(position, position + 1)))
 
     def __iter__(self) -> Iterator[Any]:
         for samples in self._view.scan():
-            for row in range(samples.count):
-                yield self._view.assembler.sample(samples, row, copy=samples.count > 1)
+            yield from build_samples(self._view.assembler, samples, copy=samples.count > 1)
 
     @property
     def schema(self) -> dict[str, Field]:
@@ -182,9 +182,9 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
         return
     # The manifest lists the top level alone. A sample shows the rest: the attributes of a graph's types, say.
     whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
-    table, row = whole.load_range(0, 1).locate(0)
-    nodes = whole.assembler.recipe(table, row).nodes
-    first = lighten(whole.assembler.sample(table, row)) if fields_are_in_values(nodes) else skeleton(nodes)
+    samples = whole.load_range(0, 1)
+    nodes = unpack(whole.assembler, samples)[0].recipe.nodes
+    first = lighten(next(build_samples(whole.assembler, samples))) if fields_are_in_values(nodes) else skeleton(nodes)
     inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if has_inner_fields(nodes[0]) else ()
     if unknown := [name for name in lacking(first, unknown) if name not in inner]:
         known = list(dict.fromkeys([*keys, *names_of(first)]))[:50]

@@ -154,26 +154,31 @@ def joined(catalog: Catalog, parts: Sequence[View], assembler: Assembler) -> Vie
     return View(catalog, selection, assembler, None if is_whole else range(count), tuple(parts))
 
 
+def _block_starts(catalog: Catalog, samples: Array) -> Array:
+    """Return where each block begins among sorted samples, and where the last ends. Few samples are looked at."""
+    is_first = np.zeros(len(samples) + 1, bool)
+    is_first[[0, -1]], probes = True, np.arange(0, len(samples), 32)
+    while len(probes):
+        found = samples.searchsorted(catalog.block_around(samples[probes])[1])
+        probes = np.unique(found[~is_first[found]])
+        is_first[probes] = True
+    return is_first.nonzero()[0]
+
+
 def _load_scattered(catalog: Catalog, samples: Array, choose: Choice, space: Workspace) -> Samples:
     """Read each block once, and keep only what is wanted of it."""
     order = None if (samples[1:] >= samples[:-1]).all() else np.argsort(samples, kind="stable")
     wanted = samples if order is None else samples[order]
-    parts, firsts, size = [], [0], 0
-    while firsts[-1] < len(wanted):
-        first = firsts[-1]
-        entry = catalog.entries[int(catalog.bounds.searchsorted(wanted[first], "right")) - 1]
-        firsts.append(int(wanted.searchsorted(catalog.block_around(wanted[first : first + 1])[1][0])))
-        size += entry.block_bytes
-        if size >= GROUP_BYTES or firsts[-1] == len(wanted):
-            bounds = np.array(firsts)
-            starts, stops = wanted[bounds[:-1]], wanted[bounds[1:] - 1] + 1
-            loaded = load_runs(catalog, starts, stops, choose, space)
-            shifts = np.cumsum(stops - starts) - stops
-            rows = wanted[bounds[0] : bounds[-1]] + np.repeat(shifts, np.diff(bounds))
-            whole = len(rows) == loaded.count and bool((np.diff(rows) == 1).all())
-            parts.append(loaded if whole else loaded.take(rows, space))
-            firsts, size = firsts[-1:], 0
-    joined = join_samples(parts, space)
+    firsts, parts = _block_starts(catalog, wanted), []
+    blocks = 1 + GROUP_BYTES // max(1, *(entry.block_bytes for entry in catalog.entries))
+    is_final = len(firsts) <= blocks + 1 and order is None
+    for bounds in (firsts[first : first + blocks + 1] for first in range(0, len(firsts) - 1, blocks)):
+        starts, stops = wanted[bounds[:-1]], wanted[bounds[1:] - 1] + 1
+        rows = wanted[bounds[0] : bounds[-1]] + ((stops - starts).cumsum() - stops).repeat(np.diff(bounds))
+        is_whole = rows[-1] + 1 == len(rows) and bool((np.diff(rows) == 1).all())
+        loaded = load_runs(catalog, starts, stops, choose, space if is_final and is_whole else space.scratch)
+        parts.append(loaded if is_whole else loaded.take(rows, space if is_final else space.scratch))
+    joined = join_samples(parts, space if order is None else space.scratch)
     if order is None:
         return joined
     parts.clear()

@@ -15,10 +15,12 @@ from ..tree.leaves import WORDS
 
 DEFAULT_MEMORY = 256 * MIB
 
-_LOADS_AHEAD = 2  # for each loading thread: more only evens out a slow disk's hiccups
-_BATCHES_AHEAD = 4
-_THREAD_WORTHY = 256 * KIB  # a smaller batch is cut faster than it is passed between threads
-_CUT_BYTES, _CUT_STEPS = 128 * KIB, 128
+_LOADS_AHEAD, _STEPS_AHEAD = 4, 6  # where a load is one step, it is often small. More only evens out hiccups.
+_CUTS_AHEAD = 4
+# Steps are cut together up to these sizes. Tiny ones always are, within the 64 MiB that the promise allows besides.
+_CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 8 * MIB, 512, 256 * KIB
+_ARRAY_BYTES = 150  # of an array in a batch, besides its values
+_FREE_STAGING_BYTES = 16 * MIB
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _OBJECT_BYTES = 400  # of one Python value with its tensor
 _TEXT_BYTES = 100  # of a string in a batch, besides its text
@@ -38,10 +40,13 @@ class Demand(NamedTuple):
     batch_bytes: int | None  # where limits give a better bound than the count does
     single: bool  # samples are handed out one by one
     collated: bool  # by the user, from samples that are Python objects
-    copies: int  # batches held besides the one being made: for workers and devices
+    copies: int  # batches held besides the one being made, for workers
     plan_bytes: int
     place_bytes: int = 0  # more for each sample of a load
     padded_bytes: int | None = None  # of a batch that is padded; 0 where only its count of samples bounds it
+    is_staged: bool = False  # finished batches are copied to pinned memory
+    by_step: bool = False  # each step must be cut by itself
+    on_demand: bool = False  # and only when it is asked for, since nothing bounds its size
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,12 @@ class MemoryBudget:
     memory: int
     batch_samples: int
     steps_per_load: int  # 0 where there are windows
-    steps_per_cut: int  # small batches are cut from a load several at a time
+    load_bytes: int
     loads_ahead: int
-    batches_ahead: int  # 0: batches are cut when they are asked for
+    steps_per_cut: int
+    cut_bytes: int  # of their samples, unless they are one step's
+    cuts_ahead: int  # 0: steps are cut when they are asked for
+    is_uniform: bool  # all samples have one size
     requests: int  # under way at once, for remote stores
 
 
@@ -141,15 +149,47 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
         picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
         total += load.nbytes + picked_from * (max(sizes.blocks) > 1)
     cut = 0 if load.steps == 1 else 1 if demand.single or load.steps else 2  # one that spans two windows is joined
-    rearranged = not sizes.uniform or (sizes.ragged and not demand.single and not demand.collated)
-    total += batch * (cut + 2 * rearranged + demand.copies)
-    if demand.padded_bytes is not None:  # with its masks
-        total += min(demand.padded_bytes or 2**62, samples * sizes.largest) * (2 + demand.copies)
+    total += batch * (cut + 2 * (not sizes.uniform and not demand.single) + demand.copies)
+    made = _made(sizes, demand)
+    if not demand.single and (
+        demand.padded_bytes is not None or (load.steps == 1 and sizes.ragged and not demand.collated)
+    ):
+        total += made * (1 + demand.copies)
+    total += max(0, made - _FREE_STAGING_BYTES) * demand.is_staged
+    return total + _objects(sizes, demand, samples, batch)
+
+
+def _objects(sizes: _Sizes, demand: Demand, samples: int, nbytes: int) -> int:
+    """Return what some samples take as Python's values."""
     built = demand.collated or sizes.structured
-    total += (
-        _WORD_GROWTH * min(batch, samples * sizes.words) + _LIST_GROWTH * min(batch, samples * sizes.listed) * built
+    total = (
+        _WORD_GROWTH * min(nbytes, samples * sizes.words) + _LIST_GROWTH * min(nbytes, samples * sizes.listed) * built
     )
     return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
+
+
+def _made(sizes: _Sizes, demand: Demand) -> int:
+    """Return the most bytes of a finished batch."""
+    samples, batch = _batch(sizes, demand)
+    return batch if demand.padded_bytes is None else min(demand.padded_bytes or 2**62, samples * sizes.largest)
+
+
+def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int]:
+    """Return the steps and the bytes of a cut, how many to make ahead, and the memory that all those take."""
+    if demand.on_demand:
+        return 1, 0, 0, 0
+    samples, batch = _batch(sizes, demand)
+    share = max(_FREE_CUT_BYTES, min(_CUT_BYTES, spare // _CUTS_AHEAD))
+    # Values of several types are copied twice more. Those of Python's own come on top of their bytes.
+    growth = 1 if sizes.uniform else 3
+    besides = _ARRAY_BYTES * sizes.columns + _objects(sizes, demand, samples, batch) + sizes.overhead * samples
+    is_counted = sizes.ragged and demand.padded_bytes is None  # by the bytes that each cut really has
+    each = besides + (0 if is_counted else growth * _made(sizes, demand))
+    steps = 1 if demand.by_step else max(1, min(_CUT_STEPS, share // (1 + is_counted) // each))
+    nbytes = share // 2 // growth if is_counted else steps * batch
+    held = max(steps * each + is_counted * growth * nbytes, besides + growth * _made(sizes, demand))
+    ahead = min(_CUTS_AHEAD, 1 + (spare + _FREE_CUT_BYTES * _CUTS_AHEAD) // held)
+    return steps, nbytes, ahead, max(0, (ahead - (steps == 1)) * held - _FREE_CUT_BYTES * _CUTS_AHEAD)
 
 
 def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Callable[[Demand, int], int]) -> str:
@@ -208,14 +248,16 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     if not windowed and (view.catalog.concurrency or not view.ascending):
         larger = _stretch(sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
-    spare = memory - least_with(load)
-    loads = 1 + min(_LOADS_AHEAD * (1 + (load.steps == 1)) - 1, spare // max(1, load.nbytes))
-    spare -= (loads - 1) * load.nbytes
+    spare, each = memory - least_with(load), max(1, load.nbytes)
+    # A second load matters most, then cuts that are made ahead, then requests and further loads.
+    loads = 1 + (spare >= each)
+    spare -= (loads - 1) * each
+    steps, nbytes, cuts, held = _cuts(sizes, demand, spare)
+    if load.steps == 1:  # its cut takes the place of a load
+        steps, held, cuts = 1, 0, 0 if demand.single or demand.collated or demand.on_demand else _STEPS_AHEAD
+        each = max(each, _made(sizes, demand))
+    spare = max(0, spare - held)
     more = min(view.catalog.concurrency - requests, spare // request)
-    spare -= more * request
-    threaded = load.steps != 1 and not demand.single and batch >= _THREAD_WORTHY
-    batches = 1 + min(_BATCHES_AHEAD - 1, spare // batch) if threaded else 0
-    stacked = sizes.uniform and not (sizes.ragged or demand.single or demand.collated or demand.copies > 1)
-    stacked &= demand.padded_bytes is None
-    together = min(_CUT_STEPS, _CUT_BYTES // max(1, batch)) if stacked and load.steps != 1 else 1
-    return MemoryBudget(memory, samples, load.steps, max(1, together), loads, batches, requests + more)
+    loads += min((_STEPS_AHEAD if load.steps == 1 else _LOADS_AHEAD) - loads, (spare - more * request) // each)
+    room, is_uniform = load.nbytes + sizes.columns * KIB, sizes.uniform and not sizes.ragged
+    return MemoryBudget(memory, samples, load.steps, room, loads, steps, nbytes, cuts, is_uniform, requests + more)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..base.generators import GLOBALS, Generators, derived_seeds
 from ..base.sizes import parse_size, whole_number
 from ..distributed.agreement import Agreement, agreement_of
 from ..distributed.rank import Rank, Sharing, group_rank, variable
@@ -19,8 +18,6 @@ from ..plan.position import Position
 from ..plan.schedule import Schedule
 from ..plan.state import batching_to_json, decode_state, encode_state
 from ..store.store import Store, open, view_of
-from ..store.view import View
-from ..tree.rebuild import Unbuildable
 from .epochs.accelerate import watch_schedulers
 from .epochs.cursor import Cursor, Pass
 from .epochs.iterator import BatchIterator, Work
@@ -228,7 +225,6 @@ class ShardDataset(IterableDataset[Any]):
         self._stats = Stats()
         if worker is not None:
             steps, on_last = worker.deal(own, schedule, self._options.shuffle)
-            self._seed_worker(schedule, steps, rank)
             return Work(cursor, own, schedule, steps, self._pipeline, self._stats, None, on_last)
         steps, own.fewest = range(schedule.first, schedule.steps), schedule.fewest_steps - schedule.first
         return Work(cursor, own, schedule, steps, self._pipeline, self._stats, self._agreement(own.start), None)
@@ -276,15 +272,6 @@ class ShardDataset(IterableDataset[Any]):
                 stacklevel=5,
             )
 
-    def _seed_worker(self, schedule: Schedule, steps: range, rank: Rank) -> None:
-        """A DataLoader seeds only its workers' global generators, and alike on ranks that were seeded alike."""
-        options, epoch = self._options, schedule.origin.epoch
-        if options.transform is not None or options.collate is not None:
-            generators = Generators((options.transform, options.collate))
-            label = torch.initial_seed(), options.seed, epoch, rank.number, steps.start
-            seeds = derived_seeds(generators.peek(), *label)
-            generators.seed(seeds if rank.world > 1 else (None,) * GLOBALS + seeds[GLOBALS:])
-
     def _in_worker(self) -> "Worker | None":
         """Return this copy's part, if it is in a DataLoader's worker."""
         if (info := get_worker_info()) is not None and self._worker is None:
@@ -328,13 +315,6 @@ class _Sampler:
         settled, self._dataset._settled_epoch = self._dataset._settled_epoch, None
         if epoch != settled:
             self._dataset.set_epoch(epoch)
-
-
-def _next(batches: Iterator[Any], view: View) -> Any:
-    try:
-        return next(batches)
-    except Unbuildable as error:
-        raise error.named(view.catalog.name) from error.__cause__
 
 
 def offer_seed(dataset: ShardDataset, seed: int) -> None:

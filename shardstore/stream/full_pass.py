@@ -7,12 +7,10 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from ..base.workspace import PLAIN
 from ..distributed.rank import Rank
 from ..plan.position import Position
 from ..plan.schedule import Schedule
-from .dataset import ShardDataset, _next
-from .feed import StepSamples
+from .dataset import ShardDataset
 from .stats import Stats
 
 Batches = Generator[tuple[Any, int], None, None]
@@ -37,9 +35,7 @@ class FullPass:
     @property
     def has_functions(self) -> bool:
         """Whether a batch passes through any function of the user's."""
-        options = self.options
-        collate = None if options.padding else options.collate
-        return any(function is not None for function in (options.sample_transform, collate, options.transform))
+        return self._pipeline.has_functions
 
     def next_epoch(self) -> int:
         """Count one more epoch of the dataset's full passes, and return its number. It decides their random draws."""
@@ -58,8 +54,8 @@ class FullPass:
         """Return what each step from `first` on holds before the user's functions. It can be pickled."""
         schedule, stats = self._schedule(rank), self._new_stats()
         steps = range(first, schedule.steps)
-        parts = self._counted(self._pipeline.parts(schedule, steps, stats), schedule, steps, stats)
-        return (_alone(part) for part, _ in parts)
+        parts = self._counted(self._pipeline.tables(schedule, steps, stats), schedule, steps, stats)
+        return (part for part, _ in parts)
 
     def finish(self, raws: Iterator[Any], rank: Rank, epoch: int) -> Batches:
         """Return what `share` does, given what `raw` gave for all of a rank's steps. Those are used up."""
@@ -78,13 +74,6 @@ class FullPass:
         with contextlib.closing(items):
             for step in steps:
                 asked = time.perf_counter()
-                ready = [_next(items, self._pipeline.view)]
+                ready = [next(items)]
                 stats.count_batch(schedule.size(step), time.perf_counter() - asked)
                 yield ready.pop(), schedule.size(step)
-
-
-def _alone(part: StepSamples) -> StepSamples:
-    """A single sample may be a row of a table that other steps share."""
-    if part.row is None:
-        return part
-    return part._replace(samples=part.samples.take(slice(part.row, part.row + 1), PLAIN), row=None)

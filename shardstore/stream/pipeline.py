@@ -1,22 +1,22 @@
-"""All that a pass needs, put together: a plan, a budget, the feed, and the making of each batch."""
+"""All that a dataset's passes need, decided once, and the last stage of each: delivering its batches."""
 
 import atexit
 import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Generator, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from ..base.permutations import derive_key
 from ..base.values import Array
+from ..columns.unpack import build_samples
+from ..errors import ShardstoreError
 from ..formats.registry import find_format
 from ..plan.orders import bucketed
 from ..plan.orders.registry import make_order
@@ -24,22 +24,35 @@ from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner
 from ..plan.position import Position
 from ..plan.schedule import Schedule
-from ..store.measure import measure
+from ..record import map_movable
+from ..store.measure import first_structure, measure
 from ..store.view import View
 from ..tree.nodes import path_text
-from .batch.collate import Collator
-from .batch.variants import Variants
+from ..tree.rebuild import Unbuildable
+from .batch.batcher import Batcher, Form
+from .batch.check import refuse_misfits
+from .batch.layout import BatchLayout
+from .batch.padding import refuse_unknown, sequences_in
+from .batch.samples import SampleStacker, ragged_in
 from .budget import Demand, MemoryBudget, plan_budget
-from .feed import StepSamples, feed
-from .maker import BatchMaker
+from .device.cuda import CudaLink
+from .device.feed import DeviceFeed
+from .functions import Functions, Step, Unseeded
+from .line import Line
 from .options import SAMPLES, Options
-from .staging import PINNED_BYTES, to_device
 from .stats import Stats
 from .workers import IdleWorkers, in_workers
 
 _MANY_TIMES = 3
 _LABEL_BYTES = 40  # of a sample in a window whose number and copy are worked out
 _PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
+_TRIED_SAMPLES = 16  # that show which of a sample_transform's fields are ragged
+_NAMED_SAMPLES = 100  # in an error's note
+
+_FORKED = (
+    "this pass over a ShardDataset was begun before the process forked, and its threads stayed with the parent. "
+    "Begin a new one here: iterate the dataset, not an iterator of it."
+)
 
 _passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -64,20 +77,48 @@ class Pipeline:
         self.planner = Planner(order, _Measures(self.view, order.options.padding))
         self._idle = IdleWorkers()
         self._budgets: dict[int, MemoryBudget] = {}
-        self._warned, variants = False, Variants.of_view(view)
-        functions = options.sample_transform, options.collate, options.transform
-        self._make = BatchMaker(view.assembler, variants, options.single, *functions, options.with_index, options.seed)
-        if options.padding and options.sample_transform is None and len(view) and view.catalog.schema.complete:
-            options.padding.refuse_unknown(map(path_text, variants.sequences))
-            counted = {options.padding.bucket, *dict(options.limits)}
-            for name in (path_text(path) for path, axes in variants.ragged.items() if axes and 0 not in axes):
-                if name in counted:
+        self._warned, self._batcher = False, self._make_batcher()
+        collate = None if options.padding else options.collate
+        self._functions = Functions(
+            options.sample_transform, None, collate, options.transform, options.seed, view.identity
+        )
+        if options.sample_transform is not None and collate is None and not options.single:
+            self._functions = replace(self._functions, stack=SampleStacker(options.padding, self._ragged_results()))
+        self.has_functions = any(one is not None for one in (options.sample_transform, collate, options.transform))
+        for _, manifest in view.catalog.stores:
+            find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
+
+    def _make_batcher(self) -> Batcher:
+        options, view, padding = self.options, self.view, self.options.padding
+        is_stacked = options.sample_transform is None and (options.collate is None or padding is not None)
+        form: Form = "sample" if options.single else "batch" if is_stacked else "list"
+        layout = BatchLayout.of_view(view, padding is not None) if form == "batch" or padding else BatchLayout({})
+        if padding and is_stacked and len(view) and view.catalog.schema.complete:
+            fields = {path_text(path): own for path, own in layout.fields.items() if own.is_sequence or own.items}
+            if not padding.named <= fields.keys():  # the schema lists a list that has several names only once
+                refuse_unknown(padding.named, [*fields | dict.fromkeys(sequences_in(first_structure(view, None)))])
+            for name in fields.keys() & {padding.bucket, *dict(options.limits)}:
+                if fields[name].ragged and 0 not in fields[name].ragged:
                     raise ValueError(
                         f"batch_limit and Pad(bucket=) count a field's first axis, but {name!r} varies along another. "
                         "Store it with that axis first, or name a field whose first axis has its length."
                     )
-        for _, manifest in view.catalog.stores:
-            find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
+        return Batcher(form, view.assembler, layout, padding)
+
+    def _ragged_results(self) -> dict[Any, frozenset[int]]:
+        """Return the axes to round up and to mask in what `sample_transform` makes. It is tried on a few samples."""
+        view, padding = self.view, self.options.padding
+        if padding is None or not (padding.multiple > 1 or padding.masks):
+            return {}
+
+        def result(position: int) -> Any:
+            while True:
+                samples = list(build_samples(view.assembler, view.load_range(position, position + 1), tensors=True))
+                with contextlib.suppress(Unseeded):
+                    return self._functions.transformed(samples, self._as_given(np.array([[position], [0]])))[0]
+
+        positions = np.linspace(0, len(view) - 1, min(len(view), _TRIED_SAMPLES)).astype(np.int64).tolist()
+        return ragged_in(map(result, positions), padding, self._batcher.layout)
 
     def budget(self, world: int) -> MemoryBudget:
         """Return the budget of a rank, or raise if `memory` is too little."""
@@ -100,21 +141,27 @@ class Pipeline:
                 rates = (table[-1] / np.maximum(table[:-1], 1)).max(axis=1)
                 padded = max(int((rates * limits).min()), int(table[-1].max()))
         fixed += 24 * count * bool(order.options.bucket)
-        staged = options.device is not None and options.device.type == "cuda"
-        copies = 3 * bool(options.workers) + (options.device is not None)
-        collated = options.sample_transform is not None or (options.collate is not None and not options.padding)
         places = _LABEL_BYTES * options.labelled + bucketed.PLACE_BYTES * bool(order.options.bucket)
-        demand = Demand(samples, size, options.single, collated, copies, fixed + PINNED_BYTES * staged, places)
-        return demand._replace(padded_bytes=padded if options.padding else None)
+        layout, form = self._batcher.layout, self._batcher.form
+        is_padded, on_gpu = (
+            form == "batch" and bool(options.padding),
+            bool(options.device and options.device.type == "cuda"),
+        )
+        return Demand(samples, size, options.single, form == "list", 3 * bool(options.workers), fixed, places)._replace(
+            padded_bytes=padded if options.padding else None,
+            is_staged=on_gpu and (self.has_functions or bool(options.workers)),
+            by_step=bool(options.workers) or not layout.is_whole,
+            on_demand=is_padded and any(len(own.ragged) > 1 for own in layout.fields.values()),
+        )
 
     def refuse_unstackable(self, world: int) -> None:
         """Raise now, and not in mid-epoch, if samples that cannot be stacked would share a batch."""
-        options, variants = self.options, self._make.variants
-        if options.single or options.sample_transform is not None or not len(self.view):
+        options = self.options
+        if self._batcher.form != "batch" or not len(self.view):
             return
         if options.padding:
-            self._make.stack(self.view.load_range(0, 1))
-        elif options.collate is not None or options.batch_size == 1:
+            self._batcher(self.view.load_range(0, 1))
+        elif options.batch_size == 1:
             return
 
         @cache
@@ -132,7 +179,7 @@ class Pipeline:
             starts, stops = bounds()
             return stops[starts.searchsorted(positions - 1, "right") - 1] > positions
 
-        variants.check(self.view, Collator(self.view.assembler, variants, options.padding), share_a_batch)
+        refuse_misfits(self.view, self._batcher.layout, self._batcher, share_a_batch)
 
     def warn_of_oversized(self) -> None:
         if self.options.limits:
@@ -157,7 +204,7 @@ class Pipeline:
                 f"this subset's indices are not sorted, so to keep their order each pass reads its blocks about "
                 f"{times:,.0f} times. Sort the indices, pass shuffle=True to the stream, raise memory=, or copy the "
                 "subset in its order with shardstore.convert(subset, ...).",
-                stacklevel=4,
+                stacklevel=5,
             )
         elif options.global_size and not options.shuffle and len(self.view):
             times = min(world, self.view.catalog.block.max() / budget.batch_samples)
@@ -166,7 +213,21 @@ class Pipeline:
                     f"in stored order, the ranks' parts of a global batch lie side by side, so together they read each "
                     f"block about {times:,.0f} times. Pass shuffle=True, or batch_size in place of global_batch_size."
                 )
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, stacklevel=5)
+
+    def positions(self, schedule: Schedule, step: int) -> Array:
+        """Return what `with_index` gives at a step. No pass over that schedule may be running."""
+        return self._as_given(np.concatenate([span.samples() for span in schedule.spans(step, step + 1)])[None])[0]
+
+    def _as_given(self, labels: Array) -> Array:
+        """Number the samples in the first row as in the store that the dataset was given."""
+        return labels if self._given is None else np.concatenate([self._given[labels[:1]], labels[1:]])
+
+    def tables(self, schedule: Schedule, steps: range, stats: Stats) -> Generator[Step, None, None]:
+        """Yield each step's samples as they are stored, in a table of their own. `batches` can be `given` those."""
+        budget = replace(self.budget(schedule.batching.world), steps_per_cut=1)
+        line = Line(self.view, replace(self._batcher, form="table"), budget, True, self.options.labelled, None)
+        return _noted(line.values(schedule, steps, stats))
 
     def batches(
         self,
@@ -174,69 +235,115 @@ class Pipeline:
         steps: range,
         stats: Stats,
         epoch: int | None = None,
-        parts: Iterator[StepSamples] | None = None,
+        given: Iterator[Step] | None = None,
     ) -> Generator[Any, None, None]:
-        """Yield the batches of these steps. A full pass has its own `epoch`, and may have read its `parts` before."""
+        """Yield the batches of these steps, with the random draws of an `epoch`, by default the schedule's."""
         if not self._warned:
             self._warn_of_rereading(schedule.batching.world)
-        batches = self._batches(schedule, steps, stats, epoch, parts)
-        _passes.add(batches)
-        return batches
-
-    def parts(self, schedule: Schedule, steps: range, stats: Stats) -> Iterator[StepSamples]:
-        """Yield the samples of each of these steps."""
-        options, budget = self.options, replace(self.budget(schedule.batching.world), steps_per_cut=1)
-        if steps:
-            yield from feed(self.view, schedule, steps, budget, options.single, stats, options.labelled)
+        functions = replace(
+            self._functions, epoch=schedule.origin.epoch if epoch is None else epoch, rank=schedule.rank
+        )
+        return _noted(self._batches(schedule, steps, stats, functions, given))
 
     def _batches(
-        self, schedule: Schedule, steps: range, stats: Stats, epoch: int | None, parts: Iterator[StepSamples] | None
+        self, schedule: Schedule, steps: range, stats: Stats, functions: Functions, given: Iterator[Step] | None
     ) -> Generator[Any, None, None]:
-        if not steps:
-            return
-        options, make = self.options, self._make
-        budget = self.budget(schedule.batching.world)
-        budget = replace(budget, steps_per_cut=1) if parts or steps.step > 1 else budget
-        with contextlib.ExitStack() as stack:
+        process, step = os.getpid(), steps.start
+        try:
+            while step in steps:  # once more only if the first step was `Unseeded`
+                with contextlib.suppress(Unseeded), contextlib.ExitStack() as stack:
+                    batches = self._stages(schedule, steps, stats, functions, given, stack)
+                    for step in steps:  # noqa: B007 - an error names its samples
+                        yield next(batches)
+                        if os.getpid() != process:
+                            raise RuntimeError(_FORKED)
+                    return
+        except Unbuildable as error:
+            raise error.named(self.view.catalog.name) from error.__cause__
+        except Exception as error:
+            if os.getpid() == process and (self.has_functions or isinstance(error, ValueError)):
+                self._name_samples(error, schedule, step)
+            raise
 
-            def stage(items: Any) -> Iterator[Any]:
-                return stack.enter_context(contextlib.closing(items))
+    def _stages(
+        self,
+        schedule: Schedule,
+        steps: range,
+        stats: Stats,
+        functions: Functions,
+        given: Iterator[Step] | None,
+        stack: contextlib.ExitStack,
+    ) -> Iterator[Any]:
+        """Put the stages in line. `stack` gets all that must be closed."""
 
-            parts = parts or stage(feed(self.view, schedule, steps, budget, options.single, stats, options.labelled))
-            if options.labelled:
-                parts = map(partial(self._as_given, schedule.origin.epoch if epoch is None else epoch), parts)
-            if options.workers and not get_worker_info():  # a DataLoader's worker cannot have its own
-                position, seed = schedule.origin, 0 if epoch is None else epoch + 1
-                key = derive_key(
-                    torch.initial_seed(), options.seed, position.epoch, len(position.segments), schedule.rank, seed
-                )
-                batches = stage(in_workers(make, parts, min(options.workers, len(steps)), key, self._idle))
-            elif budget.steps_per_cut > 1:
-                batches = chain.from_iterable(map(self._make.each, parts))
-            else:
-                batches = map(make, parts)
-            if (device := options.fixed_device()) is not None:
-                batches = stage(to_device(batches, device, self.view.assembler.classes))
-            if options.with_index and not options.single:  # only now, so that they stay on the CPU
-                batches = map(_with_tensor, batches)
-            process = os.getpid()
-            for _ in steps:
-                yield next(batches)
-                if os.getpid() != process:
-                    raise RuntimeError(
-                        "this pass over a ShardDataset was begun before the process forked, and its threads stayed "
-                        "with the parent. Begin a new one here: iterate the dataset, not an iterator of it."
-                    )
+        def closed(stage: Any) -> Any:
+            return stack.enter_context(contextlib.closing(stage))
 
-    def _as_given(self, epoch: int, part: StepSamples) -> StepSamples:
-        """Number a part's samples as in the store that the dataset was given."""
-        if self._given is not None and part.labels is not None:
-            part = part._replace(labels=np.stack([self._given[part.labels[0]], part.labels[1]]))
-        return part._replace(epoch=epoch)
+        options, budget, device = self.options, self.budget(schedule.batching.world), self.options.fixed_device()
+        classes, feed, move = self.view.assembler.classes, None, None
+        if device is not None and device.type == "cuda":
+            feed = closed(DeviceFeed(CudaLink(device), budget, classes))
+            move = feed.send
+        elif device is not None:
+            move = partial(map_movable, move=lambda value: value.to(device), classes=classes)
+        workers = 0 if get_worker_info() else min(options.workers, len(steps))  # a DataLoader's worker can have none
+        as_steps = bool(workers or given or self.has_functions or options.with_index)
+        if given is None and workers:
+            given = closed(self.tables(schedule, steps, stats))
+        if given is None:
+            # A GPU cuts what no function sees: batches, and samples that are a load each.
+            feed = None if self.has_functions or (options.single and budget.steps_per_load != 1) else feed
+            values = closed(
+                Line(self.view, self._batcher, budget, as_steps, options.labelled, feed).values(schedule, steps, stats)
+            )
+            move = None if feed else move
+        else:
+            values = given
+        if self._given is not None and options.labelled:
+            values = map(lambda step: step._replace(labels=self._as_given(step.labels)), values)  # noqa: C417
+        make = _Making(self._batcher if given else None, functions)
+        if workers:
+            values = closed(in_workers(make, values, workers, self._idle))
+        elif given or self.has_functions:
+            values = map(make, values)
+        return map(partial(self._deliver, move), values) if as_steps else map(move, values) if move else values
+
+    def _deliver(self, move: Callable[[Any], Any] | None, step: Step) -> Any:
+        batch = step.value if move is None else move(step.value)
+        if not self.options.with_index or step.labels is None:
+            return batch
+        return step.labels.item(0) if self.options.single else torch.from_numpy(step.labels[0].copy()), batch
+
+    def _name_samples(self, error: Exception, schedule: Schedule, step: int) -> None:
+        """Add to an error in making a step's batch which samples that has."""
+        if not isinstance(error, ShardstoreError):
+            positions = self.positions(schedule, step)
+            listed = f"{str(positions[:_NAMED_SAMPLES].tolist())[1:-1]}{', ...' * (len(positions) > _NAMED_SAMPLES)}"
+            error.add_note(f"This was in step {step}, whose samples are at these positions in the store: {listed}")
 
 
-def _with_tensor(made: Any) -> Any:
-    return torch.from_numpy(made[0].copy()), made[1]
+def _noted(stages: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    _passes.add(stages)
+    return stages
+
+
+@dataclass
+class _Making:
+    """Runs the user's functions on a step: here or in a worker. With a `batcher`, the step comes as a table."""
+
+    batcher: Batcher | None
+    functions: Functions
+    is_first: bool = True
+
+    def __call__(self, step: Step) -> Step:
+        if self.batcher is None:
+            return Step(step.number, step.labels, self.functions(step))
+        while True:
+            # The functions may change what they get, and the first step may have to be made again.
+            table = step.value.take(slice(0, step.value.count)) if self.is_first else step.value
+            with contextlib.suppress(Unseeded):
+                batch, self.is_first = self.functions(step._replace(value=self.batcher(table))), False
+                return Step(step.number, step.labels, batch)
 
 
 class _Measures:

@@ -20,22 +20,18 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..base.generators import GLOBALS, INSTALLED, Generators, derived_seeds
-from ..base.permutations import derive_key
+from ..base.references import INSTALLED
 from ..base.values import TORCH_CARRIERS
-from ..base.workspace import PLAIN
 from ..errors import portable_error
 from ..files import dumps_for_worker
 from ..tree.leaves import to_tensor
 from ..tree.objects import lighten
 from .autograd import walk_graph
-from .feed import StepSamples
+from .functions import Step
 
-Make = Callable[[StepSamples], Any]
+Make = Callable[[Step], Any]
 
 _NOT_THE_USERS = (*INSTALLED, os.path.dirname(os.path.dirname(__file__)))
-
-_keys_in_use: set[int] = set()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -81,22 +77,22 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(pipe: Connection, make: Make | None, key: int, parent: int, main_names: Container[str]) -> None:
+def _serve(pipe: Connection, make: Make | None, parent: int, main_names: Container[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
     gc.freeze()  # so that collecting is quick
-    seeded, pickled, origins = None, b"", dict[Any, int | None]()
+    pickled = b""
     with contextlib.suppress(EOFError, OSError):  # the parent is gone
         while True:
             message = pipe.recv_bytes()
             if not message:  # a pass begins
-                seeded, key, pickled = None, pickle.loads(pipe.recv_bytes()), pipe.recv_bytes()
+                make, pickled = None, pipe.recv_bytes()
                 gc.collect()  # cloudpickle would update the last pass's classes, which keeps deleted attributes
                 continue
             try:
-                seeded = seeded or _Seeded(make or _unpickled(pickled), key, origins)
-                reply = _reply(seeded, message, main_names)
+                make = make or _unpickled(pickled)
+                reply = _reply(make, message, main_names)
             except Exception as error:
                 reply = _dump((None, portable_error(error)), main_names)
             pipe.send_bytes(reply)
@@ -109,36 +105,10 @@ def _unpickled(make: bytes) -> Make:
         raise _cannot_start("a spawned worker cannot unpickle the transform or collate function", error) from error
 
 
-class _Seeded:
-    """Makes the batch of some pickled samples, with every generator seeded for their step.
-
-    Seeds follow a generator's first draw. One in a module outlives a pass, so `origins` keeps that draw for the next.
-    """
-
-    def __init__(self, make: Make, key: int, origins: dict[Any, int | None]) -> None:
-        self._make, self._key, self._generators, self._origins = make, key, Generators(make), origins
-        draws = zip(self._generators.own, self._generators.peek()[GLOBALS:])
-        first = {one: origins.get(one, draw) for one, draw in draws}
-        origins.clear()
-        origins.update(first)
-        self._is_first = True
-
-    def __call__(self, message: bytes) -> Any:
-        samples = pickle.loads(message)
-        self._generators.seed(derived_seeds((*range(GLOBALS), *self._origins.values()), self._key, samples.step))
-        batch = self._make(samples)
-        was_first, self._is_first = self._is_first, False
-        if not (was_first and self._generators.adopt_late()):
-            return batch
-        late = self._generators.late
-        self._origins.update(zip(self._generators.own[-len(late) :], (GLOBALS + number for number in late)))
-        return self(message)
-
-
-def _reply(make: _Seeded, message: bytes, main_names: Container[str]) -> memoryview:
+def _reply(make: Make, message: bytes, main_names: Container[str]) -> memoryview:
     """Return a pickled batch. A gradient cannot come back from there, so no tensor may be waiting for one."""
     sent: list[torch.Tensor] = []
-    reply = _dump((make(message), None), main_names, sent)
+    reply = _dump((make(pickle.loads(message)), None), main_names, sent)
     if sent:
         sources = walk_graph([tensor.grad_fn for tensor in sent if tensor.grad_fn])[0]
         is_linked = not set(map(id, sources)).isdisjoint(map(id, sent))
@@ -166,37 +136,35 @@ def _cannot_start(cause: str, error: Exception | None = None) -> RuntimeError:
 class _Worker:
     """It has one step's samples at a time, so neither side can block on a full pipe while the other does too."""
 
-    def __init__(self, make: Make, key: int) -> None:
+    def __init__(self, make: Make) -> None:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         context = multiprocessing.get_context("spawn" if method == "forkserver" else method)  # to be its parent
         if multiprocessing.current_process().daemon:
             raise _cannot_start("this process is daemonic, as a Pool's workers are, and may have no children")
         self.is_forked, self._unsent = method == "fork", list[bytes]()
-        self.begin(make, key)
+        self.begin(make)
         main_names = {name for name, value in vars(sys.modules["__main__"]).items() if isinstance(value, type)}
         self._owner = os.getpid()
         try:
             self._pipe, theirs = context.Pipe()
-            arguments = (theirs, make if self.is_forked else None, key, self._owner, main_names)
+            arguments = (theirs, make if self.is_forked else None, self._owner, main_names)
             self._process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
             with theirs:
                 self._process.start()
         except Exception as error:
             raise _cannot_start("no process could be started", error) from error
 
-    def begin(self, make: Make, key: int) -> None:
+    def begin(self, make: Make) -> None:
         """Get ready for a pass. Not as arguments: start() would wait for ever to hand large ones to a dead process."""
         try:
-            self._unsent = [] if self.is_forked else [b"", pickle.dumps(key), dumps_for_worker(make)]
+            self._unsent = [] if self.is_forked else [b"", dumps_for_worker(make)]
         except Exception as error:
             raise _cannot_start("spawning them needs a transform and collate that can be pickled", error) from error
 
     def is_usable(self) -> bool:
         return os.getpid() == self._owner and bool(self._process.is_alive())
 
-    def send(self, part: StepSamples) -> None:
-        if part.row is not None:
-            part = part._replace(samples=part.samples.take(slice(part.row, part.row + 1), PLAIN), row=None)
+    def send(self, part: Step) -> None:
         try:
             while self._unsent:
                 self._pipe.send_bytes(self._unsent.pop(0))
@@ -243,14 +211,14 @@ class IdleWorkers:
     def __reduce__(self) -> tuple[Any, ...]:
         return IdleWorkers, ()
 
-    def take(self, make: Make, key: int, setting: Any) -> _Worker:
+    def take(self, make: Make, setting: Any) -> _Worker:
         while self._idle:
             started_in, worker = self._idle[-1]
             if started_in == setting and worker.is_usable():
-                worker.begin(make, key)
+                worker.begin(make)
                 return self._idle.pop()[1]
             self._idle.pop()[1].close()
-        return _Worker(make, key)
+        return _Worker(make)
 
     def keep(self, worker: _Worker, setting: Any) -> None:
         self._idle.append((setting, worker))
@@ -268,8 +236,8 @@ def _setting() -> Any:
     return own, dict(os.environ), list(sys.path), os.getcwd(), multiprocessing.get_start_method(allow_none=True)
 
 
-def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int, idle: IdleWorkers) -> Iterator[Any]:
-    """Yield `make(part)` in order. Each batch seeds the random generators from `key` and its step."""
+def in_workers(make: Make, parts: Iterator[Step], count: int, idle: IdleWorkers) -> Iterator[Any]:
+    """Yield `make(part)` in order."""
     workers: list[_Worker] = []
     busy: deque[_Worker] = deque()
     failures: list[Exception] = []
@@ -284,12 +252,9 @@ def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int, i
         except Exception as error:  # it waits for its turn
             failures.append(error)
 
-    while key in _keys_in_use:  # two views of the same samples, side by side
-        key = derive_key(key)
-    _keys_in_use.add(key)
     try:
         for _ in range(count):  # before the first step's samples starts any thread, which a fork would cut off
-            workers.append(idle.take(make, key, setting))
+            workers.append(idle.take(make, setting))
         for worker in workers:
             hand_to(worker)
         while busy:
@@ -300,7 +265,6 @@ def in_workers(make: Make, parts: Iterator[StepSamples], count: int, key: int, i
         if failures:
             raise failures.pop()
     finally:
-        _keys_in_use.discard(key)
         for worker in workers:
             if worker.is_forked or worker in unclean:
                 worker.close()

@@ -59,10 +59,13 @@ _NUMBER_TYPES = {cls: LeafType("python", dtype, 0) for cls, dtype in _NUMBERS.it
 _TEXT_TYPES = {cls: LeafType("text", spelling.name, 1) for cls, spelling in SPELLINGS.items()}
 
 WORDS, MIXED = LeafType("list", "str", 1), LeafType("list", "mixed", 1)
+# A frame's row has this entry for an unnamed index of integers. The dtype's metadata tells it from the user's own.
+ROW_LABEL_DTYPE = np.dtype("<i8", metadata={"is": "row label"})
+ROW_LABEL = LeafType("scalar", dtype_text(ROW_LABEL_DTYPE), 0)
 MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
 PLACE_DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}  # for the letters of `widest_by_place`
 _CARRIED = {name for name, dtype in TORCH_CARRIERS.items() if dtype.name != name}  # numpy lacks these
-_MAX_PLACES = 4096  # later places of a mixed list are batched as floats
+MAX_PLACES = 4096  # later places of a mixed list are batched as floats
 _MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])
 
 
@@ -186,9 +189,9 @@ def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:
 def widest_by_place(items: Array, lengths: Array) -> str:
     """For mixed lists end to end: "b", "i" or "f" for each place, by the widest type of number that it has."""
     places = np.arange(len(items)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    widest = np.full(min(int(lengths.max(initial=0)), _MAX_PLACES), "b")
+    widest = np.full(min(int(lengths.max(initial=0)), MAX_PLACES), "b")
     for cls, letter in ((int, "i"), (float, "f")):
-        widest[places[(items["kind"] == MIXED_KINDS[cls]) & (places < _MAX_PLACES)]] = letter
+        widest[places[(items["kind"] == MIXED_KINDS[cls]) & (places < MAX_PLACES)]] = letter
     return "".join(widest)
 
 

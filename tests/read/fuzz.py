@@ -90,23 +90,32 @@ def gather(rng):
     def empty(size):
         return np.zeros(size, np.uint8)
 
-    total, piles = int(lengths.sum()), draws.integers(0, 256, 512)
+    def one_gather(*arguments):
+        kernels.gather((arguments[:-1],), (arguments[-1:],), 3)
+
+    total, piles, places = int(lengths.sum()), draws.integers(0, 256, 512), lengths.cumsum() - lengths
     kernel, arguments = rng.choice(
         [
-            (lambda *copy: kernels.gather([copy]), [empty(count * width), numbers, width, empty(count * width)]),
-            (lambda *copy: kernels.gather([copy]), [empty(count + 9), numbers, lengths, empty(total)]),
+            (one_gather, [empty(count * width), width, numbers, None, None, None, empty(0), empty(count * width)]),
+            (one_gather, [empty(count + 9), 1, numbers, lengths, places, None, empty(0), empty(total)]),
+            (
+                one_gather,
+                [empty(8 * count + 72), 8, numbers, lengths, 2 * places, numbers, empty(4), empty(16 * total)],
+            ),
+            (one_gather, [None, 4, numbers, lengths, places, numbers, empty(0), empty(4 * total)]),
             (kernels.shuffle_piles, [empty(3 * count * width), width, numbers, numbers[:3], empty(2 * count * width)]),
-            (kernels.deal, [piles, numbers % 2, numbers, numbers, piles[:256] % count, np.zeros(256 * count, int)]),
-            (kernels.side_by_side, [empty(16 * total), 8, 2, lengths, np.tile(numbers, 2), empty(16 * total)]),
+            (kernels.deal, [piles, numbers % 2, numbers, numbers, piles[:256] % count, np.zeros(256 * count, int), 3]),
         ]
     )
     kernel(*arguments)
     at = rng.randrange(len(arguments))
     if isinstance(old := arguments[at], int):
         arguments[at] = rng.choice([*ODD, old + 1, old - 1])
+    elif old is None:
+        arguments[at] = numbers[: rng.choice([count, count - 1])]
     else:
         arguments[at] = spoil(rng, old.copy()) if old.itemsize == 8 and rng.random() < 0.7 else old[:-1].copy()
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(TypeError, ValueError):
         kernel(*arguments)
         return "gathered"
     return "did not fit"

@@ -10,7 +10,7 @@ from shardstore import ShardDataset
 from shardstore.base.bitset import Bitset, set_bits
 from shardstore.base.permutations import derive_key, permutation
 from shardstore.plan.partition import CountedShares
-from shardstore.read.plan import ReadPlanner
+from shardstore.read import load
 from shardstore.store.store import view_of
 from tests.stores import ids_of, numbered
 from tests.tree.test_choices import calls_of, size_of
@@ -41,7 +41,8 @@ def test_a_wide_table_is_about_the_size_of_its_values_and_is_read_once(tmp_path,
 @pytest.mark.parametrize("columns", [1, 30])
 def test_appends_add_few_ranges_to_read(tmp_path, monkeypatch, columns):
     store = table(tmp_path, columns, 1_200_000 // columns, parts=20)
-    ranges = calls_of(monkeypatch, ReadPlanner, "add")
+    ranges, plan = [], load.plan_reads
+    monkeypatch.setattr(load, "plan_reads", lambda *given: ranges.extend(given[1].starts) or plan(*given))
     assert sum(len(batch["c0"]) for batch in ShardDataset(store, batch_size=999, shuffle=True)) == len(store)
     assert len(ranges) < 8 * 20 * columns
 

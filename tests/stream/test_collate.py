@@ -62,6 +62,7 @@ def stacked(values):
         return torch.stack(values).detach().requires_grad_(first.requires_grad)
     if isinstance(first, np.ndarray | np.generic | int | float | complex):
         array = np.stack(values)
+        array = array.astype("U3") if array.dtype.kind == "U" else array  # as wide as any sample's
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="))) if array.dtype.kind in "biufc" else array
     if isinstance(first, dict):
         batch = first.copy() if isinstance(first, defaultdict) else type(first)()

@@ -179,7 +179,7 @@ def test_a_subclass_that_was_not_given_is_batched_by_nobody(tmp_path):
     torch.save([graph.clone() for _, graph in store], tmp_path / "again.pt")
     copied = shardstore.convert(tmp_path / "again.pt", tmp_path / "copy", split="items")
     loaders = [
-        ShardDataset(store, batch_size=2),
+        ShardDataset(store, batch_size=1),
         ShardDataset(copied, batch_size=2, collate=Batch.from_data_list),
         DataLoader(copied, batch_size=2),
         DataLoader(ShardDataset(copied), batch_size=2),

@@ -1,12 +1,16 @@
 """Padding from columns, against padding by hand."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from shardstore import Pad, ShardDataset, gather
-from shardstore.columns.assemble import Assembler
+from shardstore.columns import unpack
 from tests.stores import assert_same, write
 from tests.stream.jobs import ranks
 from tests.tree.test_choices import calls_of
@@ -61,7 +65,7 @@ def test_a_pad_that_does_not_fit_is_refused_at_once(tmp_path, pad, cause):
 def test_buckets_pad_little_and_come_in_random_order(tmp_path, monkeypatch, cut):
     lengths = np.random.default_rng(0).lognormal(np.log(100), 0.9, 12_000).clip(1, 2000).astype(int)
     store = write(tmp_path, [{"tokens": np.full(n, at, np.int32)} for at, n in enumerate(lengths)])
-    pad, built = Pad(multiple=8, masks={"mask": "tokens"}, bucket="tokens"), calls_of(monkeypatch, Assembler, "values")
+    pad, built = Pad(multiple=8, masks={"mask": "tokens"}, bucket="tokens"), calls_of(monkeypatch, unpack, "build")
     shares = ranks(store, 2, shuffle=True, collate=pad, shuffle_window="2MB", **cut)
     for _ in range(2):
         epochs = [list(data) for data in shares]
@@ -93,3 +97,58 @@ def test_buckets_keep_a_samples_copies_apart(tmp_path):
 def test_a_bucket_along_another_axis_is_refused(tmp_path):
     with pytest.raises(ValueError, match="first axis"):
         ShardDataset(write(tmp_path, [{"m": np.ones((8, n))} for n in (1, 2)]), batch_size=2, collate=Pad(bucket="m"))
+
+
+def test_what_is_not_ragged_is_never_padded(tmp_path):
+    store = write(tmp_path, [{"t": np.arange(12), "y": np.arange(12)}] * 4)
+    (batch,) = ShardDataset(store, batch_size=4, collate=Pad(values={"y": -100}, multiple=8, masks={"m": "t"}))
+    assert_same(
+        batch, {"t": torch.arange(12).repeat(4, 1), "y": torch.arange(12).repeat(4, 1), "m": torch.ones(4, 12) > 0}
+    )
+
+
+def test_a_transforms_field_of_one_length_has_it_in_every_batch(tmp_path):
+    store = write(tmp_path, [{"t": np.arange(n)} for n in (3, 3, 5, 2)])
+    data = ShardDataset(store, batch_size=2, collate=Pad(multiple=8), sample_transform=lambda s: s | {"y": np.ones(3)})
+    assert [(batch["t"].shape[1], batch["y"].shape[1]) for batch in data] == [(8, 3), (8, 3)]
+
+
+@pytest.mark.parametrize("spell", [list, lambda one: list(np.array(one, np.int32))], ids=["Python's", "numpy's"])
+def test_one_list_under_two_names_is_padded_like_two(tmp_path, spell):
+    store = write(tmp_path, [dict.fromkeys("xy", spell(one)) for one in ([5, 6, 7], [8], [])])
+    (batch,) = ShardDataset(store, batch_size=3, collate=Pad(values={"y": -1}))
+    assert batch["x"].tolist() == [[5, 6, 7], [8, 0, 0], [0, 0, 0]]
+    assert batch["y"].tolist() == [[5, 6, 7], [8, -1, -1], [-1, -1, -1]]
+
+
+def test_a_float_far_down_a_list_of_ints_is_kept(tmp_path):
+    waves = [[0] * 5000 + [0.25], [1, 2.0, None]]
+    (batch,) = ShardDataset(write(tmp_path, waves), batch_size=2, collate=Pad())
+    assert batch[0].tolist() == waves[0]
+    assert batch[1, :4].isnan().tolist() == [False, False, True, False]
+
+
+def test_a_field_that_the_schema_has_no_room_for_is_padded_by_the_same_rule(tmp_path):
+    wide = {f"c{n}": np.ones(40) for n in range(501)}
+    store = write(tmp_path, [{"t": np.ones((1 + n // 64, 2), "u1"), **wide} for n in range(128)])
+    assert [batch["t"].shape[1:] for batch in ShardDataset(store, batch_size=64, collate=Pad(multiple=4))] == [
+        (4, 2)
+    ] * 2
+
+
+@settings(max_examples=40)
+@given(st.data(), st.integers(1, 3), st.integers(1, 9), st.sampled_from([1, 4]), st.sampled_from(["u1", "i2", "f8"]))
+def test_any_ragged_axes_are_padded_as_by_hand(tmp_path_factory, data, rank, size, multiple, dtype):
+    lengths = [data.draw(st.sampled_from([st.just(2), st.integers(0, 5)])) for _ in range(rank)]
+    shapes = data.draw(st.lists(st.tuples(*lengths), min_size=1, max_size=20))
+    arrays = [np.arange(n, n + math.prod(shape)).astype(dtype).reshape(shape) for n, shape in enumerate(shapes)]
+    store, ragged = write(tmp_path_factory.mktemp("pad"), [{"a": one} for one in arrays]), np.ptp(shapes, axis=0) > 0
+    pad, depth = Pad(values=9, multiple=multiple, masks={"m": "a"}), max(np.flatnonzero(ragged), default=0) + 1
+    for indices, batch in ShardDataset(store, batch_size=size, collate=pad, shuffle=True, with_index=True):
+        longest = np.max([shapes[n] for n in indices], axis=0)
+        values = np.full((len(indices), *(longest + ragged * (-longest % multiple))), 9, dtype)
+        mask = np.zeros(values.shape[: depth + 1], bool)
+        for row, n in enumerate(indices):
+            place = (row, *map(slice, shapes[n]))
+            values[place], mask[place[: depth + 1]] = arrays[n], True
+        assert_same(batch, {"a": torch.from_numpy(values), "m": torch.from_numpy(mask)})

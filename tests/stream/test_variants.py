@@ -7,7 +7,7 @@ import torch
 
 import shardstore
 from shardstore import ShardDataset
-from tests.stores import write
+from tests.stores import assert_same, write
 
 
 @pytest.mark.parametrize(
@@ -105,3 +105,45 @@ def test_a_sample_outside_a_subset_has_no_say_in_its_dtype(tmp_path):
 def test_a_field_of_ones_own_that_is_named_index_is_never_dropped(tmp_path):
     with pytest.raises(ValueError, match="only some samples have 'index'"):
         list(ShardDataset(write(tmp_path, [{"index": np.int64(7), "v": 1}, {"v": 2}]), batch_size=2))
+
+
+def test_an_index_of_ones_own_that_an_append_lacks_is_not_taken_for_a_frames(tmp_path):
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows({"x": np.zeros(4), "index": np.arange(4)})
+        writer.add_rows({"x": np.ones(4)})
+    assert [list(batch) for batch in ShardDataset(tmp_path, batch_size=4)] == [["x", "index"], ["x"]]
+    with pytest.raises(ValueError, match="only some samples have 'index'"):
+        ShardDataset(tmp_path, batch_size=4, shuffle=True)
+
+
+@pytest.mark.parametrize("size", [1, 2, 6])
+@pytest.mark.parametrize(("spell", "dtype"), [(float, torch.float64), (np.float32, torch.float32)])
+def test_floats_with_gaps_batch_with_nan(tmp_path, spell, dtype, size):
+    values = [1, 2.5, None, None, None, 4]
+    store = write(tmp_path, [{"v": v and spell(v), "pair": [0.5, v]} for v in values])
+    batches = list(ShardDataset(store, batch_size=size))
+    expected = torch.tensor([np.nan if v is None else v for v in values], dtype=dtype)
+    torch.testing.assert_close(torch.cat([batch["v"] for batch in batches]), expected, equal_nan=True)
+    torch.testing.assert_close(torch.cat([batch["pair"][1] for batch in batches]), expected.double(), equal_nan=True)
+
+
+def test_integers_with_gaps_are_refused_with_the_way_to_fill_them(tmp_path):
+    with pytest.raises(ValueError, match="Only floats have NaN"):
+        ShardDataset(write(tmp_path, [{"n": 1}, {"n": None}]), batch_size=2)
+
+
+@pytest.mark.parametrize("odd", [{"x": torch.ones(3, 5)}, {"x": torch.ones(3, 4), "y": torch.ones(1)}])
+def test_graphs_that_do_not_fit_are_refused_when_the_dataset_is_built(tmp_path, odd):
+    from torch_geometric.data import Data
+
+    graphs = [Data(**odd) if n == 1500 else Data(x=torch.ones(1 + n % 3, 4)) for n in range(1600)]
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        ShardDataset(write(tmp_path, graphs), batch_size=32)
+
+
+def test_a_batch_does_not_depend_on_the_steps_that_are_cut_with_it(tmp_path):
+    values = [None, None, {1}, None, {2}, {3}]
+    samples = [{"set": one, "n": n} if n % 4 < 2 else {"n": n, "set": one} for n, one in enumerate(values)]
+    together = list(ShardDataset(write(tmp_path, samples), batch_size=2))
+    assert_same(together, list(ShardDataset(tmp_path, batch_size=2, num_workers=1)))
+    assert [list(batch) for batch in together] == [["set", "n"]] * 3

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
+import re
 import signal
 import threading
 import traceback
@@ -285,15 +286,37 @@ class Lazy:
 
 @pytest.mark.parametrize("make", [Lazy, lambda: partial(lambda g, _: g.spawn(1)[0].random(), np.random.default_rng(0))])
 def test_generators_that_a_transform_makes_do_not_repeat(rows, make):
-    draws = [list(ShardDataset(rows, batch_size=13, transform=make(), num_workers=n)) for n in (1, 3)]
-    assert draws[0] == draws[1]
+    draws = [list(ShardDataset(rows, batch_size=13, transform=make(), num_workers=n)) for n in (0, 1, 3)]
+    assert draws[0] == draws[1] == draws[2]
     assert len(set(draws[0])) == 8
 
 
-def test_two_views_and_two_gathers_get_other_draws(rows):
-    one, other = (ShardDataset(rows, batch_size=26, transform=lambda _: torch.rand(1), num_workers=1) for _ in range(2))
-    draws = [*(draw for pair in zip(one, other) for draw in pair), *(shardstore.gather(abs, one) for _ in range(2))]
-    assert len(torch.cat(draws).unique()) == 16
+def test_draws_follow_the_seed_and_each_gather_is_an_epoch(rows):
+    def dataset(**options):
+        return ShardDataset(rows, batch_size=26, transform=lambda _: torch.rand(1), **options)
+
+    torch.manual_seed(1)
+    before, alone = torch.get_rng_state(), torch.cat(list(dataset()))
+    assert before.equal(torch.get_rng_state())
+    torch.manual_seed(2)
+    assert alone.equal(torch.cat(list(dataset(num_workers=2))))
+    other = dataset(seed=1)
+    assert len(torch.cat([alone, *(shardstore.gather(abs, other) for _ in range(2))]).unique()) == 12
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", ["sample_transform", "collate", "transform"])
+def test_an_error_names_the_samples(rows, name, workers):
+    def fail(value):
+        ids = [one["id"] for one in value] if name == "collate" else value["id"].reshape(-1)
+        if 77 in ids:
+            raise OSError("a bad sample")
+        return value
+
+    with pytest.raises(OSError, match="a bad sample") as caught:
+        list(ShardDataset(rows, batch_size=8, shuffle=True, num_workers=workers, **{name: fail}))
+    assert "77" in re.split("[ ,]", caught.value.__notes__[-1])
+    assert ("at position 77." in "".join(caught.value.__notes__)) == (name == "sample_transform")
 
 
 def test_a_gradient_is_never_lost_in_a_worker(rows):

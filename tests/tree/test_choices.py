@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import shardstore
 from shardstore import ShardDataset
-from shardstore.columns import assemble, rows
+from shardstore.columns import assemble, rows, unpack
 from shardstore.conversion.verify import Comparison
-from shardstore.stream.batch.collate import Collator
+from shardstore.stream.batch.batcher import Batcher
 from tests.stores import assert_same, write
 
 NUMBERS = st.integers(-(2**64), 2**64) | st.integers(0, 3) | st.floats() | st.booleans()
@@ -70,7 +70,7 @@ def test_missing_text_takes_no_work_for_each_row(tmp_path, monkeypatch, format):
     store, _ = (shardstore.convert(tmp_path / f"{n}.pkl", tmp_path / n, split="rows", format=format) for n in "ab")
     assert len(flattened) < 1000
     assert size_of(tmp_path / "a") < 2 * size_of(tmp_path / "b")
-    built, compiled = (calls_of(monkeypatch, assemble.Assembler, name) for name in ("values", "_compile"))
+    built, compiled = calls_of(monkeypatch, unpack, "build"), calls_of(monkeypatch, assemble.Assembler, "_compile")
     for batch in ShardDataset(store, batch_size=500, shuffle=True):
         assert batch["t7"] == [None if pd.isna(cell) else cell for cell in frame["t7"].iloc[batch["id"]]]
     assert not built
@@ -101,7 +101,7 @@ def test_a_feature_is_required_only_where_it_is_used(tmp_path, samples, features
 
 def test_lists_batch_by_place_without_building_samples(tmp_path, monkeypatch):
     samples = [{"v": v, "w": ["a", str(v)]} for v in ([0, 0.5], [1, 2], [3, 4], [0.5, 1.5], [True, 0.5], [6, 7])]
-    store, built = write(tmp_path, samples), calls_of(monkeypatch, assemble.Assembler, "values")
+    store, built = write(tmp_path, samples), calls_of(monkeypatch, unpack, "build")
     for step, batch in enumerate(ShardDataset(store, batch_size=2)):
         pair = samples[2 * step : 2 * step + 2]
         assert_same(batch["v"], list(torch.tensor([one["v"] for one in pair], dtype=torch.float64).T))
@@ -144,7 +144,7 @@ def test_nested_lists_of_ints_and_floats_share_one_recipe(tmp_path, monkeypatch)
 def test_a_wide_table_with_stray_ints_is_tried_in_few_batches(tmp_path, monkeypatch):
     cells = np.random.default_rng(0).random((150, 50)).tolist()
     store = write(tmp_path, [{f"c{n}": 0 if cell < 0.02 else cell for n, cell in enumerate(row)} for row in cells])
-    tried = calls_of(monkeypatch, Collator, "__call__")
+    tried = calls_of(monkeypatch, Batcher, "__call__")
     ShardDataset(store, batch_size=64, shuffle=True)
     assert 0 < len(tried) < 4
 

@@ -44,8 +44,8 @@ def counting_reads():
         return read_into(folder, name, start, out, *arguments)
 
     def counted_natively(rows, files, *arguments):
-        if isinstance(files[0][0], bytes):
-            for file, _, length in dict.fromkeys(map(tuple, rows[:, [FILE, OFFSET, LENGTH]].tolist())):
+        for file, _, length in dict.fromkeys(map(tuple, rows[:, [FILE, OFFSET, LENGTH]].tolist())):
+            if isinstance(files[file][0], bytes):
                 reads.append(("shards/" + os.fsdecode(files[file][0]).rpartition("/shards/")[2], length))
         return natively(rows, files, *arguments)
 

@@ -1,16 +1,18 @@
 """What `dgl.batch` returns, made from columns without building each graph."""
 
 import json
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...base.values import Array, Foreign
-from ...columns.gather import running_total
-from ...columns.members import Members
+from ...stream.batch.cut import Cut
+from ...stream.batch.dtypes import dtype_name
 from ...stream.batch.objects import ObjectBatcher
-from ...stream.batch.stacking import split_shapes, tensor_maker
+from ...stream.batch.stacking import joined
 from ...tree.leaves import carrier
 from ...tree.rebuild import build_foreign
 from .parts import import_dgl
@@ -22,7 +24,7 @@ class Batcher(ObjectBatcher):
     def from_objects(self, graphs: list[Any]) -> Any:
         return self.call("DGL refuses these graphs", import_dgl().batch, graphs)
 
-    def prepare(self, members: Members) -> bool:
+    def prepare(self, example: Callable[[], Any]) -> bool:
         nodes, graph = self.nodes, self.nodes[self.numbers[0]]
         self._meta, parts = json.loads(graph.meta[1]), dict(zip(graph.keys, graph.values))
         if parts.keys() - {"ndata", "edata"} != {"__nodes__", "__edges__"} or self._meta.keys() != {"nodes", "edges"}:
@@ -34,40 +36,40 @@ class Batcher(ObjectBatcher):
             if part in parts
         }
         features = [item for frames in self._features.values() for frame in frames for item in frame.items()]
-        self._leaves = [self._counts, *(end for pair in self._edges for end in pair), *(leaf for _, leaf in features)]
-        if not all(type(name) is str for name, _ in features) or any(nodes[n].kind != "leaf" for n in self._leaves):
-            return False
-        self._finish = {n: tensor_maker(nodes[n].meta, "+grad" in nodes[n].meta.family) for _, n in features}
-        return True
+        self._leaves = [*(end for pair in self._edges for end in pair), *(leaf for _, leaf in features)]
+        are_leaves = all(nodes[number].kind == "leaf" for number in (self._counts, *self._leaves))
+        return are_leaves and all(type(name) is str for name, _ in features)
 
-    def from_columns(self, members: Members) -> Any:
-        rows: dict[int, Array] = {}  # each leaf's values, joined along the first axis
-        lengths: dict[int, Array] = {}
-        for leaf in self._leaves:
-            column = members.column(self.twins[leaf])
-            if (split := split_shapes(column)) is None:
-                return None
-            lengths[leaf] = split[0]
-            rows[leaf] = np.ndarray((split[0].sum(), *split[1]), carrier(self.nodes[leaf].meta), column.data)
-        node_counts = rows[self._counts].reshape(members.count, -1).T
-        firsts, dtype = [running_total(counts) for counts in node_counts], rows[self._edges[0][0]].dtype
-        if max(bounds[-1] for bounds in firsts) > np.iinfo(dtype).max:
+    def from_columns(self, cut: Cut) -> Iterator[Any] | None:
+        node_counts = self.field(cut, self._counts).items().reshape(len(cut.step_of), -1).T.copy()
+        totals = list(map(cut.totals, node_counts))
+        if max(max(own.sums) for own in totals) > np.iinfo(carrier(self.nodes[self._edges[0][0]].meta)).max:
             return None
+        ends = zip(self._edges, self._meta["edges"])
+        shifts = {end: totals[kind].before for pair, (a, _, b) in ends for end, kind in zip(pair, (a, b))}
+        tensors, lengths = [], {}
+        for leaf in self._leaves:
+            if (found := joined(cut, self.field(cut, leaf), False, shifts.get(leaf))) is None:
+                return None
+            gather, shapes, lengths[leaf] = found
+            leaf_type = self.nodes[leaf].meta
+            tensors.append(cut.tensors(gather, dtype_name(leaf_type), shapes, "+grad" in leaf_type.family, True))
+        edge_counts = np.array([lengths[pair[0]] for pair in self._edges])
+        steps = [(node_counts[:, a:b], edge_counts[:, a:b]) for a, b in pairwise(cut.bounds.tolist())]
+        cut.leaves_tensors = True  # DGL makes a graph on the CPU, and moves it itself
+        return map(self._build, steps, *tensors)
 
-        def shifted(end: int, node_type: int) -> torch.Tensor:
-            return torch.from_numpy(np.add(rows[end], firsts[node_type][:-1].repeat(lengths[end]), dtype=dtype))
-
-        names, types = self._meta["nodes"], self._meta["edges"]
+    def _build(self, counts: tuple[Array, Array], *tensors: torch.Tensor) -> Any:
+        leaves, names = dict(zip(self._leaves, tensors)), self._meta["nodes"]
         parts: dict[str, Any] = {
-            "__nodes__": node_counts.sum(axis=1),
-            "__edges__": [tuple(map(shifted, pair, (a, b))) for pair, (a, _, b) in zip(self._edges, types)],
+            "__nodes__": counts[0].sum(axis=1),
+            "__edges__": [tuple(leaves[end] for end in pair) for pair in self._edges],
         }
         for part, frames in self._features.items():
-            parts[part] = [{name: self._finish[n](rows[n]) for name, n in frame.items()} for frame in frames]
-        relations = [(names[a], name, names[b]) for a, name, b in types]
-        edge_counts = [lengths[pair[0]] for pair in self._edges]
+            parts[part] = [{name: leaves[leaf] for name, leaf in frame.items()} for frame in frames]
+        relations = [(names[a], name, names[b]) for a, name, b in self._meta["edges"]]
         parts["__batch__"] = {
-            what: {key: torch.from_numpy(counts.astype(dtype)) for key, counts in zip(keys, table)}
-            for what, keys, table in (("nodes", names, node_counts), ("edges", relations, edge_counts))
+            what: {key: torch.from_numpy(row.copy()).to(tensors[0].dtype) for key, row in zip(keys, table)}
+            for what, keys, table in zip(("nodes", "edges"), (names, relations), counts)
         }
-        return build_foreign(Foreign("dgl.graph", parts, self._meta), members.assembler.classes)
+        return build_foreign(Foreign("dgl.graph", parts, self._meta), self.classes)

@@ -10,7 +10,7 @@ from ...base.values import Fields, Foreign, Path, WithGaps
 from ...errors import SourceError
 from ...tree.fields import chosen_keys, described
 from ...tree.flatten import flatten
-from ...tree.leaves import encode
+from ...tree.leaves import ROW_LABEL_DTYPE, encode
 from ...tree.nodes import key_label, path_text
 from ...tree.objects import lighten
 from ...tree.rebuild import materialize
@@ -71,7 +71,10 @@ def _frame_rows(frame: Foreign) -> dict[Any, Any]:
         for number, (level, codes, name) in enumerate(zip(*index.parts.values())):
             named.append((f"level_{number}" if name is None else name, take(level, codes)))
     elif index is not None and not is_default(index) and named:
-        named.append(("index" if index.parts["name"] is None else index.parts["name"], _column(index)))
+        name, labels = index.parts["name"], _column(index)
+        if name is None and type(labels) is np.ndarray and labels.dtype == ROW_LABEL_DTYPE:
+            labels = labels.view(ROW_LABEL_DTYPE)
+        named.append(("index" if name is None else name, labels))
     if "__attrs__" in frame.parts and named:
         named.append(("attrs", [frame.parts["__attrs__"]] * length(next(iter(frame_columns(frame).values()), index))))
     result: dict[Any, Any] = {}

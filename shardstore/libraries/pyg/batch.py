@@ -2,34 +2,36 @@
 
 import copy
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...base import engines
 from ...base.extras import require
 from ...base.values import Array, FindClass
-from ...columns.column import Column
-from ...columns.gather import running_total
-from ...columns.members import Members, Numbers
+from ...columns.field import Field
+from ...columns.gather import Gather
+from ...stream.batch.cut import Cut, Totals
+from ...stream.batch.dtypes import dtype_name
 from ...stream.batch.objects import ObjectBatcher
-from ...stream.batch.stacking import split_shapes, tensor_maker
-from ...tree.leaves import LeafType, as_array, carrier, decode
+from ...stream.batch.stacking import joined
+from ...tree.leaves import LeafType, carrier
 from ...tree.nodes import key_label, leaves_under
 from .gaps import fill_gaps
 from .parts import find_value
 from .subclass import ask_for_class
 
-_MAX_ROWS = 16  # of an index that is joined along its last axis: each row costs a pass over all of them
+_MAX_ROWS = 16  # of an index that is joined along its last axis: each row of each graph is a run
 
 
 class _Attribute:
     """One attribute of one store: its leaf, the axis along which it joins, and whose node counts shift it."""
 
-    def __init__(self, graph: Any, store: Any, name: str, leaves: Numbers, leaf_type: LeafType, hetero: bool) -> None:
-        self.name, self.leaves, self.type = name, leaves, leaf_type
+    def __init__(self, graph: Any, store: Any, name: str, leaf: int, leaf_type: LeafType, hetero: bool) -> None:
+        self.name, self.leaf, self.type = name, leaf, leaf_type
         self.tensor = leaf_type.family.startswith("torch")
         self.number = leaf_type.family == "python"
         self.axis = graph.__cat_dim__(name, store[name], store)
@@ -44,52 +46,44 @@ class _Attribute:
             or (self.shifts and self._dtype.name not in ("int64", "int64" if hetero else "int32"))
             or (self.shifts and hetero and leaf_type.ndim != 2)
         )
-        if self.number and self._dtype.kind == "f":
-            self._finish = lambda array: torch.from_numpy(array).to(torch.get_default_dtype())
-        elif self.tensor or self.number:
-            self._finish = tensor_maker(leaf_type, "+grad" in leaf_type.family)
 
-    def join(self, column: Column, firsts: dict[Any, Array]) -> tuple[Any, Array, Any] | None:
-        """Return the batch's value, its bounds, and what was added to each graph's part. None leaves it to PyG."""
-        count = column.count
+    def join(self, cut: Cut, field: Field, nodes: dict[Any, Totals]) -> list[Iterator[Any]] | None:
+        """Return each batch's value, its bounds, and what was added to each graph's part. None leaves it to PyG."""
         if not (self.tensor or self.number):
-            values = [decode(self.type, as_array(self.type, *column.value(row))) for row in range(count)]
-            return values, np.arange(count + 1), None
+            values = cut.lists([field], [field.values(copy=True)])
+            return [values, _bounds(cut, np.ones(field.length, np.int64)), repeat(None)]
         last = self.axis == -1 and self.type.ndim > 1
-        split = split_shapes(column, last)
-        if split is None or (last and math.prod(split[1]) > _MAX_ROWS):
+        rows = field.shapes()[0, :-1].tolist() if last else []
+        if math.prod(rows) > _MAX_ROWS or (self.shifts[1:] and rows != [2]):
             return None
-        lengths, others = split
-        bounds = running_total(lengths)
-        if len(self.shifts) == 2:
-            if others != [2]:
-                return None
-            shifts = np.stack([firsts[key][:-1] for key in self.shifts])
-            added = np.ascontiguousarray(shifts.T[:, :, None])
-        else:
-            added = firsts[None][:-1].copy() if self.shifts else np.zeros(count, np.int64)
-            shifts = added if self.shifts else added[:0]
-        if last or self.shifts:  # not in place: if a later attribute is left to PyG, it starts from the columns
-            array = _side_by_side(column.data.view(self._dtype), lengths, others, shifts)
-        else:
-            array = np.ndarray((bounds[-1], *others), self._dtype, column.data)
-        return self._finish(array), bounds, torch.from_numpy(added)
+        shifts = np.array([nodes[key].before for key in self.shifts]) if self.shifts else None
+        if (found := joined(cut, field, last, shifts)) is None:
+            return None
+        gather, shapes, lengths = found
+        tensors = cut.tensors(gather, dtype_name(self.type), shapes, "+grad" in self.type.family)
+        if self.number and self._dtype.kind == "f":
+            tensors = map(_in_default_dtype, tensors)
+        added = np.zeros(field.length, np.int64) if shifts is None else shifts.T.copy()
+        each = [(size, 2, 1) if self.shifts[1:] else (size,) for size in cut.sizes]
+        return [tensors, _bounds(cut, lengths), cut.tensors(added, "int64", each, on_host=True)]
 
 
-def _side_by_side(flat: Array, lengths: Array, others: list[int], shifts: Array) -> Array:
-    """Join C-order arrays along their last axis. `shifts` is empty, or is added: to each array, or to each row."""
-    rows = math.prod(others)
-    array = np.empty((rows, len(flat) // rows if rows else lengths.sum()), flat.dtype)
-    if engines.native and rows:
-        source, out = flat.view(np.uint8), array.view(np.uint8)
-        engines.kernels.side_by_side(source, flat.itemsize, rows, np.ascontiguousarray(lengths), shifts, out)
-    else:
-        row_of = np.tile(np.arange(rows, dtype=np.uint8), len(lengths)).repeat(lengths.repeat(rows))
-        for row in range(rows):
-            array[row] = flat[row_of == row]
-        if shifts.size:
-            array += shifts.repeat(lengths, -1).astype(flat.dtype, copy=False)
-    return array.reshape(*others, array.shape[1])
+def _in_default_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.get_default_dtype())
+
+
+def _bounds(cut: Cut, lengths: Array) -> Iterator[torch.Tensor]:
+    return cut.tensors(cut.totals(lengths).bounds, "int64", [(size + 1,) for size in cut.sizes], on_host=True)
+
+
+def _node_vectors(cut: Cut, counts: Array, totals: Totals) -> list[Iterator[torch.Tensor]]:
+    """Return each batch's `batch` and `ptr`."""
+    counts, graphs = np.ascontiguousarray(counts), np.arange(len(counts)) - cut.bounds[cut.step_of]
+    gather = Gather(None, 8, graphs, counts, counts.cumsum() - counts, graphs)
+    return [
+        cut.tensors(gather, "int64", list(zip(totals.sums))),
+        cut.tensors(totals.bounds, "int64", [(size + 1,) for size in cut.sizes]),
+    ]
 
 
 def _join_events(events: list[Any]) -> Any:
@@ -118,13 +112,13 @@ class Batcher(ObjectBatcher):
             return self.call("these events differ", _join_events, graphs)
         return self.call("PyG refuses these graphs", _pyg().Batch.from_data_list, fill_gaps(graphs, self.path))
 
-    def prepare(self, members: Members) -> bool:
-        pyg, graph = _pyg(), members.example(self.numbers)
+    def prepare(self, example: Callable[[], Any]) -> bool:
+        pyg, graph = _pyg(), example()
         cls, self._hetero = type(graph), isinstance(graph, pyg.HeteroData)
         stock = pyg.HeteroData if self._hetero else pyg.Data
         if isinstance(graph, pyg.Batch) or not _batches_as(cls, stock):
             return False
-        self._new = partial(pyg.Batch, _base_cls=cls)
+        self._new, self._has_own_move = partial(pyg.Batch, _base_cls=cls), cls.to is not stock.to
         if cls is stock:  # PyG's own way inspects the class anew for each batch
             self._new = partial(type.__call__, type(self._new()))
         leaves = leaves_under(self.nodes, self.numbers[0])
@@ -136,7 +130,7 @@ class Batcher(ObjectBatcher):
                 return False
             found = {name: leaves[(*above, name)] for name in store if name != "ptr"}  # PyG drops that one
             self._stores[store._key] = attributes = [
-                _Attribute(graph, store, name, self.twins[leaf], self.nodes[leaf].meta, self._hetero)
+                _Attribute(graph, store, name, leaf, self.nodes[leaf].meta, self._hetero)
                 for name, leaf in found.items()
             ]
             if isinstance(store, pyg.storage.NodeStorage) and store.can_infer_num_nodes:
@@ -148,36 +142,47 @@ class Batcher(ObjectBatcher):
         self._attributes = [attribute for attributes in self._stores.values() for attribute in attributes]
         return all(one.stock and self._counters.keys() >= set(one.shifts) for one in self._attributes)
 
-    def from_columns(self, members: Members) -> Any:
-        columns = {attribute: members.column(attribute.leaves) for attribute in self._attributes}
+    def from_columns(self, cut: Cut) -> Iterator[Any] | None:
+        fields = {attribute: self.field(cut, attribute.leaf) for attribute in self._attributes}
         counts = {
-            key: columns[a].data.view(np.int64) if a.number else columns[a].all_shapes()[:, a.axis]
-            for key, a in self._counters.items()
+            key: fields[a].items() if a.number else fields[a].shapes()[:, a.axis] for key, a in self._counters.items()
         }
-        firsts = {key: running_total(nodes) for key, nodes in counts.items()}
-        batch = self._new()
+        nodes = {key: cut.totals(own) for key, own in counts.items()}
+        parts: list[Iterator[Any]] = []
+        for key, attributes in self._stores.items():
+            for attribute in attributes:
+                if attribute.name == "num_nodes":
+                    own = counts[key].tolist()
+                    parts += [iter([own[a:b] for a, b in pairwise(cut.bounds.tolist())]), iter(nodes[key].sums)]
+                elif found := attribute.join(cut, fields[attribute], nodes):
+                    parts += found
+                else:
+                    return None
+            parts += _node_vectors(cut, counts[key], nodes[key]) if key in counts else ()
+        cut.leaves_tensors |= self._has_own_move
+        return map(self._build, cut.sizes, *parts)
+
+    def _build(self, graphs: int, *parts: Any) -> Any:
+        batch, at = self._new(), 0
         shared = batch._global_store if self._hetero else batch._store
         slices: dict[Any, Any] = {}
         increments: dict[Any, Any] = {}
         for key, attributes in self._stores.items():
-            store = shared
+            store, own_slices, own_increments = shared, slices, increments
             if key is not None:
                 store = batch.get_edge_store(*key) if isinstance(key, tuple) else batch.get_node_store(key)
+                own_slices, own_increments = {}, {}
             values = store._mapping
             for attribute in attributes:
-                name = attribute.name
-                if name == "num_nodes":
-                    store._num_nodes, values[name] = counts[key].tolist(), int(firsts[key][-1])
-                    continue
-                if (joined := attribute.join(columns[attribute], firsts)) is None:
-                    return None
-                values[name], bounds, added = joined
-                (slices if key is None else slices.setdefault(key, {}))[name] = torch.from_numpy(bounds)
-                (increments if key is None else increments.setdefault(key, {}))[name] = added
-            if key in counts:
-                values["batch"] = torch.from_numpy(np.arange(members.count).repeat(counts[key]))
-                values["ptr"] = torch.from_numpy(firsts[key])
-        vars(shared).update(_num_graphs=members.count, _slice_dict=slices, _inc_dict=increments)
+                if (name := attribute.name) == "num_nodes":
+                    store._num_nodes, values[name] = parts[at : (at := at + 2)]
+                else:
+                    values[name], own_slices[name], own_increments[name] = parts[at : (at := at + 3)]
+            if key in self._counters:
+                values["batch"], values["ptr"] = parts[at : (at := at + 2)]
+            if key is not None and own_slices:
+                slices[key], increments[key] = own_slices, own_increments
+        vars(shared).update(_num_graphs=graphs, _slice_dict=slices, _inc_dict=increments)
         return batch
 
 

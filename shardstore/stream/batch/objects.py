@@ -2,13 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...base.values import FindClass, Path
-from ...columns.members import Members, Numbers
+from ...columns.field import Field
+from ...columns.unpack import Cast, Group, build_nodes
 from ...tree.nodes import Nodes
-from .stacking import ragged
+from .cut import Cut, Numbers
+from .dtypes import ragged, unified
 
 
 class ObjectBatcher(ABC):
@@ -17,18 +19,26 @@ class ObjectBatcher(ABC):
     `nodes` is the first group's structure, and `twins` gives each of the object's nodes in it a number in every group.
     """
 
-    def __init__(self, structures: Sequence[Nodes], numbers: Numbers, path: Path, classes: FindClass) -> None:
-        self.nodes, self.numbers, self.path = structures[0], numbers, path
-        self.twins = _twins(structures, numbers)
-        self._by_columns = None if self.twins else False  # None until `prepare` has been asked
+    def __init__(self, structures: Sequence[Nodes], numbers: Numbers, path: Path, first: Group, cast: Cast) -> None:
+        self.nodes, self.numbers, self.path, self._cast = structures[0], numbers, path, cast
+        self.twins, self.classes = _twins(structures, numbers), first.assembler.classes
         for nodes, number in zip(structures, numbers):
-            self.check(nodes[number].meta[0], json.loads(nodes[number].meta[1]), classes)
+            self.check(nodes[number].meta[0], json.loads(nodes[number].meta[1]), self.classes)
+        self._by_columns = bool(self.twins) and self.prepare(
+            lambda: next(build_nodes([first], copy=True, cast=cast)[0])[numbers[0]]
+        )
 
-    def __call__(self, members: Members) -> Any:
-        if self._by_columns is None:
-            self._by_columns = self.prepare(members)
-        batch = self.from_columns(members) if self._by_columns else None
-        return self.from_objects(members.values(self.numbers)) if batch is None else batch
+    def __call__(self, cut: Cut) -> Iterator[Any]:
+        outputs = len(cut.outputs)
+        if self._by_columns and (batches := self.from_columns(cut)) is not None:
+            return batches
+        del cut.outputs[outputs:]
+        return map(self.from_objects, cut.objects(self.numbers, self._cast))
+
+    def field(self, cut: Cut, leaf: int) -> Field:
+        """Return a leaf of all the objects, by its number in `nodes`."""
+        path = cut.groups[0].recipe.paths.get(leaf, self.path)
+        return unified(cut.fields(self.twins[leaf]), self.nodes[leaf].meta, path)
 
     @abstractmethod
     def from_objects(self, objects: list[Any]) -> Any:
@@ -37,12 +47,12 @@ class ObjectBatcher(ABC):
     def check(self, kind: str, meta: dict[str, Any], classes: FindClass) -> None:  # noqa: B027
         """Raise if such objects can never be batched."""
 
-    def prepare(self, members: Members) -> bool:
-        """Get ready for `from_columns`, and return whether it may work. All the objects are made alike."""
+    def prepare(self, example: Callable[[], Any]) -> bool:
+        """Get ready for `from_columns`, and return whether it may work. All the objects are made like the example."""
         return False
 
-    def from_columns(self, members: Members) -> Any:
-        """Return the same batch without building each object, or None if these values do not allow that."""
+    def from_columns(self, cut: Cut) -> Iterator[Any] | None:
+        """Yield the same batches without building each object, or None if these values do not allow that."""
         return None
 
     def call(self, refusal: str, batch: Callable[[list[Any]], Any], objects: list[Any]) -> Any:

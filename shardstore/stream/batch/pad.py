@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...base.sizes import whole_number
-from .loose import LooseCollator
 from .padding import Padding
+from .samples import SampleStacker
 
 
 class Pad:
@@ -46,7 +46,7 @@ class Pad:
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Return the batch of some samples. A ShardDataset does not call this, but pads straight from its columns."""
-        return LooseCollator(self._padding)(samples)
+        return SampleStacker(self._padding)(samples)
 
 
 def padding_of(collate: Any) -> Padding | None:

@@ -1,22 +1,23 @@
 """Ragged values to one padded tensor, from their columns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ...base.values import TORCH_CARRIERS, Array, Path
+from ...base.values import Array, Path
 from ...columns.assemble import Unfit
 from ...columns.column import Column
-from ...columns.members import Members, Numbers, RowGroup
+from ...columns.field import Field
+from ...columns.gather import Gather, expand_runs
+from ...columns.unpack import Group
 from ...errors import printable
-from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, LeafType, carrier, encode, is_numeric, to_tensor
-from ...tree.nodes import Node, Nodes, path_text
-from .stacking import cast_exactly, common_dtype, dtype_name, ragged
-from .variants import Variants
+from ...tree.leaves import MIXED, PLACE_DTYPES, LeafType, carrier
+from ...tree.nodes import Node, Nodes, branches, find_paths, path_text
+from .cut import Cut, Numbers, Shapes
+from .dtypes import common_dtype, dtype_name, has_gaps, has_nan, number_bytes, ragged, unified
+from .layout import FieldLayout, is_item, is_sequence
 
 
 class Padding(NamedTuple):
@@ -32,113 +33,139 @@ class Padding(NamedTuple):
     def named(self) -> set[str]:
         return {*self.fills, *self.masks.values(), *filter(None, [self.bucket])}
 
-    def refuse_unknown(self, known: Iterable[str]) -> None:
-        if unknown := sorted(self.named.difference(known := list(known))):
-            message = f"Pad names {unknown[0]!r}, but the arrays and lists of numbers in a sample are {known[:50]}"
-            raise Unfit(printable(message))
-
-    def with_masks(self, batch: Any, masks: dict[str, Array]) -> Any:
-        """Add the masks that are asked for, of those that the fields have."""
-        for key, name in self.masks.items():
-            if name not in masks:
-                self.refuse_unknown(masks)
-            entries = (
-                batch if hasattr(batch, "keys") and hasattr(batch, "__setitem__") else getattr(batch, "__dict__", None)
-            )
+    def with_masks(self, batch: Any, *masks: torch.Tensor) -> Any:
+        """Add the masks that are asked for."""
+        is_mapping = hasattr(batch, "keys") and hasattr(batch, "__setitem__")
+        entries = batch if is_mapping else getattr(batch, "__dict__", None)
+        for key, mask in zip(self.masks, masks):
             if entries is None or key in entries:
                 cause = "the samples have that key already" if entries else f"a {type(batch).__name__} takes no keys"
                 raise Unfit(
                     printable(f"Pad cannot add the mask {key!r}: {cause}. Reshape them with sample_transform=.")
                 )
-            entries[key] = torch.from_numpy(masks[name].copy())
+            entries[key] = mask
         return batch
 
 
-def is_sequence(nodes: Nodes, node: Node) -> bool:
+def refuse_unknown(named: Iterable[str], known: list[str]) -> None:
+    if unknown := sorted(set(named).difference(known)):
+        message = f"Pad names {unknown[0]!r}, but the arrays and lists of numbers in a sample are {known[:50]}"
+        raise Unfit(printable(message))
+
+
+def can_be_padded(nodes: Nodes, node: Node) -> bool:
     """Whether a node is an array or a list of numbers. A list may be empty, or stored item by item."""
     if node.kind == "leaf":
-        return node.meta == MIXED or (node.meta.ndim > 0 and is_numeric(node.meta))
-    return node.kind == "list" and all(
-        nodes[n].kind == "leaf" and nodes[n].meta.family == "python" for n in node.values
-    )
+        return is_sequence(node.meta)
+    return node.kind == "list" and all(nodes[n].kind == "leaf" and is_item(nodes[n].meta) for n in node.values)
 
 
-@dataclass(frozen=True)
+def sequences_in(nodes: Nodes) -> Iterator[str]:
+    """Yield the names of a structure's arrays and lists of numbers."""
+    for number, path in find_paths(nodes).items():
+        named = ((label, nodes[child]) for label, child in branches(nodes, nodes[number]) if label is not None)
+        yield from (path_text((*path, label)) for label, node in named if can_be_padded(nodes, node))
+
+
 class Padder:
-    """Pads the sequences at one place of a structure, and notes their mask in `masks`."""
+    """Pads the sequences at one place of a structure to each step's longest, and the ragged axes to a multiple."""
 
-    padding: Padding
-    variants: Variants
-    numbers: Numbers
-    path: Path
-    stored: Path
-    masks: dict[str, Array]
+    def __init__(self, padding: Padding, layout: FieldLayout, numbers: Numbers, path: Path) -> None:
+        self._padding, self._layout, self._numbers, self._path = padding, layout, numbers, path
+        self.name = path_text(path)
+        self._types: dict[frozenset[LeafType], tuple[LeafType, bool]] = {}
 
-    def __call__(self, members: Members) -> torch.Tensor:
-        refined, nodes, numbers = members.refined(self.numbers)
-        if not all(node.kind == "list" or is_sequence((), node) for node in nodes):
-            raise ragged(self.path, "in some samples it is None, or no array or list of numbers")
-        found = [self._column(members, *own) for own in zip(refined.groups, nodes, numbers)]
-        types = [*filter(None, (leaf_type for leaf_type, _ in found)), *self.variants.sequences.get(self.stored, ())]
-        if len({one.ndim for one in types}) > 1:
-            raise ragged(self.path, "its number of axes differs between samples")
-        names = {dtype_name(one) for one in types if one != MIXED}
-        letters = set(self.variants.places.get(self.stored, "f" * (MIXED in types)))
-        names.update(np.dtype(PLACE_DTYPES[letter]).name for letter in letters)
-        dtype = common_dtype(names or {"int64"})
-        column = refined.join([self._cast(dtype, *one) for one in found])
-        grad = all("+grad" in one.family for one in types) and bool(types)
-        return to_tensor(self._padded(column, dtype), dtype, grad)
-
-    def _column(self, members: Members, group: RowGroup, node: Node, number: int) -> tuple[LeafType | None, Column]:
-        if node.kind == "leaf":
-            return node.meta, group.column(number)
-        rows = group.all_rows().tolist()
-        if not node.values:
-            return None, Column(np.empty(0, np.uint8), 1, len(rows), (0,))
-        leaves = [encode(members.assembler.values(group.table, row)[number]) for row in rows]
-        if None in leaves:
-            raise ragged(self.path, "its numbers have no one type")
-        items = np.concatenate([leaf.data for leaf in leaves if leaf])
-        assert leaves[0] is not None
-        return leaves[0].type, Column(items.view(np.uint8), items.itemsize, len(rows), (len(node.values),))
-
-    def _cast(self, dtype: str, leaf_type: LeafType | None, column: Column) -> Column:
-        values = column.data.view(carrier(leaf_type) if leaf_type else TORCH_CARRIERS[dtype])
-        if leaf_type == MIXED:
-            if (values["kind"] == MIXED_KINDS[type(None)]).any():
-                raise ragged(self.path, "some of its items are None")
-            values = values["value"].astype(dtype)
-        elif leaf_type and dtype_name(leaf_type) != dtype:
-            values = cast_exactly(self.path, dtype, leaf_type, values)
-        return Column(values.view(np.uint8), values.itemsize, column.count, column.shape, column.shapes)
-
-    def _padded(self, column: Column, dtype: str) -> Array:
-        shapes, name, multiple = column.all_shapes(), path_text(self.path), self.padding.multiple
-        longest = shapes.max(axis=0)
-        axes = {*self.variants.ragged.get(self.stored, ()), *np.flatnonzero(shapes.min(axis=0) < longest).tolist()}
-        axes = {axis for axis in axes if axis < len(longest)} or ({0} if name in self.padding.named else set())
-        values = column.data.view(TORCH_CARRIERS[dtype])
-        if not axes:
-            return values.reshape(column.count, *longest)
-        shape = [
-            -(-size // multiple) * multiple if axis in axes else size for axis, size in enumerate(longest.tolist())
+    def __call__(self, cut: Cut, masks: dict[str, Iterator[torch.Tensor]]) -> Iterator[torch.Tensor]:
+        """Yield the padded tensors, and put the masks of this field into `masks`."""
+        found = [self._fields(group, number) for group, number in zip(cut.groups, self._numbers)]
+        leaf_type, grad = self._type(frozenset(field.type for own, _ in found for field in own if field.type))
+        parts = [
+            self._packed(group, own, leaf_type) if is_loose else own
+            for group, (own, is_loose) in zip(cut.groups, found)
         ]
-        grids = np.indices(shape[: max(axes) + 1], sparse=True)
-        reals = (grid < shapes[:, axis].reshape(-1, *[1] * len(grids)) for axis, grid in enumerate(grids))
-        self.masks[name] = real = reduce(np.logical_and, reals)
-        padded = np.full((column.count, *shape), self._fill(name, dtype), values.dtype)
-        if values.size:
-            padded[real] = values.reshape(-1, *shape[len(grids) :])
-        return padded
+        field = unified([one for own in parts for one in own], leaf_type, self._path)
+        shapes, axes = field.shapes(), sorted(axis for axis in self._layout.ragged if axis < leaf_type.ndim)
+        widths = np.maximum.reduceat(shapes, cut.bounds[:-1])
+        widths[:, axes] += -widths[:, axes] % self._padding.multiple
+        is_short = (shapes != widths[cut.step_of]).any(axis=0)
+        for key in (key for key, name in self._padding.masks.items() if name == self.name):
+            if is_short[(depth := max(axes, default=0) + 1) :].any():
+                raise ragged(self._path, f"it varies along more axes than it did at first, so {key!r} cannot mask it")
+            _, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
+            gather = Gather(None, 1, places, counts, places, np.ones_like(counts), b"\0")
+            masks[key] = cut.tensors(gather, "bool", _shapes(cut, widths[:, :depth]))
+        fill = self._fill(leaf_type.dtype) if axes or is_short.any() else b""
+        if not is_short.any():
+            return cut.tensors(field.column.gather(field.rows), leaf_type.dtype, _shapes(cut, widths), grad)
+        depth = 1 + max((is_short | (shapes != shapes[0]).any(axis=0)).nonzero()[0], default=0)
+        width = max(1, field.column.itemsize * int(shapes[0, depth:].prod()))
+        owners, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
+        sizes, bounds = shapes[:, :depth].prod(axis=1), field.column.bounds()
+        firsts = bounds[slice(-1) if field.rows is None else field.rows] // width - (sizes.cumsum() - sizes)
+        gather = Gather(field.column.data, width, firsts[owners] + counts.cumsum() - counts, counts, places, None, fill)
+        return cut.tensors(gather, leaf_type.dtype, _shapes(cut, widths), grad)
 
-    def _fill(self, name: str, dtype: str) -> Array:
-        fill, kind = self.padding.fills.get(name, self.padding.fill), getattr(torch, dtype)
-        if kind.is_floating_point or kind.is_complex:
-            return np.asarray(torch.tensor([float(fill)], dtype=kind).view(torch.uint8)).view(TORCH_CARRIERS[dtype])
-        low, high = (0, 1) if kind == torch.bool else (torch.iinfo(kind).min, torch.iinfo(kind).max)
-        if not low <= fill <= high or fill != int(fill):
-            raise Unfit(
-                printable(f"Pad cannot fill {name!r} with {fill}: it is {dtype}. Give it a fill of its own in values=.")
-            )
-        return np.array(int(fill), dtype)
+    def _fields(self, group: Group, number: int) -> tuple[list[Field], bool]:
+        """Return a group's fields, and whether they are those of a list's items."""
+        node = group.recipe.nodes[number]
+        if node.kind == "list":
+            return [field for item in node.values for field in group.fields(item)], True
+        fields = group.fields(number)
+        if not all(field.type and is_sequence(field.type) for field in fields):
+            raise ragged(self._path, "in some samples it is None, or no array or list of numbers")
+        return fields, False
+
+    def _type(self, found: frozenset[LeafType]) -> tuple[LeafType, bool]:
+        if found not in self._types:
+            layout = self._layout
+            types = {*found, *filter(is_sequence, layout.types), *layout.items}
+            if len(ranks := {one.ndim or 1 for one in types} or {1}) > 1:
+                raise ragged(self._path, "its number of axes differs between samples")
+            if not all(is_sequence(one) or is_item(one) for one in found):
+                raise ragged(self._path, "some of its items are no numbers")
+            letters = layout.places + "f" * (MIXED in types and not layout.knows_all_places)
+            names = [dtype_name(one) for one in types - {MIXED}] + [
+                np.dtype(PLACE_DTYPES[one]).name for one in set(letters)
+            ]
+            grad = bool(types) and all("+grad" in one.family for one in types)
+            self._types[found] = LeafType("torch", common_dtype(names or ["int64"]), ranks.pop()), grad
+        return self._types[found]
+
+    def _packed(self, group: Group, items: list[Field], leaf_type: LeafType) -> list[Field]:
+        """Return lists that are stored item by item as one field. The fields of each place add up to the group."""
+        places, own, item = [], [], leaf_type._replace(ndim=0)
+        for field in items:
+            if field.type is None and not has_nan(item.dtype):
+                raise has_gaps(self._path, "some of its items are None")
+            own.append(field)
+            if sum(one.length for one in own) == group.count:
+                places.append(unified(own, item, self._path).compact().data.view(carrier(item)))
+                own = []
+        values = np.stack(places, axis=1) if places else np.empty(0, carrier(item))
+        return [Field.of(leaf_type, values, Column(values, 0, group.count, (len(places),)), group.samples)]
+
+    def _fill(self, dtype: str) -> bytes:
+        fill, kind = self._padding.fills.get(self.name, self._padding.fill), getattr(torch, dtype)
+        if not (kind.is_floating_point or kind.is_complex):
+            low, high = (0, 1) if kind == torch.bool else (torch.iinfo(kind).min, torch.iinfo(kind).max)
+            if not low <= fill <= high or fill != int(fill):
+                cause = f"Pad cannot fill {self.name!r} with {fill}: it is {dtype}."
+                raise Unfit(printable(f"{cause} Give it a fill of its own in values=."))
+        return number_bytes(fill, dtype)
+
+
+def _shapes(cut: Cut, widths: Array) -> Shapes:
+    return [(size, *shape) for size, shape in zip(cut.sizes, widths.tolist())]
+
+
+def _rows(cut: Cut, shapes: Array, widths: Array) -> tuple[Array, Array, Array]:
+    """Return the rows along the last axis of these values: each one's sample, its length, and its place once padded."""
+    padded = widths[cut.step_of]
+    owners, sizes = np.arange(len(shapes)), padded.prod(axis=1)
+    places = sizes.cumsum() - sizes
+    for axis in range(shapes.shape[1] - 1):
+        lengths = shapes[owners, axis]
+        owners = owners.repeat(lengths)
+        strides = padded[:, axis + 1 :].prod(axis=1)[owners]
+        places = places.repeat(lengths) + expand_runs(np.zeros_like(lengths), lengths) * strides
+    return owners, shapes[owners, -1], places

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 from ...distributed.agreement import Agreement
 from ...plan.schedule import Schedule
-from ...tree.rebuild import Unbuildable
 from ..pipeline import Pipeline
 from ..stats import Stats
 from .accelerate import accelerate_state
@@ -61,8 +60,6 @@ class BatchIterator:
         except BaseException as error:
             self._release(work)
             self._done += isinstance(error, Exception)
-            if isinstance(error, Unbuildable):
-                raise error.named(work.pipeline.view.catalog.name) from error.__cause__
             if isinstance(error, StopIteration):
                 raise RuntimeError(f"the stream ended after {done} of this pass's {self._length} batches") from error
             raise

@@ -1,0 +1,166 @@
+"""The arrays of some consecutive steps, as gathers from a load. They are carried out together, here or on a GPU."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice, pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...base.values import TORCH_CARRIERS, Array, array_over
+from ...base.workspace import Workspace
+from ...columns.field import Field, interleaved
+from ...columns.gather import Gather, run_gathers, running_total
+from ...columns.unpack import Cast, Group, build_nodes
+from ...read.buffers import MAPPED_FROM
+from ...tree.leaves import to_tensor
+
+Numbers = Sequence[int]  # a node's number in each group
+Shapes = Sequence[tuple[int, ...]]  # of an array in each step
+
+
+class Output(NamedTuple):
+    """One array of each step."""
+
+    gather: Gather
+    dtype: np.dtype[Any]
+    shapes: Shapes
+    on_device: str | None  # torch's name of its dtype, if it is to be a tensor there
+    made: list[Any]  # those that are still to be handed out, the last step's first
+
+    def sizes(self) -> list[int]:
+        """Return the bytes of each."""
+        return list(map(self.dtype.itemsize.__mul__, map(math.prod, self.shapes)))
+
+
+class Totals(NamedTuple):
+    """Running totals of a number for each sample, which start anew with each step."""
+
+    before: Array  # each sample
+    bounds: Array  # the same, with each step's sum after its samples
+    sums: list[int]
+
+
+class Cut:
+    """Each method that returns values yields one for each step, lazily, once the outputs have been made.
+
+    Planning runs on a thread. Whatever needs torch or the user's classes belongs into those iterators, which the
+    caller's thread runs. They refer neither to the load nor to this object.
+    """
+
+    def __init__(self, groups: list[Group], sizes: list[int], space: Workspace, is_own: bool, for_device: bool) -> None:
+        """If the samples are the cut's own, nothing else will use their memory."""
+        self.groups, self.sizes, self.for_device, self._space, self._is_own = groups, sizes, for_device, space, is_own
+        self.outputs: list[Output] = []
+        self.leaves_tensors = False  # whether the values have tensors on the CPU that belong on the device
+        self._objects: _Objects | None = None
+
+    @cached_property
+    def bounds(self) -> Array:
+        """Where each step's samples start, and where the last end."""
+        return running_total(np.array(self.sizes))
+
+    @cached_property
+    def step_of(self) -> Array:
+        """Each sample's step."""
+        return np.arange(len(self.sizes)).repeat(self.sizes)
+
+    def fields(self, leaves: Numbers) -> list[Field]:
+        """Return the fields of a leaf, which together have each sample once."""
+        return [field for group, leaf in zip(self.groups, leaves) for field in group.fields(leaf)]
+
+    def totals(self, numbers: Array) -> Totals:
+        totals, (ends, firsts) = running_total(numbers), self._with_ends
+        sums = totals[self.bounds]
+        return Totals(totals[:-1] - sums[self.step_of], totals[ends] - totals[firsts], (sums[1:] - sums[:-1]).tolist())
+
+    @cached_property
+    def _with_ends(self) -> tuple[Array, Array]:
+        steps = np.arange(len(self.sizes)).repeat(self.bounds[1:] - self.bounds[:-1] + 1)
+        return np.arange(len(steps)) - steps, self.bounds[steps]
+
+    def arrays(
+        self, gather: Gather, dtype: np.dtype[Any], shapes: Shapes, on_device: str | None = None
+    ) -> Iterator[Any]:
+        """Yield what a gather makes, in these shapes."""
+        self.outputs.append(output := Output(gather, dtype, shapes, on_device, []))
+        return map(list.pop, repeat(output.made, len(shapes)))
+
+    def tensors(
+        self, gather: Gather | Array, dtype: str, shapes: Shapes, grad: bool = False, on_host: bool = False
+    ) -> Iterator[torch.Tensor]:
+        """Yield the same as tensors. In place of a gather, an array may have the values of all steps."""
+        if not isinstance(gather, Gather):
+            gather = Gather.whole(np.ascontiguousarray(gather).reshape(-1).view(np.uint8))
+        carrier, is_moved = TORCH_CARRIERS[dtype], self.for_device and not on_host
+        made = self.arrays(gather, carrier, shapes, dtype if is_moved else None)
+        if not is_moved:
+            made = map(torch.from_numpy if dtype in _SHARED else partial(to_tensor, dtype=dtype), made)
+        return map(torch.Tensor.requires_grad_, made) if grad else made
+
+    def lists(self, fields: list[Field], values: Sequence[Iterator[Any]]) -> Iterator[list[Any]]:
+        """Yield the values of some fields, which are taken now."""
+        every = list(interleaved([field.samples for field in fields], values))
+        return iter([every[start:stop] for start, stop in pairwise(self.bounds.tolist())])
+
+    def own_groups(self) -> list[Group]:
+        """Return the groups in memory that the load does not need back."""
+        if self._is_own:
+            return self.groups
+        rows = [slice(0, group.count) if group.rows is None else group.rows for group in self.groups]
+        return [
+            Group(group.assembler, group.table.take(own, self._space), group.recipe, None, group.samples)
+            for group, own in zip(self.groups, rows)
+        ]
+
+    def objects(self, numbers: Numbers, cast: Cast | None = None) -> Iterator[list[Any]]:
+        """Yield each sample's value of a node. This builds every sample, so it is the slow way."""
+        self.leaves_tensors = True
+        self._objects = self._objects or _Objects(self.own_groups(), self.sizes, cast)
+        return map(self._objects.at, range(len(self.sizes)), repeat(numbers))
+
+    def run(self) -> None:
+        """Make the outputs that stay on the host."""
+        gathers, outs, taken = [], [], set()
+        for output in self.outputs:
+            gather, dtype, shapes, on_device, made = output
+            if on_device:
+                continue
+            source = gather.source if self._is_own and gather.is_whole and not shapes[1:] else None
+            if source is not None and (memory := id(source if source.base is None else source.base)) not in taken:
+                taken.add(memory)  # a second value gets a copy
+                made.append(array_over(shapes[0], dtype, source))
+                continue
+            if max(sizes := output.sizes()) < MAPPED_FROM:
+                arrays = list(map(np.empty, shapes, repeat(dtype)))
+            else:
+                arrays = list(map(array_over, shapes, repeat(dtype), map(self._space.allocate, sizes)))
+            gathers.append(gather)
+            outs.append(arrays)
+            made += arrays[::-1]
+        if gathers:
+            run_gathers(gathers, outs, self._space.cores)
+
+
+_SHARED = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # by numpy and torch
+
+
+class _Objects:
+    """Builds the samples of one step after another, once for all who ask."""
+
+    def __init__(self, groups: list[Group], sizes: list[int], cast: Cast | None) -> None:
+        self._groups, self._sizes, self._cast, self._step = groups, sizes, cast, -1
+        self._built: list[tuple[int, list[Any]]] = []
+
+    @cached_property
+    def _samples(self) -> Iterator[tuple[int, list[Any]]]:
+        built = build_nodes(self._groups, tensors=True, copy=len(self._sizes) > 1, cast=self._cast)
+        numbered = [zip(repeat(number), own) for number, own in enumerate(built)]
+        return interleaved([group.samples for group in self._groups], numbered)
+
+    def at(self, step: int, numbers: Numbers) -> list[Any]:
+        if step != self._step:
+            self._step, self._built = step, list(islice(self._samples, self._sizes[step]))
+        return [nodes[numbers[group]] for group, nodes in self._built]

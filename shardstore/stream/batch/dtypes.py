@@ -1,0 +1,106 @@
+"""One dtype for values of several."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...base.values import TORCH_CARRIERS, Array, Path
+from ...columns.assemble import Unfit
+from ...columns.column import Column
+from ...columns.field import Field, merged
+from ...errors import printable
+from ...tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, is_numeric, to_tensor
+from ...tree.nodes import path_text
+
+_FILL_ADVICE = (
+    " Only floats have NaN for a missing value. Fill the gaps in a transform when you convert, or make them floats."
+)
+
+
+def ragged(path: Path, cause: str, advice: str = "") -> ValueError:
+    """Return the error for samples that do not fit together."""
+    return Unfit(
+        f"{printable(path_text(path))} cannot be stacked into a batch: {printable(cause)}.{advice} Pass collate= to "
+        "batch such samples your own way, leave the field out with open(fields=), or use batch_size=None for samples "
+        "that are batches already."
+    )
+
+
+def has_gaps(path: Path, cause: str) -> ValueError:
+    """Return the error for whole numbers of which some are None."""
+    return ragged(path, cause, _FILL_ADVICE)
+
+
+@cache
+def dtype_name(leaf_type: LeafType) -> str:
+    """Return torch's name of a number's dtype, and the stored name of any other."""
+    return carrier(leaf_type).name if is_numeric(leaf_type) and "torch" not in leaf_type.family else leaf_type.dtype
+
+
+def common_dtype(names: Iterable[str]) -> str:
+    names = sorted(set(names))
+    try:
+        return str(reduce(torch.promote_types, (getattr(torch, name) for name in names))).removeprefix("torch.")
+    except RuntimeError:  # torch has no rule for its wide unsigned and its 8-bit float types
+        return np.result_type(*(name if TORCH_CARRIERS[name].name == name else "float32" for name in names)).name
+
+
+def has_nan(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", "complex")) and not dtype.startswith("float4")
+
+
+def number_bytes(number: Any, dtype: str) -> bytes:
+    """Return a number as a tensor of a dtype holds it."""
+    if dtype.startswith(("int", "uint", "bool")):
+        return np.array(int(number), dtype).tobytes()
+    return torch.tensor([float(number)], dtype=getattr(torch, dtype), device="cpu").view(torch.uint8).numpy().tobytes()
+
+
+def cast(field: Field, leaf_type: LeafType, path: Path) -> Field:
+    """Return a field in another type, unless that would change a value. None becomes NaN."""
+    dtype = carrier(leaf_type)
+    if field.type is None:
+        nan = np.frombuffer(bytearray(number_bytes(np.nan, dtype_name(leaf_type))), np.uint8)
+        return Field(leaf_type, Column(nan, len(nan), 1, ()), np.zeros(field.length, np.int64), field.samples)
+    if field.type != MIXED and dtype_name(field.type) == dtype_name(leaf_type):
+        return field
+    column = field.compact()
+    own, own_type = column.data.view(field.dtype), field.type
+    if own_type == MIXED:
+        if not has_nan(dtype_name(leaf_type)) and (own["kind"] == MIXED_KINDS[type(None)]).any():
+            raise has_gaps(path, "some of its items are None")
+        with np.errstate(invalid="ignore"):
+            values = np.ascontiguousarray(own["value"], dtype)
+        changed = (values != own["value"]) & (own["value"] == own["value"])
+    elif is_numeric(own_type):
+        values, changed = _cast_numbers(own, dtype_name(own_type), dtype_name(leaf_type))
+    else:  # strings of several widths, or dates of several units
+        try:
+            values = own.astype(dtype)
+        except OverflowError:
+            raise ragged(
+                path, f"its dtypes differ between samples, and their common one cannot hold {own.max()}"
+            ) from None
+        changed = (values.astype(own.dtype) != own) & (own == own)  # NaT equals nothing
+    if changed.any():
+        raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {own[changed][0]}")
+    return Field.of(leaf_type, values, column, field.samples)
+
+
+def _cast_numbers(array: Array, stored: str, common: str) -> tuple[Array, Array]:
+    """Return values in the carrier of another dtype, and which of them that has changed."""
+    own = to_tensor(array, stored)
+    wider = own.to(getattr(torch, common))
+    whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others
+    changed = ((wider.real.to(own.dtype) != own) | wider.real.float().isinf()).numpy() if whole else np.zeros(0, bool)
+    return wider.view(torch.uint8).numpy().view(TORCH_CARRIERS[common]), changed
+
+
+def unified(fields: Sequence[Field], leaf_type: LeafType, path: Path) -> Field:
+    """Return fields as one, of this type."""
+    if not fields[1:] and fields[0].type == leaf_type:
+        return fields[0]
+    return merged([cast(field, leaf_type, path) for field in fields])

@@ -1,0 +1,1 @@
+"""The stream with a GPU's buffers and a GPU's cut."""

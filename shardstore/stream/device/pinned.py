@@ -1,0 +1,110 @@
+"""Buffers from which a GPU copies at full speed. Pinning is slow, so they are kept between passes."""
+
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...base.sizes import MIB
+from ...base.values import Array
+from ...base.workspace import Workspace
+from .cuda import CudaLink
+
+ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class _Buffer:
+    memory: mmap.mmap
+    is_pinned: bool = False
+
+    def array(self) -> Array:
+        return np.frombuffer(self.memory, np.uint8)
+
+
+class Arena(Workspace):
+    """Gives out one buffer piece by piece, so that one copy carries it all. The rest of the work is `scratch`'s."""
+
+    def __init__(self, buffer: _Buffer, scratch: Workspace) -> None:
+        self.buffer, self.whole, self.used, self._scratch = buffer, buffer.array(), 0, scratch
+        self.stop, self.readers, self._address = scratch.stop, scratch.readers, self.whole.ctypes.data
+
+    @property
+    def scratch(self) -> Workspace:
+        return self._scratch
+
+    @property
+    def cores(self) -> int:
+        return self._scratch.cores
+
+    def count_read(self, size: int) -> None:
+        self._scratch.count_read(size)
+
+    def map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return self._scratch.map(work, items)
+
+    def allocate(self, size: int) -> Array:
+        start = self.used + -self.used % ALIGNMENT
+        if start + size > len(self.whole):
+            return self._scratch.allocate(size)
+        self.used = start + size
+        return self.whole[start : self.used]
+
+    def find(self, array: Array) -> int | None:
+        """Return where a contiguous array starts in this buffer, if it lies there."""
+        start = array.__array_interface__["data"][0] - self._address
+        return start if 0 <= start < self.used and array.flags.c_contiguous else None
+
+
+class PinnedPool:
+    """Any thread may take a buffer. It comes back when nothing refers to it, and is pinned when it is first sent."""
+
+    def __init__(self) -> None:
+        self.budgets: dict[object, int] = {}  # of the passes that are running
+        self._all: set[_Buffer] = set()  # one that is unmapped while pinned would spoil the next at its address
+        self._idle: deque[_Buffer] = deque()
+        self._lock = threading.Lock()
+
+    def take(self, size: int, scratch: Workspace, spare: float = 0) -> Arena:
+        """Return an arena of at least this size. A new one has a `spare` share more, for sizes that vary."""
+        with self._lock:
+            fitting = [one for one in list(self._idle) if size <= len(one.memory) <= max(MIB, 2 * size)]
+            if buffer := min(fitting, key=lambda one: (not one.is_pinned, len(one.memory)), default=None):
+                self._idle.remove(buffer)
+        if buffer is None:
+            memory = mmap.mmap(-1, max(MIB // 4, int(size * (1 + spare))), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory.madvise(mmap.MADV_DONTFORK)  # a fork would make the parent copy its pinned pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            self._all.add(buffer := _Buffer(memory))
+        arena = Arena(buffer, scratch)
+        weakref.finalize(arena.whole, self._idle.append, buffer).atexit = False
+        return arena
+
+    def pin(self, arena: Arena, link: CudaLink) -> None:
+        """Make sure that an arena is pinned. To make room for a new one, drop those that have been idle longest."""
+        if arena.buffer.is_pinned:
+            return
+        while sum(len(one.memory) for one in list(self._all)) > sum(self.budgets.values()):
+            with self._lock:
+                if not self._idle:
+                    break
+                idle = self._idle.popleft()
+            if idle.is_pinned:
+                link.unpin(idle.array())
+            self._all.discard(idle)
+        link.pin(arena.whole)
+        arena.buffer.is_pinned = True
+
+
+_pools: dict[int, PinnedPool] = {}
+
+
+def pinned_pool() -> PinnedPool:
+    """Return the one pool of this process. A forked child has none of its parent's buffers."""
+    return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), PinnedPool())

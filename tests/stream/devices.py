@@ -1,0 +1,110 @@
+"""Datasets that take each route to a device. The CPU's stand-in for CUDA and real GPUs are tested on the same."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData
+
+import shardstore
+from shardstore import Pad
+from tests.stores import write
+
+
+@dataclass
+class Pair:
+    left: torch.Tensor
+    name: str
+
+
+def _rows(path, count=70_000):
+    with shardstore.Writer(path) as writer:
+        values = np.arange(count)
+        odd = {"flag": values % 3 == 0, "u": values.astype("u2"), "day": values.astype("M8[D]")}
+        writer.add_rows({"id": values, "x": np.random.default_rng(0).random((count, 7), np.float32), **odd})
+    return shardstore.open(path)
+
+
+def _texts(path):
+    lengths = np.random.default_rng(0).integers(0, 300, 900).tolist()
+    samples = [
+        {
+            "t": np.arange(n, dtype="i4"),
+            "image": np.full((n % 7, 1 + n % 5, 3), n % 256, "u1"),
+            "l": [n, 1],
+            "s": str(n),
+        }
+        for n in lengths
+    ]
+    return write(path, samples)
+
+
+def _graph(n):
+    links = torch.randint(n, (2, 3 * n))
+    return Data(x=torch.randn(n, 11), edge_index=links, y=n / 2, pos=torch.randn(n, 3).bfloat16(), name=str(n))
+
+
+def _hetero(n):
+    graph = HeteroData()
+    graph["a"].x, graph["b"].num_nodes = torch.randn(n, 2, requires_grad=True), n + 1
+    graph["a", "to", "b"].edge_index = torch.randint(n, (2, n - 1))
+    return graph
+
+
+def _large(n):
+    parts = {"H": torch.randn(n % 3 * 9000, 5, dtype=torch.float64, requires_grad=True), "day": np.full(2, n, "M8[s]")}
+    odd = [torch.rand(7) > 0.5, torch.tensor(n), torch.nn.Parameter(torch.ones(2)), torch.eye(2).to_sparse()]
+    return {"big": np.full(70_000, n, "f4"), "parts": parts, "odd": odd, "pair": (Pair(torch.randn(2), "a"), None)}
+
+
+def _untidy(n):
+    return {"v": None if n % 5 == 0 else n if n % 2 else n / 2, "list": [n, 0.5], "set": {n}}
+
+
+STORES = {
+    "rows": _rows,
+    "texts": _texts,
+    "graphs": lambda path: write(path, [_graph(1 + n * 7 % 60) for n in range(500)]),
+    "hetero": lambda path: write(path, [_hetero(1 + n % 9) for n in range(60)]),
+    "large": lambda path: write(path, map(_large, range(9))),
+    "volumes": lambda path: write(path, [{"image": np.full((70, 1000), n, "f4"), "label": n} for n in range(11)]),
+    "untidy": lambda path: write(path, map(_untidy, range(300))),
+}
+_WINDOWS = {"shuffle": True, "shuffle_window": "200kB"}
+CASES = {
+    "riffled rows": ("rows", {"batch_size": 9000, "shuffle": True}),
+    "small batches of rows": ("rows", {"batch_size": 300, "with_index": True, **_WINDOWS}),
+    "rows in order": ("rows", {"batch_size": 999}),
+    "weighted rows": ("rows", {"batch_size": 999, "weights": np.arange(70_000) % 3, **_WINDOWS}),
+    "a transform": ("rows", {"batch_size": 9000, "transform": lambda batch: batch["x"].T * torch.rand(1)}),
+    "workers": ("rows", {"batch_size": 30_000, "num_workers": 2}),
+    "padding": ("texts", {"batch_size": 32, "collate": Pad(multiple=8, masks={"m": "t", "n": "image"}), **_WINDOWS}),
+    "padded tokens": ("texts", {"batch_limit": {"t": 2000}, "collate": Pad(values={"t": -1}), **_WINDOWS}),
+    "small samples": ("texts", {"epoch_size": 50, **_WINDOWS}),
+    "graphs": ("graphs", {"batch_size": 25, **_WINDOWS}),
+    "heterogeneous graphs": ("hetero", {"batch_size": 7, "shuffle": True}),
+    "large samples": ("large", {"shuffle": True, "with_index": True}),
+    "batches of large samples": ("volumes", {"batch_size": 2, "shuffle": True}),
+    "one load at a time": ("volumes", {"batch_size": 4, "memory": "2MiB"}),
+    "untidy samples": ("untidy", {"batch_size": 16, "shuffle": True}),
+}
+
+
+def stores_in(folder):
+    torch.manual_seed(0)
+    for name, make in STORES.items():
+        make(folder / name)
+    opened = {name: shardstore.open(folder / name, classes=[Pair]) for name in STORES}
+    return opened | {"tokens": shardstore.open(folder / "texts", fields=["t"])}
+
+
+def dataset(stores, case, **more):
+    name, options = CASES[case]
+    return shardstore.ShardDataset(stores["tokens" if case == "padded tokens" else name], **options, **more)
+
+
+def plain(batch):
+    """Return a batch with each graph as all that it holds."""
+    if hasattr(batch, "stores"):
+        return [store.to_dict() for store in batch.stores], batch._slice_dict, batch._inc_dict
+    return batch

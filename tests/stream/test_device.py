@@ -1,0 +1,194 @@
+"""The GPU's buffers and cut on the CPU, with the same torch operations, over a link that is as late as CUDA may be."""
+
+import ctypes
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardstore
+from shardstore.stream import pipeline
+from shardstore.stream.device import pinned
+from tests.stores import assert_same, numbered
+from tests.stream.devices import CASES, dataset, plain, stores_in
+
+
+class Copy:
+    """It lands when the stream waits for it, and its source must stay as it is until the host has."""
+
+    def __init__(self, source=None, target=None):
+        if source is not None:  # by its address, as a GPU does not keep it alive either
+            self.source = np.frombuffer((ctypes.c_uint8 * len(source)).from_address(source.ctypes.data), np.uint8)
+        self.target, self.sent = target, None if source is None else source.copy()
+
+    def land(self):
+        if self.target is not None:
+            self.target.copy_(torch.from_numpy(self.source))
+            self.target = None
+
+    def query(self):
+        return self.sent is None
+
+    def synchronize(self):
+        self.land()
+        assert self.sent is None or np.array_equal(self.source, self.sent), "a buffer was filled again too soon"
+        self.sent = None
+
+
+class LateLink:
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self.copies, self.pinned, self.threads, self.devices = [], {}, set(), []
+
+    def __call__(self, device):
+        self.devices.append(device)
+        return self
+
+    def pin(self, memory):
+        self.threads.add(threading.get_ident())
+        self.pinned[memory.ctypes.data] = len(memory)
+
+    def unpin(self, memory):
+        del self.pinned[memory.ctypes.data]
+
+    def stream(self):
+        self.threads.add(threading.get_ident())
+        return self
+
+    def record_event(self):
+        return Copy()
+
+    def wait_event(self, event):
+        event.land()
+
+    def copy(self, source, target, after):
+        assert source.ctypes.data in self.pinned or not len(source)
+        target.fill_(0xA5)  # as early as it may, it spoils what the window held
+        self.copies.append(Copy(source, target))
+        return self.copies[-1]
+
+
+@pytest.fixture
+def link(monkeypatch):
+    monkeypatch.setattr(pipeline, "CudaLink", link := LateLink())
+    monkeypatch.setattr(pinned, "_pools", {})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    yield link
+    assert link.threads <= {threading.get_ident()}
+    assert all(copy.query() for copy in link.copies), "a pass has ended with a copy under way"
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    return stores_in(tmp_path_factory.mktemp("devices"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_batches_are_those_of_the_cpu(stores, link, case):
+    batches = list(map(plain, dataset(stores, case, device="cuda:0")))
+    assert_same(batches, list(map(plain, dataset(stores, case))))
+    assert link.copies
+
+
+def test_each_tensor_has_memory_of_its_own(stores, link):
+    batches = [*dataset(stores, "graphs", device="cuda:0"), *dataset(stores, "padding", device="cuda:0")]
+    tensors = [one for batch in batches for _, one in batch.items() if torch.is_tensor(one)]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
+
+
+def test_an_empty_tensor_that_requires_a_gradient_is_a_leaf(stores, link):
+    for options in ({}, {"transform": dict}):
+        tensors = [
+            sample["parts"]["H"] for sample in shardstore.ShardDataset(stores["large"], device="cuda:0", **options)
+        ]
+        assert [(one.is_leaf, one.requires_grad, not len(one)) for one in tensors] == [
+            (1, 1, n % 3 == 0) for n in range(9)
+        ]
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        self.count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "copies", "operations"),
+    [
+        ("rows", {"batch_size": 100, "shuffle": True}, 0.01, 0.2),
+        ("graphs", {"batch_size": 10, "shuffle": True}, 0.1, 3),
+        ("volumes", {"batch_size": 2, "shuffle": True}, 1, 5),
+        ("rows", {"batch_size": 999, "transform": dict}, 1, 11),
+    ],
+)
+def test_a_batch_takes_few_copies_and_operations(stores, link, name, options, copies, operations):
+    data = shardstore.ShardDataset(stores[name], device="cuda:0", **options)
+    list(data)
+    before = len(link.copies)
+    with Operations() as counted:
+        list(data)
+    assert len(link.copies) - before <= copies * len(data)
+    assert counted.count <= operations * len(data)
+
+
+def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
+    data = shardstore.ShardDataset(
+        stores["rows"], batch_size=500, shuffle=True, shuffle_window="1MB", memory="4MiB", device="cuda:0"
+    )
+    for _ in range(5):
+        assert sum(len(batch["id"]) for batch in data) == 70_000
+        assert sum(size for size in link.pinned.values() if size > 1 << 18) <= 4 << 20  # smaller ones hold numbers
+    assert len({copy.source.ctypes.data for copy in link.copies}) < 12
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 4, "transform": dict}])
+def test_the_least_memory_is_that_of_the_cpu(stores, link, options):
+    with pytest.raises(ValueError, match="the least that works is 2MiB"):
+        shardstore.ShardDataset(stores["volumes"], memory=1, **options)
+    assert len(list(shardstore.ShardDataset(stores["volumes"], memory="2MiB", device="cuda:0", **options))) == 3
+
+
+def test_leaving_early_waits_for_the_copies_under_way(stores, link):
+    next(iter(dataset(stores, "batches of large samples", device="cuda:0")))
+    assert link.copies
+
+
+def test_a_functions_tensors_keep_their_axes_and_may_be_used_again(stores, link):
+    buffer, images = torch.empty(100_000), torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+
+    def transform(batch):
+        return buffer.fill_(batch["label"][0]), images, images[:, :, ::2], torch.ones(1).expand(3)
+
+    with torch.inference_mode():
+        batches = list(shardstore.ShardDataset(stores["volumes"], batch_size=1, transform=transform, device="cuda:0"))
+    assert [batch[0].unique().tolist() for batch in batches] == [[n] for n in range(11)]
+    assert_same(batches[0][1:], (images, images[:, :, ::2], torch.ones(3)))
+    assert all(one.is_contiguous(memory_format=torch.channels_last) for one in batches[0][1:3])
+
+
+def test_a_bare_cuda_stays_the_gpu_of_the_first_pass(tmp_path, monkeypatch, link):
+    """Using a GPU initialises CUDA, whose current device is then 0 on every rank that has not set it."""
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(link.devices))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    data = shardstore.ShardDataset(numbered(tmp_path / "s", 4), batch_size=4, shuffle=True, device="cuda")
+    list(data), list(data), shardstore.gather(lambda batch: batch["id"], data)
+    assert link.devices == [torch.device("cuda", 1)] * 3
+
+
+def test_another_device_gets_every_tensor(tmp_path):
+    data = shardstore.ShardDataset(numbered(tmp_path / "s", 10), batch_size=4, device="meta")
+    assert [(batch["x"].device.type, len(batch["id"])) for batch in data] == [("meta", 4), ("meta", 3), ("meta", 3)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_gpu_without_one_says_so(tmp_path):
+    with pytest.raises(ValueError, match="needs a GPU"):
+        shardstore.ShardDataset(numbered(tmp_path / "s", 1), device="cuda")
