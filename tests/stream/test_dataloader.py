@@ -212,6 +212,19 @@ def test_datasets_inside_another_move_on_together_though_a_worker_is_late(rows, 
     assert ids_of(loader) == epochs[0] + others[2]
 
 
+@pytest.mark.filterwarnings("ignore:.set_vital")
+def test_a_wrapper_that_passes_states_on_resumes_before_each_persistent_worker_has_given_a_batch(rows):
+    def new():
+        wrapper = Wrapper(data := pair(rows, batch_size=9)[0])
+        wrapper.state_dict, wrapper.load_state_dict = data.state_dict, data.load_state_dict
+        return StatefulDataLoader(wrapper, batch_size=None, num_workers=2, persistent_workers=True)
+
+    (_, epochs), first, second = pair(rows, batch_size=9), new(), new()
+    list(first), next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [ids_of(second), ids_of(second)] == [epochs[1][1:], epochs[2]]
+
+
 def test_a_worker_goes_on_after_an_error(rows):
     data = ShardDataset(rows, batch_size=20, transform=lambda batch: int(batch["id"][0]) // bool(batch["id"][0] - 20))
     batches = iter(DataLoader(data, batch_size=None, num_workers=2))

@@ -267,7 +267,7 @@ def test_a_kept_look_is_told_of_and_does_not_hold_the_state_for_good(rows):
     next(kept := iter(data))
     first = data.state_dict()
     list(data)
-    with pytest.warns(UserWarning, match="one batch and is still open"):
+    with pytest.warns(UserWarning, match="still open at its batch 1"):
         assert data.state_dict() == first
     list(data)
     assert (data.state_dict()["epoch"], data.state_dict()["ended"]) == (1, True)
@@ -275,6 +275,16 @@ def test_a_kept_look_is_told_of_and_does_not_hold_the_state_for_good(rows):
     list(data)
     del kept
     assert (data.state_dict()["epoch"], data.state_dict()["ended"]) == (2, True)
+
+
+def test_an_iterator_that_stands_still_through_three_epochs_is_told_of(rows):
+    data, _ = twins(rows)
+    list(islice(kept := iter(data), 2))
+    take([data] * 3)
+    with pytest.warns(UserWarning, match="still open at its batch 2"):
+        assert data.state_dict()["epoch"] == 0
+    kept.close()
+    assert data.state_dict()["epoch"] == 3
 
 
 def failing_at(steps, epoch, error):

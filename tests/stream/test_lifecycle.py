@@ -62,6 +62,22 @@ assert failing.acquire() and failing.acquire()
 """
 
 
+COLLECTED_DURING_THE_EXIT = """
+import gc, sys, threading, shardstore
+
+def collect_and_join(thread, *arguments, join=threading.Thread.join):
+    gc.collect()  # as one of the pass's threads may do while the exit waits for it
+    join(thread, *arguments)
+
+threading.Thread.join = collect_and_join
+gc.disable()
+holder = [iter(shardstore.ShardDataset(sys.argv[1], batch_size=1000, shuffle=True, shuffle_window="100kB"))]
+next(holder[0])
+holder.append(holder)
+del holder
+"""
+
+
 def test_a_pass_belongs_to_its_process_and_to_any_of_its_threads(tmp_path):
     numbered(tmp_path, 100_000)
     said = launch.python("-c", FORKS_AND_THREADS, tmp_path, env={"OMP_NUM_THREADS": "2"})
@@ -71,6 +87,11 @@ def test_a_pass_belongs_to_its_process_and_to_any_of_its_threads(tmp_path):
 def test_the_exit_does_not_wait_for_retries(tmp_path):
     numbered(tmp_path, 100_000)
     assert launch.python("-c", LEFT_WHILE_RETRYING, tmp_path, env=servers.ENVIRONMENT, timeout=90).stderr == ""
+
+
+def test_an_iterator_in_a_cycle_may_be_collected_while_the_exit_ends_its_pass(tmp_path):
+    numbered(tmp_path, 100_000)
+    assert launch.python("-c", COLLECTED_DURING_THE_EXIT, tmp_path, warm=launch.TORCH).stderr == ""
 
 
 def test_ctrl_c_after_any_call_leaves_no_thread(tmp_path):

@@ -24,9 +24,14 @@ class Pass:
     taken: int = 0
     fewest: float = float("inf")  # the batches of the rank that has the fewest
     finished: bool = False
-    outrun: bool = False  # a long pass has come and gone since this one began
+    outrun: int = 0  # by so many long passes since its last batch
     schedule: Schedule | None = None  # only while it is open, since a plan can be large
     reached: Position | None = None  # after that. A pass through a DataLoader's workers has neither.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is more like an iterator that someone has kept than like a loop around other passes."""
+        return self.outrun >= (1 if self.taken == 1 else 3)
 
     def position(self) -> Position | None:
         return self.reached if self.schedule is None else self.schedule.position(self.schedule.first + self.taken)
@@ -119,6 +124,7 @@ class Cursor:
 
     def switch_to(self, current: Pass) -> None:
         """Make this the current pass, as it hands out a batch."""
+        current.outrun = 0
         self.current, self._open = current, [*(one for one in self._open if one is not current), current]
         if current is not self._newest and current.choice == self.choices:  # the newer ones were inside its loop
             self._left = 0
@@ -139,14 +145,15 @@ class Cursor:
         if current not in self._open:
             return
         self.current, self._open = None, [one for one in self._open if one is not current]
-        if current.choice == self.choices and not (current.outrun and current.taken == 1):
+        if current.choice == self.choices and not current.is_idle:
             self._closed = current
         if current.finished or current.taken > _LONG:
-            # A pass at its first batch may be a look whose iterator is kept. Once a later epoch is over, it was one.
-            for look in [one for one in self._open if one.taken == 1]:
-                look.outrun = True
-                if look.schedule is None or (current.finished and look.start.epoch < current.start.epoch):
-                    self._open.remove(look)
+            for outer in self._open[:]:
+                outer.outrun += 1
+                # One at its first batch may be a look whose iterator is kept. Once a later epoch is over, it was one.
+                is_past = outer.schedule is None or (current.finished and outer.start.epoch < current.start.epoch)
+                if outer.taken == 1 and is_past:
+                    self._open.remove(outer)
 
     def _leading(self) -> Pass | None:
         return self.current or next((one for one in self._open[::-1] if one.choice == self.choices), self._closed)
@@ -160,10 +167,10 @@ class Cursor:
                 "a DataLoader's workers iterate copies of this ShardDataset, so it cannot know its position. Iterate "
                 "it directly (it has num_workers= too), or use torchdata's StatefulDataLoader."
             )
-        if leading.outrun and leading.taken == 1:
+        if leading.is_idle:
             warnings.warn(
-                "this is the state of an iterator that has given one batch and is still open, and not that of the "
-                "longer pass since. If it was only a look at the data, drop it: use next(iter(data)), or del.",
+                f"this is the state of an iterator that is still open at its batch {leading.taken}, and not that of "
+                "the passes since. If you are done with it, close() or drop it. To look, use next(iter(data)).",
                 stacklevel=3,
             )
         return position

@@ -1,7 +1,7 @@
 """What `iter(data)` returns."""
 
+import atexit
 import contextlib
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -32,6 +32,8 @@ class BatchIterator:
 
     After an error in a batch it goes on with the next. After an interrupt, or any other error, it tries the same again.
     """
+
+    is_exiting = False
 
     def __init__(self, begin: Callable[[], Work]) -> None:
         self._begin: Callable[[], Work] | None = begin
@@ -113,6 +115,10 @@ class BatchIterator:
         if work is not None:
             self._release(work)
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():  # by then threads are frozen, and modules may be gone
+    def __del__(self) -> None:
+        if not self.is_exiting:
             self.close()
+
+
+# The pipeline ends its passes at the exit, just after this. The collector must not meanwhile end one on another thread.
+atexit.register(setattr, BatchIterator, "is_exiting", True)
