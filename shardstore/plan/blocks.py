@@ -11,7 +11,7 @@ from ..base.bitset import Selection, count_below
 from ..base.values import Array
 from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
-from .slicing import SLICE
+from .slicing import SLICE as SLICE
 
 _ROW_BYTES = 16  # what a sample adds to a window besides its own bytes: its entry in the permutation
 
@@ -65,6 +65,11 @@ class Blocks:
             whole = np.where(self._large[listed] == numbers, self._large_bytes[listed], self._block_bytes[shards])
             sizes = np.minimum(sizes, whole)
         return Runs(starts, stops), sizes + _ROW_BYTES * (stops - starts)
+
+    @property
+    def heaviest_sample(self) -> int:
+        """The most bytes that one sample counts for."""
+        return int(self._largest.max(initial=0)) + _ROW_BYTES
 
     @cached_property
     def extremes(self) -> tuple[int, float]:

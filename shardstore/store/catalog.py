@@ -39,7 +39,9 @@ class Catalog:
 
     @property
     def name(self) -> str:
-        return " + ".join(folder.url for folder, _ in self.stores)
+        named = len(self.stores) if len(self.stores) <= 4 else 3
+        rest = f" + {len(self.stores) - named:,} more stores" if named < len(self.stores) else ""
+        return " + ".join(folder.url for folder, _ in self.stores[:named]) + rest
 
     @property
     def concurrency(self) -> int:

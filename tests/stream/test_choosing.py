@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -183,3 +184,14 @@ def test_store_weights_are_ratios(tmp_path):
     first, second = (ShardDataset([store, store], shuffle=True, weights=one) for one in ([7, 3], [0.7, 0.3]))
     assert first.state_dict() == second.state_dict()
     assert len(list(ShardDataset([store], shuffle=True, weights=[1.0]))) == 9
+
+
+def test_a_mix_of_many_stores_needs_the_memory_of_one_window_and_a_refusal_names_few(tmp_path):
+    with shardstore.Writer(tmp_path / "store") as writer:
+        writer.add_rows({"x": np.zeros((2000, 32), np.int32)})
+    stores, least = [shardstore.open(tmp_path / "store")] * 1000, []
+    for weights in (None, [1] * 1000):
+        with pytest.raises(ValueError, match=r"store \+ 997 more stores: the least that works is (\d+)MiB") as caught:
+            ShardDataset(stores, batch_size=256, shuffle=True, weights=weights, memory=1)
+        least.append(int(re.findall(r"is (\d+)MiB", str(caught.value))[0]))
+    assert least[1] < 1.3 * least[0]

@@ -1,5 +1,6 @@
 """Each store as an endless run of shuffled passes, of which every epoch takes the next stretch."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -75,10 +76,15 @@ class Passes(Listed):
 
     def _drawn(self, count: int) -> Sequence[tuple[_Store, int]]:
         """Return the most that each store gives to so many samples in a row."""
-        shares = apportion(count, self.weights)
-        return [
-            (store, share + len(shares)) for store, share, weight in zip(self.stores, shares, self.weights) if weight
-        ]
+        drawn, total = [], sum(self.weights)
+        rest, passed_on = total, 0.0
+        for store, weight in zip(self.stores, self.weights):
+            if weight:
+                # `apportion` rounds by half a sample at either end, and the later stores make up for that by weight.
+                drawn.append((store, count * weight // total + 2 + math.ceil(passed_on * weight)))
+                rest -= weight
+                passed_on += 1 / max(1, rest)
+        return drawn
 
     def _samples_in(self, window: int) -> int:
         if not self.windowed:
@@ -93,7 +99,8 @@ class Passes(Listed):
             samples, weights, times = store.blocks.kinds
             passes = count // store.blocks.samples + 2 if self.resamples else 1
             bound = most_bytes(samples, weights, count, times * passes) + 2 * int(weights.max())
-            nbytes += store.nbytes + 16 * count if store.is_tiny else min(bound, store.nbytes * passes)
+            bound = min(bound, store.nbytes * passes, count * store.blocks.heaviest_sample)
+            nbytes += store.nbytes + 16 * count if store.is_tiny else bound
             read += store.blocks.samples if store.is_tiny else count
         return nbytes, max(held, read)
 
