@@ -1,7 +1,8 @@
 """Seeded permutations from integer arithmetic alone, so that no library's version can change an order."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,10 +28,10 @@ def mix(x: Array) -> Array:
     return x
 
 
-def hashes(numbers: Array, key: int) -> Array:
-    """Return 64 random bits for each of these uint64 numbers."""
+def hashes(numbers: Array, key: int | Array) -> Array:
+    """Return 64 random bits for each of these uint64 numbers. Each may have a key of its own."""
     states = numbers * _GOLDEN
-    states += np.uint64(key)
+    states += np.asarray(key, np.uint64)
     return mix(states)
 
 
@@ -41,7 +42,7 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
     [3, 0, 1, 4, 5, 2]
     """
     keys = np.empty(count, np.uint64) if out is None else out.view(np.uint64)
-    low = np.uint64((1 << (count - 1).bit_length()) - 1)
+    low = np.uint64(_low_bits(count))
     for start, own in _sort_keys(count, key):
         keys[start : start + _SLICE] = own
     keys.sort()
@@ -51,11 +52,40 @@ def permutation(count: int, key: int, out: Array | None = None) -> Array:
 
 def _sort_keys(count: int, key: int) -> Iterator[tuple[int, Array]]:
     """With the number in the low bits all keys differ, so any sort gives one result, and no argsort is needed."""
-    low = np.uint64((1 << (count - 1).bit_length()) - 1)
+    low = np.uint64(_low_bits(count))
     for start in range(0, count, _SLICE):
         numbers = np.arange(start, min(start + _SLICE, count), dtype=np.uint64)
         numbers |= hashes(numbers, key) & ~low
         yield start, numbers
+
+
+def permutations(counts: Array, keys: Sequence[int]) -> Array:
+    """Return the `permutation` of each count and key, end to end.
+
+    >>> permutations(np.array([2, 6]), [0, derive_key("example")]).tolist()
+    [0, 1, 3, 0, 1, 4, 5, 2]
+    """
+    bounds = np.append(0, counts.cumsum())
+    return sorted_as_in_permutations(np.arange(bounds[-1]) - bounds[:-1].repeat(counts), bounds, counts, keys)
+
+
+def sorted_as_in_permutations(numbers: Array, bounds: Array, counts: Array, keys: Sequence[int]) -> Array:
+    """Sort the numbers between each two bounds as they come in a `permutation`, without working out the rest of it.
+
+    >>> numbers, key = np.array([2, 3, 4]), derive_key("example")
+    >>> sorted_as_in_permutations(numbers, np.array([0, 3]), np.array([6]), [key]).tolist()
+    [3, 4, 2]
+    """
+    lengths, own = np.diff(bounds), numbers.view(np.uint64)
+    low = np.array([_low_bits(count) for count in counts.tolist()], np.uint64).repeat(lengths)
+    found = hashes(own, np.array(keys, np.uint64).repeat(lengths)) & ~low | own
+    for start, stop in pairwise(bounds.tolist()):
+        found[start:stop].sort()
+    return (found & low).view(np.int64)
+
+
+def _low_bits(count: int) -> int:
+    return (1 << (count - 1).bit_length()) - 1
 
 
 def parts_of_permutation(count: int, key: int, cuts: Array) -> Iterator[tuple[int, Array]]:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-
-import numpy as np
+from typing import Any
 
 from ..base.permutations import derive_key
-from ..base.values import Array
 from .orders.bucketed import Bucketed
 from .orders.order import EpochOrder, Order
-from .packing import Packer
+from .packing import Line, Packer, parts_of
 from .partition import CountedShares, Partition, Remainder
 from .position import Batching, Position, Segment
 from .schedule import GlobalSchedule, Schedule
@@ -18,7 +16,7 @@ from .schedule import GlobalSchedule, Schedule
 class Planner:
     """Plans the epochs of an order. `measure` gives each sample's size for the names of some limits."""
 
-    def __init__(self, order: Order, measure: Callable[[tuple[str, ...]], Array]) -> None:
+    def __init__(self, order: Order, measure: Callable[[tuple[str, ...]], Any]) -> None:
         self.order, self.measure = order, measure
         self._lengths: dict[tuple[Batching, int, int], int] = {}
         self._fixed: dict[Batching, int] = {}
@@ -31,17 +29,26 @@ class Planner:
         return self._lengths[key]
 
     def schedule(self, position: Position, batching: Batching, rank: int) -> Schedule:
-        """Return a rank's steps from a position on. Nothing is replayed: earlier segments cost some arithmetic each."""
+        """Return a rank's steps from a position on. No data is replayed: earlier segments cost some arithmetic each."""
         earlier = list(position.segments)
         current = earlier.pop() if earlier and earlier[-1].batching == batching else Segment(batching, 0)
         segments = [*earlier, current]
         if self.order.options.global_size:
             return self._global(position, earlier, current, rank)
         remainder = Remainder([] if position.ended else [(0, self.order.length)])
-        order, partition = self._begin(position.epoch, segments[0].batching, remainder)
+        order, partition, line = self._begin(position.epoch, segments[0].batching, remainder)
+        packed = segments[0].batching.limits
         for before, segment in pairwise(segments):
-            remainder = Remainder(partition.left(min(before.steps, partition.steps)), remainder)
-            partition = self._partition(order, remainder, segment.batching)
+            left, limits = partition.left(min(before.steps, partition.steps)), segment.batching.limits
+            remainder = Remainder(left, remainder)
+            if line is not None:
+                line.keep(left)
+            if limits and (line is None or limits != packed):
+                samples = (
+                    parts_of(order.line(), remainder.offsets([(0, remainder.count)])) if line is None else line.samples
+                )
+                line, packed = Line(samples, self._packer(segment.batching)), limits
+            partition = self._partition(line, remainder, segment.batching)
         origin = Position(position.epoch, tuple(earlier))
         return Schedule(order, remainder, partition, batching, rank, origin, current.steps)
 
@@ -65,26 +72,31 @@ class Planner:
         lengths = self.measure((options.bucket or "",))[0]
         return Bucketed(self.order, lengths, self._packer(batching) if batching.limits else None, batching.size)
 
-    def _begin(self, epoch: int, batching: Batching, whole: Remainder) -> tuple[EpochOrder, Partition]:
+    def _begin(self, epoch: int, batching: Batching, whole: Remainder) -> tuple[EpochOrder, Partition, Line | None]:
         """Return an epoch's order, separated into shares for its first segment, and that segment's partition."""
-        if whole.count and batching.limits and self.order.redraws:
+        if not whole.count:
+            batching = batching._replace(limits=())
+        elif batching.limits and self.order.redraws:
             if steps := self._fixed_steps(batching):
                 return self._packer(batching).fit(self._order(batching), epoch, steps)
             batching = batching._replace(size=1, limits=())
-        order = self._order(batching).draw(epoch, self._key(epoch))
-        if not batching.limits:
+        order, line = self._order(batching).draw(epoch, self._key(epoch)), None
+        if batching.limits:
+            self._packer(batching).separate(order)
+            line = Line(order.line(), self._packer(batching))
+        else:
             shares = _counted(whole, batching)
             order.separate([shares.start(rank, 0) for rank in range(1, batching.world + 1)])
-        elif whole.count:
-            self._packer(batching).separate(order)
-        return order, self._partition(order, whole, batching)
+        return order, self._partition(line, whole, batching), line
 
-    def _partition(self, order: EpochOrder, remainder: Remainder, batching: Batching) -> Partition:
-        return self._packer(batching).partition(order, remainder) if batching.limits else _counted(remainder, batching)
+    def _partition(self, line: Line | None, remainder: Remainder, batching: Batching) -> Partition:
+        if line is None or not batching.limits:
+            return _counted(remainder, batching)
+        return self._packer(batching).partition(line)
 
     def _packer(self, batching: Batching) -> Packer:
         names, limits = zip(*batching.limits)
-        return Packer(self.measure(names), np.array(limits, np.int64), batching.world, bool(self.order.options.padding))
+        return Packer(self.measure(names), limits, batching.world, bool(self.order.options.padding))
 
     def _fixed_steps(self, batching: Batching) -> int:
         """Return the steps to which each epoch is fitted by drawing it again, or 0 where that is not done."""

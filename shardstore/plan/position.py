@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 TAILS = ("even", "exact", "drop")
 Limits = tuple[tuple[str, int], ...]
+SAMPLES = ""  # the name of the limit that batch_size sets beside a batch_limit
 
 
 class Batching(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 from ..base.permutations import derive_key, permutation, permutation_at
 from ..base.values import Array
 from ..columns.gather import running_total
-from .blocks import SLICE, Blocks, Runs
+from .blocks import Blocks, Runs
+from .slicing import SLICE
 from .spread import spread_at
 
 SAMPLES, BYTES = 0, 1  # what is measured
@@ -63,6 +64,11 @@ class ShuffledBlocks:
             for number in range(first // SLICE, (last - 1) // SLICE + 1)
         ]
         return Runs(*map(np.concatenate, zip(*parts)))
+
+    def totals(self, measure: int) -> Array:
+        """Return what is `before` every index."""
+        parts = [self._slice(n).totals[measure][1:] + mark for n, mark in enumerate(self._marks[measure])]
+        return np.concatenate([[0], *parts])
 
     def between(self, start: int, stop: int) -> Runs:
         """Return the samples from one count of them up to another."""

@@ -1,5 +1,8 @@
 """Plans for stores that exist only as manifest entries."""
 
+import cProfile
+import tracemalloc
+
 import numpy as np
 
 from shardstore.formats.entry import ShardEntry
@@ -34,7 +37,7 @@ def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes
 
 
 def samples_of(schedule, first, last):
-    parts = schedule.order.samples(schedule.intervals(first, last))
+    parts = (span.samples() for span in schedule.spans(first, last))
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
@@ -48,3 +51,18 @@ def batches_of(schedule):
 
 def spans_of(schedule):
     return list(schedule.spans(schedule.first, schedule.steps))
+
+
+def calls_of(function, *arguments):
+    profile = cProfile.Profile()
+    profile.runcall(function, *arguments)
+    return sum(one.callcount for one in profile.getstats())
+
+
+def peak_of(function, *arguments):
+    """Return a call's result, and the most bytes that it held."""
+    tracemalloc.start()
+    try:
+        return function(*arguments), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

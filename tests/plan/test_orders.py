@@ -1,6 +1,7 @@
 """What every order owes: the epoch's samples, equal steps, and exact resuming on any ranks."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardstore.plan.orders.order import Part
 from shardstore.plan.position import Batching, Position
-from tests.plan.synthetic import entry, planner
+from tests.plan.synthetic import calls_of, entry, peak_of, planner, spans_of
 
 KINDS = ["sequential", "shuffle", "weights", "epoch_size", "mix"]
 
@@ -178,3 +179,55 @@ def test_a_billion_samples_start_at_once(block, options):
     plans = planner([entry(10**6, block)] * 1000, window=1 << 20, **options)
     schedule = plans.schedule(Position(3), Batching(8, 1024, (), "even"), 5)
     assert 0 < next(schedule.spans(0, schedule.steps)).length < 10**5
+
+
+@settings(max_examples=200)
+@given(
+    store=st.fixed_dictionaries(STORES),
+    cuts=st.lists(st.floats(0, 1), max_size=40),
+    bucket=st.sampled_from([None, 1, 7, (("n", 60),)]),
+)
+def test_the_whole_line_is_its_spans(store, cuts, bucket):
+    plans = make(**store, **({"padding": 1, "bucket": "n"} if bucket else {}))
+    size, limits = (1, bucket) if isinstance(bucket, tuple) else (bucket or 1, ())
+    drawn, length = plans._order(Batching(1, size, limits, "even")).draw(1, 5), plans.order.length
+    drawn.separate(sorted(int(cut * length) for cut in cuts))
+    assert np.array_equal(drawn.line(), np.concatenate([span.samples() for span in drawn.spans([(0, length)])]))
+
+
+LISTED = {
+    "weights": {"weights": np.arange(400_000) % 7 / 6},
+    "weights of a longer epoch": {"weights": np.arange(400_000) % 7 / 6, "epoch_size": 1_000_000},
+    "global": {"global_size": 1000},
+    "global weights": {"weights": np.arange(400_000) % 7 / 6, "global_size": 999},
+}
+
+
+@pytest.mark.parametrize("options", LISTED.values(), ids=LISTED)
+def test_a_span_works_out_its_rows_only_when_asked_and_in_its_room(options):
+    def made(block):
+        plans = planner([entry(400_000, block)], window=16 << 20, **options)
+        schedule = plans.schedule(Position(0), Batching(1, options.get("global_size", 1000), (), "even"), 0)
+        return schedule.spans(0, schedule.steps)
+
+    span, nbytes = peak_of(next, made(5000))
+    assert span.length > max(100_000, nbytes / 2)
+    room = np.empty(8 * span.length, np.uint8)
+    assert np.shares_memory(rows := span.rows(room, False), room)
+    with ThreadPoolExecutor(4) as threads:
+        others = threads.map(span.rows, [None, room[:800].copy()] * 2, [False] * 4)
+    assert all(np.array_equal(other, rows) for other in others)
+    assert calls_of(next(made(50)).rows, None, False) < 1.5 * calls_of(span.rows, None, False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("options", [{}, {"global_size": 64}])
+def test_the_bound_on_a_window_of_many_stores_holds_and_is_close(seed, options):
+    rng, entries = np.random.default_rng(seed), [entry(2000, 2000, 128)] * 300
+    mix = tuple(Part([one], range(2000), weight) for one, weight in zip(entries, rng.random(300) ** (3 * seed)))
+    plans = planner(entries, window=4 << 20, mix=mix, epoch_size=10**5, **options)
+    schedule = plans.schedule(Position(seed), Batching(1, 64, (), "even"), 0)
+    read = np.array([np.bincount(span.samples() // 2000, minlength=300) for span in spans_of(schedule)])
+    most = [count for _, count in plans.order._drawn(int(read.sum(axis=1).max()))]
+    assert (read[:, np.array(plans.order.weights) > 0] <= most).all()
+    assert read.sum(axis=1).max() <= plans.order.largest_window(4 << 20)[1] < 1.25 * read.sum(axis=1).max()

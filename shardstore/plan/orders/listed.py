@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.permutations import derive_key, hashes, permutation
+from ...base.permutations import derive_key, hashes, permutation, permutations
 from ...base.values import Array
 from ...columns.gather import running_total
 from ..blocks import Runs
 from ..partition import Interval
 from ..riffle import RIFFLED_FROM, Riffle
-from .order import EpochOrder, Order, Span, look_up
+from .order import EpochOrder, Order, Span, Swept, look_up
 
 PLACE_BYTES = 48  # of a listed sample in a window: its place in the list, in the arrangement and in what was read
 SINGLE_WINDOW = 1024  # samples, where each fills a block. They are not read together, so this costs no memory.
+_WINDOWS_AT_ONCE = 256  # each takes some numbers for each store of a mix
 
 
 class Stretch(NamedTuple):
@@ -96,6 +97,9 @@ class _Arranged(EpochOrder):
 
         return labels
 
+    def _window_key(self, offset: int) -> int:
+        return derive_key(self._key, "window", offset)
+
     def _snapped(self, edge: int) -> int:
         return edge
 
@@ -125,8 +129,28 @@ class _Shuffled(_Arranged):
                 yield span
                 start += span.length
 
+    def sweep(self) -> Iterator[Swept]:
+        bounds = [0]
+        while bounds[-1] < self.order.length:
+            low, high = self.window(bounds[-1])
+            if len(bounds) > 1 and (high - bounds[0] >= RIFFLED_FROM or len(bounds) > _WINDOWS_AT_ONCE):
+                yield self._windows(bounds)
+                bounds = [low]
+            bounds.append(high)
+        if len(bounds) > 1:
+            yield self._windows(bounds)
+
+    def _windows(self, bounds: list[int]) -> Swept:
+        """Do at once for small windows what `_span` does for one."""
+        offsets = np.array(bounds)
+        if len(bounds) == 2:
+            return Swept(offsets, self._span(bounds[0], bounds[1], slice(0, bounds[1] - bounds[0])).samples())
+        places = permutations(np.diff(offsets), [self._window_key(low) for low in bounds[:-1]])
+        places += (offsets[:-1] - offsets[0]).repeat(np.diff(offsets))
+        return Swept(offsets, self._list.stretch(tuple(bounds)).at(len(places), lambda _: places).samples())
+
     def _span(self, low: int, high: int, part: slice) -> Span:
-        count, key = high - low, derive_key(self._key, "window", low)
+        count, key = high - low, self._window_key(low)
         riffle = Riffle(count, key) if count >= RIFFLED_FROM else None
 
         def places(room: Array | None, shuffled_piles: bool = False) -> Array:
@@ -173,7 +197,7 @@ class Columns(_Arranged):
 
     def _span(self, low: int, high: int, steps: range, evened: bool, part: Callable[[int], slice]) -> Span:
         """Return the span of some of a window's steps, which are counted from its first."""
-        grid, columns = _Grid(high - low, self._size, derive_key(self._key, "window", low)), part(self._size)
+        grid, columns = _Grid(high - low, self._size, self._window_key(low)), part(self._size)
         full, rest = divmod(high - low, self._size)
         even = max(0, full - 1) if rest and evened else full
         rows, ends = slice(steps.start, min(steps.stop, even)), [np.empty(0, np.int64)]

@@ -18,7 +18,7 @@ from ...formats.entry import ShardEntry
 from ..blocks import Runs
 from ..partition import Interval
 from ..riffle import Riffle
-from ..slicing import SLICE
+from ..slicing import SLICE, narrowest
 from ..state import OPTIONAL_SETTINGS
 
 _PICKED_WINDOW = 1 << 21  # samples: picking permutes them outside the memory budget
@@ -87,6 +87,13 @@ class Span(NamedTuple):
         return Span.of(self.labels()) if is_sparse else self
 
 
+class Swept(NamedTuple):
+    """A part of a line. Where there are windows, it is some whole ones."""
+
+    bounds: Array  # the offsets at which they start, and the last one stops
+    samples: Array
+
+
 def look_up(table: Array, places: Array) -> Array:
     """Replace each of these places by what a table has there."""
     return table.take(places, out=places, mode="clip")
@@ -100,11 +107,13 @@ class Order(ABC):
     resamples = False  # whether epochs differ in which samples they hold, or how often
     windowed = False  # whether spans have `rows`
     nbytes = 0  # what it keeps for each sample, in all
+    line_bytes = 0  # what it needs besides to work out an epoch's whole line
     place_bytes = 9  # of a sample in a window, besides its own
     most_copies = 1  # of one sample in a batch or a window
 
     def __init__(self, entries: Sequence[ShardEntry], selection: Selection, options: OrderOptions) -> None:
-        self.options, self.length = options, len(selection)  # the samples in an epoch
+        self.options, self.count = options, len(selection)  # the dataset's samples
+        self.length = self.count  # an epoch's
 
     @staticmethod
     @abstractmethod
@@ -140,7 +149,7 @@ class Order(ABC):
 
 
 class EpochOrder(ABC):
-    """One epoch's line of samples. It is computed a span at a time, and never held whole."""
+    """One epoch's line of samples. It is computed a span at a time, and held whole only to pack it."""
 
     def __init__(self, order: Order) -> None:
         self.order = order
@@ -149,11 +158,23 @@ class EpochOrder(ABC):
     def spans(self, intervals: Sequence[Interval]) -> Iterator[Span]:
         """Yield the spans of these offsets, in order."""
 
-    def samples(self, intervals: Sequence[Interval]) -> Iterator[Array]:
-        """Yield the samples at these offsets, some at a time."""
-        if not self.order.windowed:
-            intervals = [(low, min(low + SLICE, stop)) for at, stop in intervals for low in range(at, stop, SLICE)]
-        return map(Span.samples, self.spans(intervals))
+    def sweep(self) -> Iterator[Swept]:
+        """Yield the whole line, at a cost that does not grow with the number of shares, however small they are."""
+        return self._swept(0, self.order.length)
+
+    def _swept(self, start: int, stop: int) -> Iterator[Swept]:
+        """Yield a part of the line, a span at a time."""
+        step = stop - start if self.order.windowed else SLICE
+        for span in self.spans([(low, min(low + step, stop)) for low in range(start, stop, step or 1)]):
+            yield Swept(np.array([start, start + span.length]), span.samples())
+            start += span.length
+
+    def line(self) -> Array:
+        """Return the sample at every offset."""
+        line = np.empty(self.order.length, narrowest(self.order.count))
+        for bounds, samples in self.sweep():
+            line[bounds[0] : bounds[-1]] = samples
+        return line
 
     def window(self, offset: int) -> Interval:
         """Return the offsets around one that a span can hold at most, if there are windows."""
