@@ -25,7 +25,10 @@ def filled(sizes, limits, padded):
     bounds = [0]
     for stop in range(2, len(sizes) + 1):
         batch = sizes[bounds[-1] : stop].astype(int)
-        if len(batch) > 1 and ((len(batch) * batch.max(axis=0, initial=1) if padded else batch.sum(axis=0)) > limits).any():
+        if (
+            len(batch) > 1
+            and ((len(batch) * batch.max(axis=0, initial=1) if padded else batch.sum(axis=0)) > limits).any()
+        ):
             bounds.append(stop - 1)
     return [*bounds, len(sizes)] if len(sizes) else bounds
 

@@ -126,20 +126,23 @@ class _List(EpochList):
             if count
         ]
 
-        def in_turns(listed: Array) -> Array:
-            if len(cuts) == 2:
-                return listed
+        def turns() -> Array:
+            """Return the places in the stores' parts end to end, as the list has them."""
             firsts = running_total(counts)[:-1] + reached[:-1] - starts
-            return look_up(listed, expand_runs(firsts.reshape(-1), np.diff(reached, axis=0).reshape(-1)))
+            return expand_runs(firsts.reshape(-1), np.diff(reached, axis=0).reshape(-1))
 
         def rows() -> Array:
             read = pairwise(accumulate((int((p.runs.stops - p.runs.starts).sum()) for p in parts), initial=0))
             own = (np.arange(a, b) if part.rows is None else part.rows() + a for part, (a, b) in zip(parts, read))
-            return in_turns(np.concatenate(list(own)))
+            return look_up(np.concatenate(list(own)), turns())
 
-        as_read = (len(cuts) == 2 or len(parts) == 1) and all(part.rows is None for part in parts)
+        def copies() -> Array:
+            return look_up(np.concatenate([part.copies() for part in parts]), turns())
+
         runs = Runs(*map(np.concatenate, zip(*(part.runs for part in parts))))
-        return Stretch(runs, None if as_read else rows, lambda: in_turns(np.concatenate([p.copies() for p in parts])))
+        if any(part.rows is not None for part in parts):
+            return Stretch(runs, rows, copies)
+        return Stretch(runs, turns if len(cuts) > 2 and len(parts) > 1 else None, copies)
 
     def _of_store(self, number: int, start: int, stop: int) -> Stretch:
         """Return a part of a store's endless run. A sample's copy is known by the number of its pass."""
