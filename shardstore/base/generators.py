@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .permutations import derive_key
-from .references import INSTALLED as INSTALLED
 from .references import find
 
 Seeds = tuple[int | None, ...]  # for each generator; None for one that is left as it is

@@ -27,7 +27,7 @@ _INSTEAD = {
     "generator": "use seed=",
     "prefetch_factor": "memory= decides how far it reads ahead",
     "persistent_workers": "leave it out: workers that are slow to start are kept by themselves",
-    "worker_init_fn": "leave it out: workers' generators are seeded for each batch",
+    "worker_init_fn": "leave it out: the generators are seeded for each batch",
     "multiprocessing_context": "workers start by multiprocessing's start method",
     "timeout": "leave it out: a worker that dies is an error at once",
     "in_order": "leave it out: batches always come in order",
