@@ -41,7 +41,8 @@ class ShardDataset(IterableDataset[Any]):
         batch_size: Samples in each of this rank's batches. With None, and no `batch_limit`, single samples.
         batch_limit: Fill batches up to every limit: "nodes", "edges", "bytes", or a field's name for its length.
         shuffle: A new order in each epoch.
-        seed: Decides the shuffled orders and the functions' random draws. It must be the same on every rank. transformers' Trainer has a default.
+        seed: Decides the shuffled orders and the functions' random draws. It must be the same on every rank.
+            transformers' Trainer has a default.
         shuffle_window: Blocks are permuted, and then the samples within about this many bytes.
         tail: "even" for equal steps on all ranks, "exact" for never a repeat or a drop, "drop" for full batches only.
         memory: The most that streaming may hold. The default is 256 MiB, or the least that works.
