@@ -21,7 +21,7 @@ from ..partition import Interval
 from ..riffle import RIFFLED_FROM, Riffle
 from ..shuffled_blocks import BYTES, SAMPLES, ShuffledBlocks
 from ..slicing import SLICE, groups
-from .order import EpochOrder, Order, OrderOptions, Span, Swept
+from .order import EpochOrder, Order, OrderOptions, Span, Swept, room_for
 
 _BLOCK_BYTES = 64  # while all of an epoch's blocks are held in their order
 
@@ -170,6 +170,7 @@ class _Epoch(EpochOrder):
         riffle = Riffle(end - begin, key) if end - begin >= RIFFLED_FROM else None
 
         def rows(room: Array | None, shuffled_piles: bool) -> Array:
+            room = room_for(end - begin, room)
             order = riffle.order(room, shuffled_piles) if riffle else permutation(end - begin, key, room)
             if begin < low or end > high:  # a cut divides a block at its end
                 mine, counts = np.ones(end - begin, bool), (runs.stops - runs.starts)[[0, -1]]

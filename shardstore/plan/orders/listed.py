@@ -17,7 +17,7 @@ from ...columns.gather import running_total
 from ..blocks import Runs
 from ..partition import Interval
 from ..riffle import RIFFLED_FROM, Riffle
-from .order import EpochOrder, Order, Span, Swept, look_up
+from .order import EpochOrder, Order, Span, Swept, look_up, room_for
 
 PLACE_BYTES = 48  # of a listed sample in a window: its place in the list, in the arrangement and in what was read
 SINGLE_WINDOW = 1024  # samples, where each fills a block. They are not read together, so this costs no memory.
@@ -41,11 +41,6 @@ class Stretch(NamedTuple):
             return places(room) if self.rows is None else look_up(self.rows(), places(room))
 
         return Span(self.runs, length, rows, copies=lambda: look_up(self.copies(), places(None)))
-
-
-def _room_for(count: int, room: Array | None) -> Array:
-    """A list can have more places than what is read for it has samples."""
-    return np.empty(count, np.int64) if room is None or room.nbytes < 8 * count else room.view(np.int64)[:count]
 
 
 class EpochList(ABC):
@@ -154,7 +149,7 @@ class _Shuffled(_Arranged):
         riffle = Riffle(count, key) if count >= RIFFLED_FROM else None
 
         def places(room: Array | None, shuffled_piles: bool = False) -> Array:
-            room = _room_for(count, room)
+            room = room_for(count, room)
             return (riffle.order(room, shuffled_piles) if riffle else permutation(count, key, room))[part]
 
         def arranged(listed: Array, room: Array | None) -> Array:
@@ -209,7 +204,7 @@ class Columns(_Arranged):
         cuts = self._cuts_around(high - low, first, last)
 
         def places(room: Array | None) -> Array:
-            found = _room_for(early + len(late), room)
+            found = room_for(early + len(late), room)
             grid.fill(found[:early], grid.rows()[rows], columns, cuts[0])
             found[early:] = late - cuts[0]
             return found

@@ -94,6 +94,11 @@ class Swept(NamedTuple):
     samples: Array
 
 
+def room_for(count: int, room: Array | None) -> Array:
+    """Return so many int64s, of the room that `rows` was given if that has as many."""
+    return np.empty(count, np.int64) if room is None or room.nbytes < 8 * count else room.view(np.int64)[:count]
+
+
 def look_up(table: Array, places: Array) -> Array:
     """Replace each of these places by what a table has there."""
     return table.take(places, out=places, mode="clip")
