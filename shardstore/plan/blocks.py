@@ -11,7 +11,7 @@ from ..base.bitset import Selection, count_below
 from ..base.values import Array
 from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
-from .slicing import SLICE as SLICE
+from .slicing import SLICE
 
 _ROW_BYTES = 16  # what a sample adds to a window besides its own bytes: its entry in the permutation
 

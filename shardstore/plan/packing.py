@@ -54,7 +54,7 @@ class Packer:
         count = len(self._sizes[0])
         return min(count, *(limit * count // max(1, int(row.sum())) for row, limit in zip(self._sizes, self._limits)))
 
-    def partition(self, line: "Line") -> Partition:
+    def partition(self, line: "PackedLine") -> Partition:
         """Pack all of a line, in as few steps as that allows."""
         whole = np.array([0, len(line)])
         bounds = line.pack(whole)
@@ -71,9 +71,9 @@ class Packer:
         order.separate(cuts)
         return np.array([0, *cuts, order.order.length])
 
-    def _draw(self, order: Order, epoch: int, label: tuple[str | int, ...]) -> tuple[EpochOrder, Array, "Line"]:
+    def _draw(self, order: Order, epoch: int, label: tuple[str | int, ...]) -> tuple[EpochOrder, Array, "PackedLine"]:
         drawn = order.draw(epoch, derive_key(order.options.seed, *label))
-        return drawn, self.separate(drawn), Line(drawn.line(), self)
+        return drawn, self.separate(drawn), PackedLine(drawn.line(), self)
 
     def steps_for_all_epochs(self, order: Order) -> int:
         """Return a number of steps that most draws of an order fit, judged by some trial draws."""
@@ -87,10 +87,10 @@ class Packer:
         roomy = min(int(busiest * _MARGIN) if varied else busiest, int(least * _MOST_MARGIN) + 1)
         return max(least, min(roomy, order.length // self._world))
 
-    def fit(self, order: Order, epoch: int, steps: int) -> tuple[EpochOrder, Partition, "Line"]:
+    def fit(self, order: Order, epoch: int, steps: int) -> tuple[EpochOrder, Partition, "PackedLine"]:
         """Draw an epoch until it fits the steps. Every rank makes the same attempts, so none needs to ask another."""
 
-        def attempt(label: tuple[str | int, ...], strict: bool) -> tuple[EpochOrder, Partition, Line] | None:
+        def attempt(label: tuple[str | int, ...], strict: bool) -> tuple[EpochOrder, Partition, PackedLine] | None:
             drawn, cuts, line = self._draw(order, epoch, label)
             bounds, batches = line.pack(cuts), steps
             if not np.diff(bounds.searchsorted(cuts)).max() <= steps <= np.diff(cuts).min():
@@ -109,7 +109,7 @@ def _trials(order: Order) -> int:
     return _SMALL_TRIALS if order.length < _SMALL else _TRIALS
 
 
-class Line:
+class PackedLine:
     """What is left of an epoch's samples, in order. Every leg packs it anew, so it keeps what one can tell the next."""
 
     def __init__(self, samples: Array, packer: Packer) -> None:
@@ -201,14 +201,3 @@ def divide(bounds: Array, cuts: Array, batches: int) -> Array:
     divided = np.append(bounds, starts + (sizes + 1) // 2)
     divided.sort(kind="stable")  # it merges the two
     return divided
-
-
-def most_in_a_batch(values: Array, sizes: Array, limits: Array, copies: int = 1) -> int:
-    """Return a bound on the sum of `values` over any batch: what the samples with the most of it per size reach."""
-    bound = int(values.sum()) * copies
-    for row, limit in zip(sizes, limits.tolist()):
-        best = np.argsort(row / np.maximum(values, 1e-9), kind="stable")
-        fitting = int(np.cumsum(row[best]).searchsorted(limit // copies, "right"))
-        partly = (int(values[one]) * min(copies, limit // int(row[one]) + 1) for one in best[fitting : fitting + 1])
-        bound = min(bound, int(values[best[:fitting]].sum()) * copies + sum(partly))
-    return max(bound, int(values.max(initial=0)))

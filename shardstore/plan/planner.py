@@ -1,13 +1,13 @@
 """An order, a position and a rank to the samples of each remaining step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 from ..base.permutations import derive_key
+from ..base.values import Array
 from .orders.bucketed import Bucketed
 from .orders.order import EpochOrder, Order
-from .packing import Line, Packer, parts_of
+from .packing import PackedLine, Packer, parts_of
 from .partition import CountedShares, Partition, Remainder
 from .position import Batching, Position, Segment
 from .schedule import GlobalSchedule, Schedule
@@ -16,7 +16,7 @@ from .schedule import GlobalSchedule, Schedule
 class Planner:
     """Plans the epochs of an order. `measure` gives each sample's size for the names of some limits."""
 
-    def __init__(self, order: Order, measure: Callable[[tuple[str, ...]], Any]) -> None:
+    def __init__(self, order: Order, measure: Callable[[tuple[str, ...]], Sequence[Array]]) -> None:
         self.order, self.measure = order, measure
         self._lengths: dict[tuple[Batching, int, int], int] = {}
         self._fixed: dict[Batching, int] = {}
@@ -47,7 +47,7 @@ class Planner:
                 samples = (
                     parts_of(order.line(), remainder.offsets([(0, remainder.count)])) if line is None else line.samples
                 )
-                line, packed = Line(samples, self._packer(segment.batching)), limits
+                line, packed = PackedLine(samples, self._packer(segment.batching)), limits
             partition = self._partition(line, remainder, segment.batching)
         origin = Position(position.epoch, tuple(earlier))
         return Schedule(order, remainder, partition, batching, rank, origin, current.steps)
@@ -72,7 +72,9 @@ class Planner:
         lengths = self.measure((options.bucket or "",))[0]
         return Bucketed(self.order, lengths, self._packer(batching) if batching.limits else None, batching.size)
 
-    def _begin(self, epoch: int, batching: Batching, whole: Remainder) -> tuple[EpochOrder, Partition, Line | None]:
+    def _begin(
+        self, epoch: int, batching: Batching, whole: Remainder
+    ) -> tuple[EpochOrder, Partition, PackedLine | None]:
         """Return an epoch's order, separated into shares for its first segment, and that segment's partition."""
         if not whole.count:
             batching = batching._replace(limits=())
@@ -83,13 +85,13 @@ class Planner:
         order, line = self._order(batching).draw(epoch, self._key(epoch)), None
         if batching.limits:
             self._packer(batching).separate(order)
-            line = Line(order.line(), self._packer(batching))
+            line = PackedLine(order.line(), self._packer(batching))
         else:
             shares = _counted(whole, batching)
             order.separate([shares.start(rank, 0) for rank in range(1, batching.world + 1)])
         return order, self._partition(line, whole, batching), line
 
-    def _partition(self, line: Line | None, remainder: Remainder, batching: Batching) -> Partition:
+    def _partition(self, line: PackedLine | None, remainder: Remainder, batching: Batching) -> Partition:
         if line is None or not batching.limits:
             return _counted(remainder, batching)
         return self._packer(batching).partition(line)

@@ -28,7 +28,6 @@ _WORD_GROWTH, _LIST_GROWTH = 24, 4  # a list in Python over its stored bytes: of
 _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
-_LIMITS_BYTES = 100  # about what planning to a batch_limit holds for each sample
 _HEADER_BYTES = 2000  # of one column in an open shard. Those of narrow shards fit beside the budget.
 _PIECE_BYTES = 512  # the bookkeeping to read one field of one block
 
@@ -44,6 +43,7 @@ class Demand(NamedTuple):
     plan_bytes: int
     place_bytes: int = 0  # more for each sample of a load
     padded_bytes: int | None = None  # of a batch that is padded; 0 where only its count of samples bounds it
+    limits_bytes: int = 0  # the part of `plan_bytes` that a batch_limit takes
     is_staged: bool = False  # finished batches are copied to pinned memory
     by_step: bool = False  # each step must be cut by itself
     on_demand: bool = False  # and only when it is asked for, since nothing bounds its size
@@ -205,8 +205,8 @@ def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Calla
     )
     left = {smaller: least(quarter, window), "lower shuffle_window": least(demand, 1)}
     if limited:
-        plan = f"use batch_size in place of batch_limit, whose plan takes about {_LIMITS_BYTES} bytes a sample"
-        left[plan] = needed - min(demand.plan_bytes, _LIMITS_BYTES * len(view))
+        plan = f"use batch_size in place of batch_limit, whose plan takes {format_size(demand.limits_bytes)}"
+        left[plan] = needed - demand.limits_bytes
     if demand.copies > 1:
         left["do without num_workers, which hold batches too"] = least(demand._replace(copies=0), window)
     worth = max(MIB, needed // 5)

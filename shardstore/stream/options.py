@@ -12,7 +12,7 @@ from ..base.sizes import parse_size, whole_number
 from ..base.values import Array
 from ..distributed.rank import Rank, Sharing, resolve_device
 from ..plan.orders.order import OrderOptions, Part
-from ..plan.position import TAILS, Batching, Limits
+from ..plan.position import SAMPLES, TAILS, Batching, Limits
 from ..store.view import View
 from .batch.pad import padding_of
 from .batch.padding import Padding
@@ -119,7 +119,6 @@ class _Default(int):
 
 
 DEFAULT_SEED = _Default(0)
-SAMPLES = ""  # the name of the limit that batch_size sets beside a batch_limit
 
 
 def parse_limits(batch_limit: Mapping[str, Any] | None, batch_size: int | None) -> Limits:

@@ -20,10 +20,10 @@ from ..errors import ShardstoreError
 from ..formats.registry import find_format
 from ..plan.orders import bucketed
 from ..plan.orders.registry import make_order
-from ..plan.packing import most_in_a_batch
 from ..plan.planner import Planner
 from ..plan.position import Position
 from ..plan.schedule import Schedule
+from ..plan.sizes import Sizes
 from ..record import map_movable
 from ..store.measure import first_structure, measure
 from ..store.view import View
@@ -39,13 +39,12 @@ from .device.cuda import CudaLink
 from .device.feed import DeviceFeed
 from .functions import Functions, Step, Unseeded
 from .line import Line
-from .options import SAMPLES, Options
+from .options import Options
 from .stats import Stats
 from .workers import IdleWorkers, in_workers
 
 _MANY_TIMES = 3
 _LABEL_BYTES = 40  # of a sample in a window whose number and copy are worked out
-_PLANNING_BYTES = 48  # for each sample, while batches are packed to limits
 _TRIED_SAMPLES = 16  # that show which of a sample_transform's fields are ragged
 _NAMED_SAMPLES = 100  # in an error's note
 
@@ -74,7 +73,8 @@ class Pipeline:
         self.view = view.sorted() if options.shuffle or any_order else view
         self._given = None if self.view is view else np.argsort(np.asarray(view.selection), kind="stable")
         order = make_order(view.catalog.entries, self.view.selection, options.order(self.view, self._given))
-        self.planner = Planner(order, _Measures(self.view, order.options.padding))
+        self._sizes = Sizes(partial(measure, self.view), order, options.limits)
+        self.planner = Planner(order, self._sizes.table)
         self._idle = IdleWorkers()
         self._budgets: dict[int, MemoryBudget] = {}
         self._warned, self._batcher = False, self._make_batcher()
@@ -130,17 +130,10 @@ class Pipeline:
 
     def _demand(self, samples: int) -> Demand:
         options, count, order = self.options, len(self.view), self.planner.order
-        size, fixed, padded = None, 16 * count * (self._given is not None) + order.nbytes, 0
+        size, fixed, padded = None, 16 * count * (self._given is not None) + order.nbytes + self._sizes.nbytes, 0
         if options.limits:
-            names, values = zip(*options.limits)
-            table, limits = self.planner.measure((*names, "bytes")), np.array(values)
-            samples = most_in_a_batch(np.ones(count, np.int64), table[:-1], limits, order.most_copies)
-            size = most_in_a_batch(table[-1], table[:-1], limits, order.most_copies)
-            fixed += count * (_PLANNING_BYTES + 16 * len(table)) + 16 * max(0, order.length - count)
-            if options.padding and count:
-                rates = (table[-1] / np.maximum(table[:-1], 1)).max(axis=1)
-                padded = max(int((rates * limits).min()), int(table[-1].max()))
-        fixed += 24 * count * bool(order.options.bucket)
+            samples, size = self._sizes.most_samples(), self._sizes.most_bytes()
+            padded = self._sizes.most_padded_bytes() if options.padding else 0
         places = _LABEL_BYTES * options.labelled + bucketed.PLACE_BYTES * bool(order.options.bucket)
         layout, form = self._batcher.layout, self._batcher.form
         is_padded, on_gpu = (
@@ -149,6 +142,7 @@ class Pipeline:
         )
         return Demand(samples, size, options.single, form == "list", 3 * bool(options.workers), fixed, places)._replace(
             padded_bytes=padded if options.padding else None,
+            limits_bytes=self._sizes.nbytes,
             is_staged=on_gpu and (self.has_functions or bool(options.workers)),
             by_step=bool(options.workers) or not layout.is_whole,
             on_demand=is_padded and any(len(own.ragged) > 1 for own in layout.fields.values()),
@@ -182,20 +176,17 @@ class Pipeline:
         refuse_misfits(self.view, self._batcher.layout, self._batcher, share_a_batch)
 
     def warn_of_oversized(self) -> None:
-        if self.options.limits:
-            names, values = zip(*self.options.limits)
-            over = self.planner.measure(names) > np.array(values)[:, None]
-            if over.any():
-                multiple, found = self.planner.order.options.padding or 1, np.flatnonzero(over.any(axis=0))
-                broken = {name: limit for name, limit, row in zip(names, values, over) if row.any()}
-                tests = [f"store.sizes({name!r}) <= {limit - limit % multiple}" for name, limit in broken.items()]
-                found = found if self._given is None else np.sort(self._given[found])
-                warnings.warn(
-                    f"{len(found):,} samples exceed batch_limit={broken}: those at {str(found[:10].tolist())[1:-1]}"
-                    f"{', ...' * (len(found) > 10)}. Each is a batch of its own. To leave them out: store = "
-                    f"store.subset({tests[0] if len(tests) == 1 else ' & '.join(f'({test})' for test in tests)})",
-                    stacklevel=4,
-                )
+        found, broken = self._sizes.oversized()
+        if broken:
+            multiple = self.planner.order.options.padding or 1
+            tests = [f"store.sizes({name!r}) <= {limit - limit % multiple}" for name, limit in broken.items()]
+            found = found if self._given is None else np.sort(self._given[found])
+            warnings.warn(
+                f"{len(found):,} samples exceed batch_limit={broken}: those at {str(found[:10].tolist())[1:-1]}"
+                f"{', ...' * (len(found) > 10)}. Each is a batch of its own. To leave them out: store = "
+                f"store.subset({tests[0] if len(tests) == 1 else ' & '.join(f'({test})' for test in tests)})",
+                stacklevel=4,
+            )
 
     def _warn_of_rereading(self, world: int) -> None:
         self._warned, budget, options = True, self.budget(world), self.options
@@ -344,21 +335,3 @@ class _Making:
             with contextlib.suppress(Unseeded):
                 batch, self.is_first = self.functions(step._replace(value=self.batcher(table))), False
                 return Step(step.number, step.labels, batch)
-
-
-class _Measures:
-    """Each sample's sizes, measured once. Lengths are rounded up to the `multiple` of any padding."""
-
-    def __init__(self, view: View, multiple: int) -> None:
-        self._view, self._multiple = view, multiple or 1
-        self._rows: dict[str, Array] = {SAMPLES: np.broadcast_to(np.int64(1), len(view))}
-        self._last: tuple[tuple[str, ...], Array] = ((), np.empty(0))
-
-    def __call__(self, names: tuple[str, ...]) -> Array:
-        if names != self._last[0]:
-            missing = [name for name in dict.fromkeys(names) if name not in self._rows]
-            if missing:
-                for name, row in zip(missing, measure(self._view, missing)):
-                    self._rows[name] = row if name == "bytes" else row + -row % self._multiple
-            self._last = (names, np.stack([self._rows[name] for name in names]))
-        return self._last[1]

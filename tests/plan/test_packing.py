@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardstore.base import permutations
 from shardstore.plan import packing
-from shardstore.plan.packing import Line, Packer, divide
+from shardstore.plan.packing import PackedLine, Packer, divide
 from shardstore.plan.planner import Planner
 from shardstore.plan.position import Batching, Position, Segment
 from shardstore.plan.sizes import Sizes
@@ -37,7 +37,7 @@ def filled(sizes, limits, padded):
 def test_what_is_left_of_a_line_packs_as_a_plain_loop_does(sizes, limits, padded, legs):
     sizes = np.array(sizes, np.int8)
     with mock.patch.object(packing, "_STEP", 8):
-        line = Line(np.arange(len(sizes)), Packer(sizes.T, limits, 1, padded))
+        line = PackedLine(np.arange(len(sizes)), Packer(sizes.T, limits, 1, padded))
         for marks in [[0, 1], *legs]:
             cuts = sorted(int(mark * len(line)) for mark in [0, *marks, 1])
             line.keep(list(pairwise(cuts))[len(marks) % 2 == 0 :: 2] or [(0, 0)])

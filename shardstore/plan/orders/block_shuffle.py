@@ -23,7 +23,7 @@ from ..shuffled_blocks import BYTES, SAMPLES, ShuffledBlocks
 from ..slicing import SLICE, groups
 from .order import EpochOrder, Order, OrderOptions, Span, Swept, room_for
 
-_BLOCK_BYTES = 64  # while all of an epoch's blocks are held in their order
+_BLOCK_BYTES = 96  # while all of an epoch's blocks are held in their order
 
 
 class BlockShuffle(Order):
