@@ -30,6 +30,7 @@ SIGNATURES = {
     "Pad": "(*, values=0, multiple=1, masks=None, bucket=None)",
     "moments": "(fn, dataset, *, group=None, lockstep=False)",
     "ShardDataset.set_epoch": "(self, epoch)",
+    "ShardDataset.indices": "(self, step, *, epoch=None)",
     "ShardDataset.state_dict": "(self)",
     "ShardDataset.load_state_dict": "(self, state)",
     "FullBatch": "(model, loss_fn, dataset, *, reduction, count=None, penalty=None, group=None, keep_in_memory=None)",

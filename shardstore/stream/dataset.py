@@ -119,6 +119,7 @@ class ShardDataset(IterableDataset[Any]):
         self._warned, self._stats = False, Stats()
         self._full_passes: dict[bool, Pipeline] = {}
         self._settled_epoch: int | None = None
+        self._looked_up: tuple[tuple[Pipeline, Rank, int], Schedule] | None = None
         self._refuse_empty_epochs(world)
         self._pipeline.refuse_unstackable(world)
         self._number = register(self)
@@ -126,7 +127,12 @@ class ShardDataset(IterableDataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has not its parent's stack.
         refuse_second_sharding(self._options.rank or group_rank())
-        return vars(self) | {"_link": link_for_pickle(self._number), "_worker": None, "_stats": Stats()}
+        return vars(self) | {
+            "_link": link_for_pickle(self._number),
+            "_worker": None,
+            "_looked_up": None,
+            "_stats": Stats(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -190,6 +196,21 @@ class ShardDataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's `epoch`. The epoch of a state that was just loaded keeps its position."""
         self._own_cursor().set_epoch(whole_number(epoch, "epoch", 0))
+
+    def indices(self, step: int, *, epoch: int | None = None) -> torch.Tensor | int:
+        """Return what `with_index` gives this rank at a `step` of an unbroken `epoch`, by default the current or coming
+        one. It reads no values, and changes nothing."""
+        step, rank = whole_number(step, "step", 0), self._rank()
+        epoch = self._own_cursor().epoch() if epoch is None else whole_number(epoch, "epoch", 0)
+        asked = self._pipeline, rank, epoch
+        if self._looked_up is None or self._looked_up[0] != asked:  # with batch_limit, a plan is dear
+            self._looked_up = asked, self._plan(rank)(Position(epoch))
+        if step >= (schedule := self._looked_up[1]).steps:
+            raise IndexError(
+                f"there is no step {step}: this rank has {schedule.steps:,} in epoch {epoch}, counted from 0"
+            )
+        positions = self._pipeline.positions(schedule, step)
+        return positions.item() if self._options.single else torch.from_numpy(positions)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of the open pass that last handed out a batch: small JSON, the same on every rank."""

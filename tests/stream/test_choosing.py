@@ -1,9 +1,12 @@
 """Weights, mixes, global batches, indices and per-sample transforms, through real stores."""
 
 import json
+import pickle
 import random
 import re
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -13,8 +16,10 @@ import torch.distributed as dist
 import shardstore
 from shardstore import ShardDataset
 from tests import launch
+from tests.plan.synthetic import calls_of, peak_of
 from tests.stores import assert_same, numbered, write
 from tests.stream.jobs import ranks
+from tools.bench.plan import counting_reads, index_only
 
 WEIGHTS = np.arange(3000) % 3
 ORDERS = [{}, {"weights": WEIGHTS}, {"epoch_size": 4000}]
@@ -195,3 +200,56 @@ def test_a_mix_of_many_stores_needs_the_memory_of_one_window_and_a_refusal_names
             ShardDataset(stores, batch_size=256, shuffle=True, weights=weights, memory=1)
         least.append(int(re.findall(r"is (\d+)MiB", str(caught.value))[0]))
     assert least[1] < 1.3 * least[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 100},
+        {"shuffle": True, "epoch_size": 9},
+        {"batch_size": 100, "shuffle": True, "rank": 1, "world_size": 3},
+        {"batch_size": 100, "shuffle": True, "weights": WEIGHTS[::2]},
+        {"global_batch_size": 333, "shuffle": True, "rank": 0, "world_size": 2},
+        {"batch_limit": {"bytes": 40_000}, "shuffle": True, "rank": 1, "world_size": 2},
+    ],
+)
+def test_the_indices_of_a_step_are_those_that_it_yields(tmp_path, options):
+    data = ShardDataset(numbered(tmp_path, 3000, 100)[::-2], with_index=True, shuffle_window="300kB", **options)
+    data.set_epoch(2)
+    given = [indices for indices, _ in data]
+    with counting_reads() as reads:
+        asked = [data.indices(step, epoch=2) for step in range(len(given))]
+    assert_same(asked, given)
+    assert not reads
+    with pytest.raises(IndexError, match=f"no step {len(given)}: this rank has {len(given)} in epoch 2"):
+        data.indices(len(given), epoch=2)
+    with pytest.raises(ValueError, match="step"):
+        data.indices(-1)
+    assert_same(pickle.loads(pickle.dumps(data)).indices(0, epoch=2), given[0])
+
+
+def test_indices_are_of_the_current_or_coming_epoch_and_change_nothing(store):
+    data, untouched = (ShardDataset(store, batch_size=700, shuffle=True, with_index=True) for _ in range(2))
+    for _ in range(2):
+        coming = [data.indices(step) for step in range(len(data))]
+        for step, ((indices, _), (same, _)) in enumerate(zip(data, untouched, strict=True)):
+            assert all(map(indices.equal, [coming[step], data.indices(step), same]))
+            assert not indices.equal(data.indices(step, epoch=9))
+            assert data.state_dict() == untouched.state_dict()
+    *_, (left_at, _) = islice(data, 3)
+    assert data.indices(2).equal(left_at)
+    untouched.load_state_dict(data.state_dict())
+    assert untouched.indices(2).equal(left_at)
+    assert untouched.indices(3).equal(next(iter(untouched))[0])
+
+
+@pytest.mark.parametrize("cut", ["batch_size", "global_batch_size"])
+def test_the_indices_late_in_200_million_rows_cost_about_one_window(tmp_path, cut):
+    numbered(tmp_path / "model", 200_000)
+    huge = index_only(tmp_path / "huge", tmp_path / "model", 1000)
+    data = ShardDataset(huge, shuffle=True, **{cut: 4096})
+    assert data.num_samples == 200_000_000
+    indices, nbytes = peak_of(data.indices, len(data) - 3)
+    assert len(indices.unique()) == 4096
+    assert nbytes < 20e6  # a window has over a million rows
+    assert calls_of(partial(data.indices, epoch=1), len(data) - 3) < 2000

@@ -95,6 +95,11 @@ class Cursor:
         """Return where a pass would start."""
         return copy.copy(self).begin(alone=True).start
 
+    def epoch(self) -> int:
+        """Return the epoch of the pass that is under way or was left early, or else that of the next."""
+        own = self._leading()
+        return own.start.epoch if own and (own is self.current or not own.finished) else self.upcoming().epoch
+
     def is_zipped(self, made_at: int) -> bool:
         """Whether the last pass is no look, as in zip(data, data). `made_at` is `begun` when an iterator was made."""
         return made_at < self.begun and self._newest in self._open and self._newest.taken == 1
