@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .train.gather import gather
     from .train.moments import moments
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CorruptStoreError",
     "FullBatch",
@@ -60,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

@@ -94,3 +94,10 @@ def test_commands_and_flags():
         for name, parser in commands.items()
     }
     assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_the_version_is_that_of_the_command(capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_args(["--version"])
+    assert re.fullmatch(r"\d+\.\d+\.\d+\S*", shardstore.__version__)
+    assert capsys.readouterr().out == f"shardstore {shardstore.__version__}\n"

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from .. import __version__
 from ..base.sizes import parse_size
 from ..errors import printable
 from ..files import shown
@@ -60,9 +61,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"shardstore {version('shardstore')}")
+        print(f"shardstore {__version__}")
         parser.exit()
 
 
@@ -139,7 +138,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="one sample is each pickled object, whole (none, the default), each "
         "element of a list or dict (items), or each row of the arrays (rows)",
     )
-    flag("--fields", nargs="+", action="extend", metavar="NAME", help="keep only these top-level fields: x y, or x,y")
+    flag("--fields", nargs="+", action="extend", metavar="NAME", help="keep only these fields: x obs.y, or x,obs.y")
     flag("--format", choices=("zarr", "webdataset"), help="the shards' format (default: zarr)")
     flag(
         "--codec",

@@ -1,6 +1,6 @@
 """A tree of columns to its rows, without Python work per row where the columns are arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress, pairwise
 from types import NoneType
@@ -14,7 +14,7 @@ from ..base.values import Array, TensorData, unwrapped
 from ..errors import SourceError
 from ..tree.flatten import Flat, flatten
 from ..tree.leaves import Leaf, LeafType, carrier, encode
-from ..tree.nodes import Node, leaf_numbers
+from ..tree.nodes import Node, Nodes, leaf_numbers
 from ..tree.objects import lighten
 from .column import Column
 from .slab import Slab
@@ -144,9 +144,14 @@ def _slab(template: RowTemplate, start: int, stop: int) -> Slab | None:
         found[id(markers[-1])] = alternatives
     gaps = {number: template.columns[number][start] for number in template.masks}
     flat = flatten(template.fill([gaps.get(number, marker) for number, marker in enumerate(markers)]))
-    nodes, columns, chosen = list(flat.nodes), {}, list[Array]()
-    for number, leaf in zip(leaf_numbers(flat.nodes), flat.leaves):
-        alternatives = found.get(id(leaf)) or [(np.empty(0), (leaf.type, _repeated(leaf, count)))]
+    leaves = [found.get(id(leaf)) or [(np.empty(0), (leaf.type, _repeated(leaf, count)))] for leaf in flat.leaves]
+    return slab_of(flat.nodes, leaves, count)
+
+
+def slab_of(structure: Nodes, leaves: Iterable[Sequence[tuple[Array, _Typed | None]]], count: int) -> Slab:
+    """Return rows of one structure, given each leaf's alternatives: which rows have it, and their values or None."""
+    nodes, columns, chosen = list(structure), {}, list[Array]()
+    for number, alternatives in zip(leaf_numbers(structure), leaves):
         places = [number]
         if len(alternatives) > 1:
             places = list(range(len(nodes), len(nodes) + len(alternatives)))

@@ -8,7 +8,7 @@ from typing import Any
 from ..base.library import all_libraries
 from ..base.values import Fields, Path
 from ..tree.dtypes import parse_dtype
-from ..tree.fields import ATTRIBUTES, is_position, may_need
+from ..tree.fields import ATTRIBUTES, below, is_position, may_need
 from ..tree.leaves import LeafType, widest_of
 from ..tree.nodes import path_text
 
@@ -120,8 +120,12 @@ class Schema:
             names += [*(name for library in all_libraries() for name in library.also_listed(tops)), ATTRIBUTES]
         order = {name: position for position, name in enumerate(dict.fromkeys(names))}
         inner = order.keys() - {*keys, ATTRIBUTES} if self.keys else set()  # the attributes of a graph's types
+        dotted = [name for name in order if "." in name and name not in keys]
 
         def rank(path: Path) -> int | None:
+            if path and path[0] not in order and (own := below(path[0], dotted)):
+                is_chosen = any(f"{path_text(path[1:])}.".startswith(f"{name}.") for name in own)
+                return order[f"{path[0]}.{own[0]}"] if is_chosen else None
             if path and path[0] not in order and fields is not None:
                 return order[path[-1]] if path[-1] in inner and not path[0].startswith("__") else None
             return order.get("".join(path[:1]), 0)

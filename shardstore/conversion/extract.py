@@ -90,8 +90,7 @@ class Extraction:
 
     def by_object(self, source: Source, notes: Notes) -> Generator[Iterator[Flat | Slab], None, None]:
         """Yield the samples of one object after another. An object is transformed when they are asked for."""
-        is_all = source.is_store and (source.view is None or source.view.assembler.fields is None)
-        if is_all and (self.split, self.fields, self.transform) == (None, None, None):
+        if source.is_store and self.split is None and self.transform is None:
             yield self._copied(source)
             return
         with _as_source():
@@ -100,7 +99,10 @@ class Extraction:
 
     def _copied(self, source: Source) -> Iterator[Flat | Slab]:
         with _as_source():
-            yield from items_in(stored_view(source))
+            try:
+                yield from items_in(stored_view(source), self.fields)
+            except SourceError as error:
+                raise amended(error, place=() if error.place else source.name) from error.__cause__
 
     def _samples_of(self, held: list[Any], source: Source, notes: Notes) -> Iterator[Flat | Slab]:
         room = self._room(source)

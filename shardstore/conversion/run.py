@@ -65,7 +65,7 @@ def convert(
             are read side by side, and each object is then a dict with its keys.
         dest: The store's folder or URL.
         split: What one sample is: each object (None), each of its "items", or each of its "rows".
-        fields: The top-level fields to keep.
+        fields: The fields to keep: keys, or dotted paths.
         transform: Maps each object, before `fields` and `split`.
         format: "zarr" or "webdataset".
         codec: A compressor with an optional level, such as "zstd:5". An append, or a copy of a store, keeps its own.

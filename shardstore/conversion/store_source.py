@@ -9,21 +9,28 @@ import numpy as np
 
 from ..base.bitset import numbers_at
 from ..base.values import Array
-from ..columns.assemble import Assembler
+from ..columns.assemble import Assembler, Recipe
+from ..columns.column import Column
+from ..columns.field import Field, interleaved, places_of
+from ..columns.rows import slab_of
 from ..columns.slab import Slab, count_of, without_choices
-from ..columns.unpack import unpack_samples
+from ..columns.unpack import Group, unpack, unpack_samples
 from ..errors import ShardstoreError, SourceError
 from ..files import Location, folder_at
 from ..sources.find.listing import key_of
 from ..sources.find.search import Source
+from ..sources.split import choose_fields
 from ..store.catalog import Catalog
 from ..store.manifest import read_manifest
 from ..store.records import Conversion, digest, read_conversions
-from ..store.store import Store
+from ..store.store import Store, open, view_of
 from ..store.view import View
-from ..tree.flatten import Flat
+from ..tree.fields import first_steps, lacking
+from ..tree.flatten import Flat, flatten
+from ..tree.leaves import LeafType
+from ..tree.nodes import leaf_numbers, path_text
 from ..tree.objects import Classes
-from ..tree.skeleton import has_loose_lists, packed_lists
+from ..tree.skeleton import has_loose_lists, packed_lists, skeleton
 
 _PART_SHARDS = 2  # at least; the last of a part may be small
 _MAX_PARTS = 256
@@ -48,15 +55,51 @@ def is_whole(view: View) -> bool:
     return is_all and len(view.catalog.stores) == 1 and view.assembler.fields is None
 
 
-def items_in(view: View) -> Iterator[Flat | Slab]:
-    """Yield a view's samples as a writer takes them."""
-    for samples in view.scan():
-        for item in unpack_samples(samples, view.catalog.name):
-            if not has_loose_lists(item.nodes):
-                yield item
-                continue
-            for run in without_choices(item):
-                yield from (packed_lists(sample_of(run, row)) for row in range(count_of(run)))
+def items_in(view: View, fields: list[str] | None = None) -> Iterator[Flat | Slab]:
+    """Yield a view's samples as a writer takes them. Each must have all of `fields`, and keeps no others."""
+    whole = (item for samples in view.scan() for item in unpack_samples(samples, view.catalog.name))
+    for item in whole if fields is None and view.assembler.fields is None else _chosen_fields(view, fields):
+        yield from map(packed_lists, _one_by_one(item)) if has_loose_lists(item.nodes) else [item]
+
+
+def _chosen_fields(view: View, fields: list[str] | None) -> Iterator[Flat | Slab]:
+    done = 0
+    # What structures do not settle is left to whole samples, which also say best what is wrong.
+    with contextlib.suppress(ValueError):
+        narrow = view if fields is None else view_of(open(Store(view), fields=fields))
+        for samples in narrow.scan() if fields is None or view.assembler.fields is None else ():
+            groups = unpack(narrow.assembler, samples)
+            if any(group.recipe.late or (fields and _lacks(group.recipe, fields)) for group in groups):
+                break
+            slabs, places = list(map(_slab, groups)), [group.samples for group in groups]
+            is_in_turn = (order := places_of(places)) is None or (np.diff(order) == 1).all()
+            if is_in_turn and not any(group.recipe.pooled for group in groups):
+                yield from slabs
+            else:
+                yield from interleaved(places, list(map(_one_by_one, slabs)))
+            done += samples.count
+    for sample in Store(view)[done:]:
+        yield flatten(choose_fields(sample, fields, None))
+
+
+def _lacks(recipe: Recipe, fields: list[str]) -> bool:
+    stored = {step for path in map(path_text, recipe.paths.values()) for step in (path, *first_steps(path))}
+    return bool(unknown := set(fields) - stored) and bool(lacking(skeleton(recipe.nodes), list(unknown)))
+
+
+def _slab(group: Group) -> Slab:
+    def alternative(field: Field) -> tuple[Array, tuple[LeafType, Column] | None]:
+        rows = np.empty(0) if field.samples is None else field.samples
+        return rows if group.samples is None else group.samples.searchsorted(rows), (
+            field.type and (field.type, field.compact())
+        )
+
+    nodes = group.recipe.nodes
+    return slab_of(nodes, (list(map(alternative, group.fields(leaf))) for leaf in leaf_numbers(nodes)), group.count)
+
+
+def _one_by_one(item: Flat | Slab) -> Iterator[Flat]:
+    return (sample_of(run, row) for run in without_choices(item) for row in range(count_of(run)))
 
 
 def sample_of(item: Flat | Slab, row: int) -> Flat:
@@ -105,7 +148,7 @@ def parts_of(source: Source, fields: list[str] | None, shard_size: int) -> list[
         return []
     size = sum(entry.bytes for entry in view.catalog.entries)
     if names := fields or view.assembler.fields:
-        size = sum(field.nbytes for path, field in Store(view).schema.items() if path.partition(".")[0] in names)
+        size = sum(field.nbytes for field in view.catalog.schema.fields(names).values())
     in_shard = max(1, shard_size * len(view.catalog) // max(1, size))
     step = in_shard * max(_PART_SHARDS, -(-len(view) // (in_shard * _MAX_PARTS)))
     every = range(len(view))

@@ -23,7 +23,7 @@ from ..columns.unpack import build_samples, unpack
 from ..errors import printable
 from ..files import Location, PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
-from ..tree.fields import is_position, lacking, names_of
+from ..tree.fields import first_steps, is_position, lacking, names_of
 from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.skeleton import fields_are_in_values, skeleton
@@ -178,9 +178,10 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
     keys = [
         key for key in catalog.schema.keys if not re.fullmatch(r"#\d+", key)
     ]  # those stand for keys without a label
-    if not (unknown := [name for name in names if name not in keys]):
+    paths = {step for path in catalog.schema.fields() for step in (path, *first_steps(path)) if "." in step}
+    if not (unknown := [name for name in names if name not in keys and name not in paths]):
         return
-    # The manifest lists the top level alone. A sample shows the rest: the attributes of a graph's types, say.
+    # The manifest lists keys and paths. A sample shows the rest: the attributes of a graph's types, say.
     whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
     samples = whole.load_range(0, 1)
     nodes = unpack(whole.assembler, samples)[0].recipe.nodes
@@ -188,7 +189,9 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
     inner = {name for tally in catalog.schema.tallies for name in tally.path[1:3]} if has_inner_fields(nodes[0]) else ()
     if unknown := [name for name in lacking(first, unknown) if name not in inner]:
         known = list(dict.fromkeys([*keys, *names_of(first)]))[:50]
-        raise ValueError(printable(f"{catalog.name} has no field {unknown[0]!r}. Its top-level fields are {known}."))
+        near = [path for path in catalog.schema.fields() if first_steps(path)[:1] == [unknown[0].partition(".")[0]]]
+        listed = f"Its top-level fields are {known}" + f", and it has {near[:50]}" * bool(near)
+        raise ValueError(printable(f"{catalog.name} has no field {unknown[0]!r}. {listed}."))
 
 
 def _listed(url: Any) -> Sequence[PathLike | Store]:
@@ -219,7 +222,7 @@ def open(
 
     Args:
         url: A store's folder or URL, or a list of them. The list may also hold open stores and subsets.
-        fields: The top-level fields to keep, in this order. No others are read.
+        fields: The fields to keep, in this order: keys, or dotted paths as in `schema`. No others are read.
         classes: Restored as pickle would, without `__init__`: a list, or a mapping from stored name to class.
             Objects of any other class come back as a `Record`.
         cache_dir: Keep what is read of the shards in this folder, compressed, for every process of this node.

@@ -1,8 +1,9 @@
 """What `fields=` means, for converting and for opening alike. Values are light, and their parts may be anything."""
 
 import copy
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -77,15 +78,93 @@ def names_of(light: Any) -> list[str]:
 def lacking(light: Any, fields: Fields) -> list[str]:
     """Return those of these fields that a value does not have."""
     names, count = set(names_of(light)), len(_items(contents_of(light)) or ())
-    return [name for name in fields if name not in names and not (is_position(name) and -count <= int(name) < 0)]
+    unknown = [name for name in fields if name not in names and not (is_position(name) and -count <= int(name) < 0)]
+    return [name for name in unknown if "." not in name or not _has_path(light, name)]
+
+
+def _has_path(light: Any, path: str) -> bool:
+    found = []
+
+    def look(label: str, part: Any) -> Any:
+        if inner := below(label, [path]):
+            part = lighten(part)
+            found.append(not lacking(part, inner) or (type(part) is Foreign and inner[0] in _labels(part.parts)))
+        return part
+
+    _with_parts(light.parts if type(light) is Foreign else light, look)
+    return any(found)
+
+
+def below(label: str, fields: Fields) -> list[str]:
+    """Return the rest of each dotted path that leads through a part.
+
+    >>> below("obs", ["obs.arm.joints", "action"])
+    ['arm.joints']
+    """
+    return [field[len(label) + 1 :] for field in fields if field.startswith(f"{label}.")]
+
+
+def first_steps(field: str) -> list[str]:
+    """Return the keys that a dotted path may start with, since keys may have dots too."""
+    return [field[:at] for at, letter in enumerate(field) if letter == "."]
 
 
 def keep(light: Any, fields: Fields) -> Any:
     """Return a value with those of these fields that it has, in this order. One without any fields stays as it is.
 
-    >>> keep({"a": 1, "b": 2, "c": 3}, ["c", "a"]), keep((1, 2, 3), ["-1", "0"])
-    ({'c': 3, 'a': 1}, (3, 1))
+    A field that is no key of it is a dotted path.
+
+    >>> keep({"a": 1, "b": {"x": 2, "y": 3}, "c": 4}, ["c", "b.y"]), keep((1, 2, 3), ["-1", "0"])
+    ({'c': 4, 'b': {'y': 3}}, (3, 1))
     """
+    if not any("." in field for field in fields):
+        return _keep_parts(light, fields)
+    names = set(names_of(light))
+    paths = [field for field in fields if field not in names]
+    if type(light) is Foreign:
+        library = library_of(light.kind)
+        is_cut = light.kind not in library.inner_fields and any(below(name, paths) for name in _labels(light.parts))
+        return keep(light.parts, fields) if is_cut else _keep_parts(light, fields)
+
+    def narrowed(label: str, part: Any) -> Any:
+        if label in fields or not (inner := below(label, paths)):
+            return part
+        part = lighten(part)
+        return keep(part.parts if type(part) is Foreign and not names_of(part) else part, inner)
+
+    def tops(field: str) -> list[str]:
+        steps = [] if field in names else first_steps(field)
+        return [step for step in steps if step in names] or steps[:1] * is_position("".join(steps[:1])) or [field]
+
+    return _keep_parts(_with_parts(light, narrowed), list(dict.fromkeys(top for one in fields for top in tops(one))))
+
+
+def _with_parts(light: Any, change: Callable[[str, Any], Any]) -> Any:
+    """Copy a container or an object with each part changed, given its label."""
+    if type(light) in MAPPINGS:
+        changed = light.copy()
+        for key, part in light.items():
+            changed[key] = change(key_label(key), part)
+        return changed
+    if (items := _items(light)) is not None:
+        parts = [change(str(position), item) for position, item in enumerate(items)]
+        return parts if type(light) is np.ndarray else type(light)(parts)
+    if type(light) is not Record:
+        return light
+    record = new_record(origin := copy.copy(light.__origin__))
+    vars(record).update(_with_parts(vars(light), change))
+    if (contents := contents_of(light)) is vars(light).get("data") or wrapped_dict(light) is not None:
+        record.data = _with_parts(record.data, change)  # type: ignore[attr-defined]
+    elif type(contents) is tuple:
+        named = dict(zip(map(str, range(len(contents))), origin.arg_names))
+        args = _with_parts(contents, lambda at, item: change(at, change(named[at], item) if at in named else item))
+        origin.args = (args,) if origin.how == "tuple" else args
+    origin.items = _with_parts(origin.items, change)
+    origin.state = record if origin.state is light else origin.state
+    return record
+
+
+def _keep_parts(light: Any, fields: Fields) -> Any:
     if type(light) in MAPPINGS:
         kept = light.copy()
         kept.clear()
@@ -180,6 +259,13 @@ def may_need(paths: Sequence[Path], fields: Fields) -> list[bool]:
     if any(is_position(field) and field not in tops for field in fields):
         return [True] * len(paths)
     also = {path for library in all_libraries() for path in library.also_read(paths, fields)}
+    if dotted := [field for field in fields if "." in field and field not in tops]:
+        steps, inside = {step for field in dotted for step in first_steps(field)}, defaultdict(list)
+        for path in paths:
+            for depth in (at + 1 for at, step in enumerate(path[:2]) if step in steps):
+                inside[path[:depth]].append(path[depth:])
+        for top, rest in inside.items():
+            also.update(top + path for path in compress(rest, may_need(rest, below(top[-1], dotted))))
     return [not path or path in also or any(may_name(step, wanted) for step in path[:2]) for path in paths]
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 import zarr
 from torch_geometric.data import Batch, Data, HeteroData
@@ -44,6 +45,7 @@ def frame(columns):
 
 
 HETERO = hetero(a={"x": ONE, "y": TWO}, b={"num_nodes": 2, "z": ONE}, a_to_b={"edge_index": EDGE})
+NESTED = {"o": {"a": 1, "b": {"x": 2, "y": 3}}, "c": 4}
 CASES = {
     "dict": ({"a": 1, "b": 2, "c": 3}, ["c", "a", "c"], {"c": 3, "a": 1}),
     "ordered dict": (OrderedDict(a=1, b=2), ["b", "a"], OrderedDict(b=2, a=1)),
@@ -71,6 +73,22 @@ CASES = {
         hetero(a={"y": TWO, "x": ONE}, b={"num_nodes": 2}, a_to_b={"edge_index": EDGE}),
     ),
     "features": (dgl_graph(a=ONE, b=TWO, c=ONE), ["c", "b"], dgl_graph(c=ONE, b=TWO)),
+    "paths": (NESTED, ["o.b.y", "c", "o.a"], {"o": {"b": {"y": 3}, "a": 1}, "c": 4}),
+    "a path and its start": (NESTED, ["o.a", "c", "o"], {"o": NESTED["o"], "c": 4}),
+    "a key with a dot": ({"a": {"b": 1}, "a.b": 2}, ["a.b"], {"a.b": 2}),
+    "a path through a key with a dot": ({"a.b": {"c.d": 1, "e": 2}, "f": 3}, ["a.b.c.d"], {"a.b": {"c.d": 1}}),
+    "paths through tuples": (({"a": 1, "b": 2}, 0, (ONE, TWO)), ["2.1", "0.b"], ((TWO,), {"b": 2})),
+    "paths through objects": (
+        SimpleNamespace(a=SimpleNamespace(x=1, y=2), b=UserDict(x=3, y=4), c=5),
+        ["a.y", "b.data.x"],
+        SimpleNamespace(a=SimpleNamespace(y=2), b=UserDict(x=3)),
+    ),
+    "a path in a user dict": (UserDict(a={"x": 1, "y": 2}, b=3), ["a.y"], UserDict(a={"y": 2})),
+    "a path in a namedtuple": (Row(1, {"a": 2, "b": 3}, 4), [0, "1.b", 2], Row(1, {"b": 3}, 4)),
+    "a path into a frame": ({"t": frame(["a", "b", "c"]), "u": 1}, ["t.b"], {"t": frame(["a", "b", "c"])[["b"]]}),
+    "a path into a graph": ({"g": Data(x=ONE, y=TWO, num_nodes=2)}, ["g.y"], {"g": Data(y=TWO, num_nodes=2)}),
+    "paths into types": (HETERO, ["a.y", "b.z"], hetero(a={"y": TWO}, b={"z": ONE, "num_nodes": 2})),
+    "a path to a feature": (dgl_graph(a=ONE, b=TWO), ["ndata.0.b"], dgl_graph(b=TWO)),
 }
 
 
@@ -90,6 +108,8 @@ def test_fields_come_in_the_order_asked_for(tmp_path, name):
     opened, converted = both_ways(tmp_path, [sample] * 2, fields)
     assert_same(opened[1], expected)
     assert_same(converted[1], expected)
+    shardstore.convert(tmp_path / "whole", tmp_path / "copy", fields=fields)
+    assert_same(shardstore.open(tmp_path / "copy", classes=CLASSES)[1], expected)
     assert_same(*(list(ShardDataset(store, batch_size=2)) for store in (opened, converted)))
     # Among samples of another structure, the columns to read are chosen by their paths alone.
     write(tmp_path / "mixed", [sample, None])
@@ -159,3 +179,44 @@ def test_a_zarr_sources_attributes_are_kept(tmp_path, split):
     converted = shardstore.convert(tmp_path / "a.zarr", tmp_path / "part", split=split, fields=["y"])
     for store in (converted, shardstore.open(tmp_path / "whole", fields=["y"])):
         assert (list(store[0]), store[0]["__attrs__"]) == (["y", "__attrs__"], whole[0]["__attrs__"])
+
+
+def test_each_path_of_the_schema_opens_alone_and_nothing_else_is_read(tmp_path):
+    def sample(number):
+        obs = {"camera": np.ones(9), "arm": {"joints": np.full(2, number), "name": "left" if number else None}}
+        return (
+            {"obs": obs, "graph": HETERO, "matrix": scipy.sparse.csr_matrix(np.eye(2))} | {"late": 1}
+            if number
+            else {"obs": obs}
+        )
+
+    whole = write(tmp_path, map(sample, range(3)))
+    for path in whole.schema:
+        store = shardstore.open(tmp_path, fields=[path])
+        table = view_of(store).load_range(0, 3)
+        read = {".".join(table.layout.columns[number].path) for number in table.columns}
+        assert list(store.schema) == [path]
+        assert {name for name in read if name and "__" not in name and "num_nodes" not in name} <= {path}
+        assert len(list(store)) == 3
+    assert_same(shardstore.open(tmp_path, fields=["matrix.data"])[1], {"matrix": {"data": np.ones(2)}})
+    (batch,) = ShardDataset(shardstore.open(tmp_path, fields=["obs.arm.joints"]), batch_size=3)
+    assert_same(batch, {"obs": {"arm": {"joints": torch.arange(3).repeat(2, 1).T}}})
+    with pytest.raises(ValueError, match=r"no field 'obs\.leg'.*'obs\.arm\.joints'"):
+        shardstore.open(tmp_path, fields=["obs.leg"])
+
+
+def test_a_copy_with_fewer_fields_builds_no_sample(tmp_path, monkeypatch):
+    samples = [
+        {"x": np.ones(number % 3), "gap": [None, 1, "a"][number % 3], "drop": number} | {"rare": 1}
+        for number in range(9)
+    ]
+    del samples[4]["rare"]
+    write(tmp_path / "s", samples)
+    with pytest.raises(shardstore.SourceError, match="no field 'rare'"):
+        shardstore.convert(tmp_path / "s", tmp_path / "none", fields=["x", "rare"])
+    monkeypatch.setattr("shardstore.columns.unpack.build", None)
+    strict = shardstore.convert(tmp_path / "s", tmp_path / "a", fields=["gap", "x"])
+    lenient = shardstore.convert(shardstore.open(tmp_path / "s", fields=["gap", "rare"]), tmp_path / "b")
+    monkeypatch.undo()
+    for copy, names in ((strict, ["gap", "x"]), (lenient, ["gap", "rare"])):
+        assert_same(list(copy), [{name: one[name] for name in names if name in one} for one in samples])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...base.values import Fields, Foreign, Items, Path, TensorData, is_bookkeeping
 from ...errors import SourceError
-from ...tree.fields import keep, may_name, names_of, select
+from ...tree.fields import below, keep, may_name, names_of, select
 from ...tree.objects import lighten
 from ..graphs import array_of, misfit, separating, strays, with_fields
 from .parts import GRAPH, Topology, graph_form
@@ -24,7 +24,10 @@ def field_keys(graph: Foreign) -> list[Any]:
 def keep_fields(graph: Foreign, fields: Fields) -> Foreign:
     """A field names all of ndata or edata, or a feature in both."""
     narrowed = [part for part in _FEATURES if part in graph.parts and part not in fields]
-    kept = {part: [keep(features, fields) for features in graph.parts[part]] for part in narrowed}
+    kept = {
+        part: [keep(one, [*fields, *below(f"{part}.{at}", fields)]) for at, one in enumerate(graph.parts[part])]
+        for part in narrowed
+    }
     return replace(graph, parts=graph.parts | kept)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base.values import Fields, Foreign, Path, is_bookkeeping
-from ...tree.fields import chosen_keys
+from ...tree.fields import below, chosen_keys, keep
+from ...tree.nodes import key_label
 from .parts import graph_types
 
 
@@ -25,18 +26,21 @@ def field_keys(graph: Foreign) -> list[Any]:
 
 def keep_fields(graph: Foreign, fields: Fields) -> Foreign:
     parts, types, meta = graph.parts, graph_types(graph), dict(graph.meta)
-    counts = _batch_counts(fields) if graph.kind == "pyg.batch" else ["num_nodes"]
+    own = {key: [*fields, *below(key_label(key), fields)] for key in types}
 
-    def attributes(store: dict[Any, Any]) -> dict[Any, Any]:
-        return {name: store[name] for name in [*chosen_keys(store, [*fields, *counts]), *filter(is_bookkeeping, store)]}
+    def counts(names: Fields) -> list[str]:
+        return _batch_counts(names) if graph.kind == "pyg.batch" else ["num_nodes"]
 
-    kept = attributes(parts)
-    partial = [key for key in types if key not in kept and chosen_keys(parts[key], fields)]
+    def attributes(store: dict[Any, Any], names: Fields) -> dict[Any, Any]:
+        return dict(keep(store, [*names, *counts(names), *filter(is_bookkeeping, store)]))
+
+    kept = attributes(parts, fields)
+    partial = [key for key in types if key_label(key) not in fields and keep(parts[key], own[key])]
     ends = {end for key in [*kept, *partial] if key in types and type(key) is tuple for end in (key[0], key[-1])}
     for key in types:
         # The nodes at the ends of a kept edge type keep their number, by which edges are shifted in a batch.
-        if key in partial or (key not in kept and key in ends and chosen_keys(parts[key], counts)):
-            kept[key] = attributes(parts[key])
+        if key in partial or (key not in kept and key in ends and chosen_keys(parts[key], counts(fields))):
+            kept[key] = attributes(parts[key], own[key])
     if "nodes" in meta:
         meta["nodes"] = [key for key in kept if key in types and type(key) is str]
         meta["edges"] = [list(key) for key in kept if key in types and type(key) is tuple]

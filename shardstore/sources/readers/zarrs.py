@@ -161,7 +161,8 @@ def _check_first_axes(arrays: dict[Path, Any], attributes: dict[str, Any], job: 
     """xarray names each axis. Two may be equally long by chance, and their rows then have nothing in common."""
     firsts: dict[str, str] = {}
     for path, array in arrays.items():
-        if array is not None and array.shape and (not job.fields or not path or path[0] in job.fields):
+        is_kept = not job.fields or not path or any(".".join((*path, "")).startswith(f"{one}.") for one in job.fields)
+        if array is not None and array.shape and is_kept:
             old = attributes.get("/" + "/".join(path), {}).get("_ARRAY_DIMENSIONS")
             names = getattr(array.metadata, "dimension_names", None) or old
             if isinstance(names, list | tuple) and names and names[0]:
