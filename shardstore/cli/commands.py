@@ -8,8 +8,8 @@ from argparse import Namespace
 
 from ..errors import CorruptStoreError, NoStoreError, ShardstoreError, amended, printable
 from ..files import Location, folder_at, shown
-from ..store.catalog import damage_report
 from ..store.store import open
+from ..store.stored import damage_report
 from .info import describe, render
 from .user_code import load_user_code
 

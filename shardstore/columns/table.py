@@ -83,6 +83,19 @@ def join_samples(parts: Sequence[Samples], space: Workspace = PLAIN) -> Samples:
         # Column by column, so that the parts shrink as the whole grows.
         columns = {n: join_columns([t.columns.pop(n) for t in alike], space) for n in list(alike[0].columns)}
         return Table(alike[0].layout, sum(table.count for table in alike), columns)
+    return _mixed(parts)
+
+
+def interleave_samples(parts: Sequence[Samples], owners: Array) -> Samples:
+    """Return samples of which each is the next of the part that `owners` names. Nothing is copied."""
+    if len(parts) == 1:
+        return parts[0]
+    mixed, places = _mixed(parts), np.empty(len(owners), np.int64)
+    places[owners.argsort(kind="stable")] = np.arange(len(owners))
+    return MixedTable(mixed.tables, mixed.which[places], mixed.rows[places])
+
+
+def _mixed(parts: Sequence[Samples]) -> MixedTable:
     tables: list[Table] = []
     which, rows = [], []
     for part in parts:

@@ -10,9 +10,9 @@ from ..columns.schema import Schema
 from ..errors import SourceError
 from ..files import Folder
 from ..sources.find.search import Source
-from ..store.catalog import Catalog
 from ..store.manifest import Manifest
 from ..store.records import Conversion, SourceRecord, read_conversions
+from ..store.stored import StoredCatalog
 from ..store.view import View
 from ..tree.fields import ATTRIBUTES
 from .checksums import Checksum, changed
@@ -21,7 +21,7 @@ from .readback import Readback
 from .replay import gives_the_same
 from .same_function import ROLES
 from .same_source import Match, match_sources
-from .store_source import conversions_behind, is_whole, stored_view, whole_view
+from .store_source import conversions_behind, is_whole, stored_view
 
 MEANING = ("sides", "split", "fields", *ROLES)  # the options that decide what the samples are
 
@@ -40,7 +40,7 @@ class History:
 
     def __init__(self, folder: Folder, manifest: Manifest, extraction: Extraction) -> None:
         self.url, self.samples, self.extraction = folder.url, manifest.samples, extraction
-        self._catalog = Catalog([(folder, manifest)])
+        self._catalog = StoredCatalog([(folder, manifest)])
         self.conversions = list(read_conversions(folder, manifest))
         self.held = [held for own in self.conversions for held in _held(own, True)]
         self.has_writer_samples = sum(held.record.samples for held in self.held) != manifest.samples
@@ -82,7 +82,7 @@ class History:
     def view(self, held: Held) -> View:
         """Return a source's samples."""
         assert held.first is not None
-        return whole_view(self._catalog).subset(range(held.first, held.first + held.record.samples))
+        return View.of(self._catalog).subset(range(held.first, held.first + held.record.samples))
 
     def _as_then(self, held: Held) -> Extraction:
         return replace(self.extraction, split=held.options["split"], fields=held.options["fields"])

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.bitset import numbers_at
 from ..base.values import Array
-from ..columns.assemble import Assembler, Recipe
+from ..columns.assemble import Recipe
 from ..columns.column import Column
 from ..columns.field import Field, interleaved, places_of
 from ..columns.rows import slab_of
@@ -20,25 +19,19 @@ from ..files import Location, folder_at
 from ..sources.find.listing import key_of
 from ..sources.find.search import Source
 from ..sources.split import choose_fields
-from ..store.catalog import Catalog
 from ..store.manifest import read_manifest
 from ..store.records import Conversion, digest, read_conversions
 from ..store.store import Store, open, view_of
+from ..store.stored import StoredCatalog
 from ..store.view import View
 from ..tree.fields import first_steps, lacking
 from ..tree.flatten import Flat, flatten
 from ..tree.leaves import LeafType
 from ..tree.nodes import leaf_numbers, path_text
-from ..tree.objects import Classes
 from ..tree.skeleton import has_loose_lists, packed_lists, skeleton
 
 _PART_SHARDS = 2  # at least; the last of a part may be small
 _MAX_PARTS = 256
-
-
-def whole_view(catalog: Catalog) -> View:
-    """Return all of a catalog's samples."""
-    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
 
 
 def stored_view(source: Source) -> View:
@@ -46,12 +39,12 @@ def stored_view(source: Source) -> View:
     if source.view is not None:
         return source.view
     folder = folder_at(source.location)
-    return whole_view(Catalog([(folder, read_manifest(folder))]))
+    return View.of(StoredCatalog([(folder, read_manifest(folder))]))
 
 
 def is_whole(view: View) -> bool:
     """Whether a view is all of one store, as its path would give it."""
-    is_all = not view.scattered and len(view) == len(view.catalog)
+    is_all = view.is_whole and isinstance(view.catalog, StoredCatalog)
     return is_all and len(view.catalog.stores) == 1 and view.assembler.fields is None
 
 
@@ -108,11 +101,12 @@ def sample_of(item: Flat | Slab, row: int) -> Flat:
 
 
 def _taken(view: View) -> Iterator[Array]:
-    """Yield, for each of a view's stores, which of its samples the view has."""
-    taken = np.zeros(len(view.catalog), bool)
-    for start in range(0, len(view), 1 << 20):
-        taken[numbers_at(view.selection, np.arange(start, min(len(view), start + (1 << 20))))] = True
-    yield from np.split(taken, np.cumsum([manifest.samples for _, manifest in view.catalog.stores])[:-1])
+    """Yield, for each of a view's stores, which of its samples the view has as they are stored."""
+    bounds = np.cumsum([manifest.samples for _, manifest in view.catalog.stores])
+    taken = np.zeros(bounds[-1], bool)
+    for numbers in view.selection.slices() if isinstance(view.catalog, StoredCatalog) else ():
+        taken[numbers] = True
+    yield from np.split(taken, bounds[:-1])
 
 
 def as_source(view: View) -> Source:
@@ -120,7 +114,9 @@ def as_source(view: View) -> Source:
     keys = [key_of(folder.url) for folder, _ in view.catalog.stores]
     stamp = digest(view.identity, view.assembler.fields)
     part = "" if is_whole(view) else f" ({len(view):,} samples, {stamp[:8]})"
-    root, _, name = next((key for key, taken in zip(keys, _taken(view)) if taken.any()), "").rpartition("/")
+    root, _, name = next(
+        (key for key, taken in zip(keys, _taken(view)) if taken.any()), keys[0] * bool(len(view))
+    ).rpartition("/")
     size = sum(entry.stored for entry in view.catalog.entries) * len(view) // max(1, len(view.catalog))
     place = view.catalog.stores[0][0].url, Location(keys[0]), root, name + part, ""
     return Source(view.catalog.name + part, " + ".join(keys) + part, size, stamp, "store", *place, view=view)

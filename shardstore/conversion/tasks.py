@@ -25,18 +25,18 @@ from ..formats.shard import Shard
 from ..sources.find.search import Source
 from ..sources.row_check import MAX_OUTLINES, Outline
 from ..sources.zipping import Unaligned
-from ..store.catalog import Catalog
 from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
 from ..store.records import Skipped, SourceRecord, path_digest
 from ..store.redact import published_files, published_text
 from ..store.sink import ShardOptions, ShardSink, Written
+from ..store.stored import StoredCatalog
 from ..store.view import View
 from ..tree.flatten import Flat
 from .checksums import Checksum, unchanged
 from .extract import Extraction, Notes
 from .readback import Readback
 from .same_function import Function, Identity
-from .store_source import Part, parts_of, whole_view
+from .store_source import Part, parts_of
 
 _MAX_SOURCES = 32_768
 _HELD_BACK = 8 * MIB
@@ -76,7 +76,7 @@ class Outcome:
 
     def view(self, folder: Folder, format: str) -> View:
         """Return the samples of the finished shards."""
-        return whole_view(Catalog([(folder, Manifest(format, 0, tuple(self.written.shards), self.written.schema))]))
+        return View.of(StoredCatalog([(folder, Manifest(format, 0, tuple(self.written.shards), self.written.schema))]))
 
 
 def group_sources(

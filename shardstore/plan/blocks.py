@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.bitset import Selection, count_below
+from ..base.selection import Selection
 from ..base.values import Array
 from ..columns.gather import running_total
 from ..formats.entry import ShardEntry
@@ -40,13 +40,13 @@ class Blocks:
             (first + b, size) for first, entry in zip(self._firsts.tolist(), entries) for b, size in entry.large_blocks
         ]
         self._large, self._large_bytes = np.array([*sorted(large), (2**62, 0)], np.int64).T
-        self._repeats = isinstance(selection, np.ndarray) and bool((selection[1:] == selection[:-1]).any())
         # Samples that fill a block are simply permuted: each is then a block here.
         self.single = not self.samples or bool((self._block == 1).all())
-        self._first = self._number_of(selection[0]) if self.samples else 0
-        self.count = self.samples if self.single else self._number_of(selection[-1]) + 1 - self._first
+        self._first = self._block_of(0) if self.samples else 0
+        self.count = self.samples if self.single else self._block_of(self.samples - 1) + 1 - self._first
 
-    def _number_of(self, sample: int) -> int:
+    def _block_of(self, position: int) -> int:
+        sample = self._selection.at(np.array([position])).item()
         shard = self._bounds.searchsorted(sample, "right") - 1
         return int(self._firsts[shard] + (sample - self._bounds[shard]) // self._block[shard])
 
@@ -58,9 +58,9 @@ class Blocks:
         shards = self._firsts.searchsorted(numbers, "right") - 1
         starts = self._bounds[shards] + (numbers - self._firsts[shards]) * self._block[shards]
         stops = np.minimum(starts + self._block[shards], self._bounds[shards + 1])
-        starts, stops = count_below(self._selection, starts), count_below(self._selection, stops)
+        starts, stops = self._selection.count_below(starts), self._selection.count_below(stops)
         sizes = (stops - starts) * self._largest[shards]
-        if not self._repeats:
+        if not self._selection.repeats:
             listed = self._large.searchsorted(numbers)
             whole = np.where(self._large[listed] == numbers, self._large_bytes[listed], self._block_bytes[shards])
             sizes = np.minimum(sizes, whole)
@@ -86,7 +86,7 @@ class Blocks:
     def kinds(self) -> tuple[Array, Array, Array]:
         """The samples and the weight of each kind of block, and how many there are of it."""
         if self.single:
-            counts = np.diff(count_below(self._selection, self._bounds))
+            counts = np.diff(self._selection.count_below(self._bounds))
             return np.ones_like(counts), self._largest + _ROW_BYTES, counts
         found: Counter[tuple[int, int]] = Counter()
         for first in range(0, self.count, SLICE):

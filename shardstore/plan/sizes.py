@@ -18,9 +18,10 @@ class Sizes:
     """The sizes of an order's samples. `measure` returns an int64 row for each of some names, and is asked late.
 
     >>> from .orders.order import OrderOptions
+    >>> from ..base.selection import Run
     >>> from .orders.registry import make_order
     >>> rows = {"tokens": [3, 4, 9, 1, 2], "bytes": [30, 40, 90, 10, 20]}
-    >>> order = make_order([], range(5), OrderOptions(False, 0, 1))
+    >>> order = make_order([], Run(0, 5), OrderOptions(False, 0, 1))
     >>> sizes = Sizes(lambda names: np.array([rows[name] for name in names]), order, (("tokens", 8),))
     >>> sizes.most_samples(), sizes.most_bytes(), sizes.oversized()
     (3, 90, (array([2]), {'tokens': 8}))

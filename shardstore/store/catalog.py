@@ -1,38 +1,59 @@
-"""The shards of one or more stores, numbered as one."""
+"""What a sample is made of. Views, orders, the budget and the cut know samples only through a `Catalog`."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
 from operator import add
 
 import numpy as np
 
-from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.values import Array
+from ..base.workspace import PLAIN, Workspace
 from ..columns.gather import expand_runs, running_total
-from ..errors import CorruptStoreError
+from ..columns.layout import Layout
+from ..columns.schema import Schema
+from ..columns.table import Samples, Table, interleave_samples, join_samples
 from ..files import Folder
-from ..formats.shard import Shard
-from .manifest import Manifest, read_manifest
-from .records import Conversion, Skipped, read_conversion, read_conversions
+from ..formats.entry import ShardEntry
+from ..read.load import Choice
+from .manifest import Manifest
+
+GROUP_BYTES = 4 * MIB  # scattered samples are picked from about this much at a time
+
+Stores = Sequence[tuple[Folder, Manifest]]
+Reroute = Callable[[Folder], Folder]
 
 
-class Catalog:
-    """A snapshot of some manifests. Shards are opened when they are first read."""
+def identity_of(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
-    def __init__(self, stores: Sequence[tuple[Folder, Manifest]]) -> None:
-        self.stores = list(stores)
-        self.entries = [entry for _, manifest in stores for entry in manifest.shards]
-        self.schema = reduce(add, (manifest.schema for _, manifest in stores))
+
+class Catalog(ABC):
+    """Numbered samples, and how to load them. It is picklable, and never changes."""
+
+    is_cut = False  # its samples are pieces of stored ones, and may share data
+
+    def __init__(self, stores: Stores, entries: Sequence[ShardEntry], schema: Schema) -> None:
+        """`stores` are all that it reads. Each entry describes the next samples: their blocks, and their sizes."""
+        self.stores, self.entries, self.schema = list(stores), list(entries), schema
         self.bounds = running_total(np.array([entry.samples for entry in self.entries], np.int64))
         self.block = np.array([entry.block for entry in self.entries], np.int64)
-        self._first_blocks = running_total(-(-np.diff(self.bounds) // self.block))
-        self._homes = [store for store in stores for _ in store[1].shards]
-        self._cache = Lru(12 * MIB)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Catalog, (self.stores,)
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Equal for catalogs of the same samples in the same blocks, wherever they are. Saved states hold it."""
+
+    @abstractmethod
+    def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+        """Return the samples of these runs, in order, in memory that nothing else refers to."""
+
+    @abstractmethod
+    def rerouted(self, reroute: Reroute) -> "Catalog":
+        """Return the same samples, read through other folders."""
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -47,23 +68,18 @@ class Catalog:
     def concurrency(self) -> int:
         return max(folder.concurrency for folder, _ in self.stores)
 
-    @cached_property
-    def identity(self) -> str:
-        """Equal for stores with the same samples in the same shards, wherever they are."""
-        text = repr([(entry.samples, entry.index.header_crc) for entry in self.entries])
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+    @property
+    def seams(self) -> Array:
+        """The samples at which another store of a list begins."""
+        return np.empty(0, np.int64)
 
-    def opened(self, number: int) -> Shard | None:
-        """Return a shard, if that takes no reading."""
-        return self._cache.peek(number)
+    def origins(self, samples: Array) -> Array:
+        """Return what `Store.indices` says of these samples."""
+        return samples
 
-    def shard(self, number: int) -> Shard:
-        def open_shard() -> tuple[Shard, int]:
-            folder, manifest = self._homes[number]
-            shard = Shard(folder, self.entries[number], manifest.format, self._cache)
-            return shard, shard.weight
-
-        return self._cache.get(number, open_shard)
+    def layout_at(self, sample: int) -> Layout:
+        table = self.load(np.array([sample]), np.array([sample + 1]), lambda _: ((), ()), PLAIN)
+        return table.layout if isinstance(table, Table) else table.tables[table.which[0]].layout
 
     def block_around(self, samples: Array) -> tuple[Array, Array]:
         """Return where the block of each of these samples starts and stops."""
@@ -71,57 +87,77 @@ class Catalog:
         starts = samples - (samples - self.bounds[shards]) % self.block[shards]
         return starts, np.minimum(starts + self.block[shards], self.bounds[shards + 1])
 
-    def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
-        """Cut runs of samples at the borders of blocks. Return each piece's shard, its start there, and its length."""
-        ends = np.array([starts, stops - 1])[:, stops > starts]
-        shards = self.bounds.searchsorted(ends, "right") - 1
-        firsts, lasts = self._first_blocks[shards] + (ends - self.bounds[shards]) // self.block[shards]
-        if firsts.tobytes() == lasts.tobytes():
-            return shards[0], ends[0] - self.bounds[shards[0]], ends[1] - ends[0] + 1
-        blocks, ends = expand_runs(firsts, lasts - firsts + 1), ends.repeat(lasts - firsts + 1, axis=1)
-        shards = self._first_blocks.searchsorted(blocks, "right") - 1
-        lows = self.bounds[shards] + (blocks - self._first_blocks[shards]) * self.block[shards]
-        highs = np.minimum(np.minimum(lows + self.block[shards], self.bounds[shards + 1]), ends[1] + 1)
-        lows = np.maximum(lows, ends[0])
-        return shards, lows - self.bounds[shards], highs - lows
+    def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
+        """Load any samples, in any order. Each block is read once, and only what is wanted of it is kept."""
+        order = None if (samples[1:] >= samples[:-1]).all() else np.argsort(samples, kind="stable")
+        wanted = samples if order is None else samples[order]
+        firsts, parts = self._block_starts(wanted), []
+        blocks = 1 + GROUP_BYTES // max(1, *(entry.block_bytes for entry in self.entries))
+        is_final = len(firsts) <= blocks + 1 and order is None
+        for bounds in (firsts[first : first + blocks + 1] for first in range(0, len(firsts) - 1, blocks)):
+            starts, stops = wanted[bounds[:-1]], wanted[bounds[1:] - 1] + 1
+            rows = wanted[bounds[0] : bounds[-1]] + ((stops - starts).cumsum() - stops).repeat(np.diff(bounds))
+            is_whole = rows[-1] + 1 == len(rows) and bool((np.diff(rows) == 1).all())
+            loaded = self.load(starts, stops, choose, space if is_final and is_whole else space.scratch)
+            parts.append(loaded if is_whole else loaded.take(rows, space if is_final else space.scratch))
+        joined = join_samples(parts, space if order is None else space.scratch)
+        if order is None:
+            return joined
+        parts.clear()
+        places = np.empty(len(order), np.int64)
+        places[order] = np.arange(len(order))
+        return joined.take(places, space)
 
-    def conversions(self) -> Iterator[Conversion]:
-        for folder, manifest in self.stores:
-            yield from read_conversions(folder, manifest)
-
-    def skipped(self) -> list[Skipped]:
-        """Return the files that conversions left out, but for those that a later one took."""
-        skipped: dict[object, Skipped] = {}
-        for conversion in self.conversions():
-            skipped.update((item.source, item) for item in conversion.skipped)
-            for source in conversion.sources:
-                skipped.pop(source.name, None)
-                skipped.pop((source.path,), None)
-                if source.error:
-                    skipped[source.path,] = Skipped(source.name, source.error)
-        return list(skipped.values())
-
-    def problems(self) -> Iterator[CorruptStoreError]:
-        """Check every file anew, past any cache, and yield an error for each bad one."""
-        for cached, manifest in self.stores:
-            folder = cached.uncached()
-            for file in (None, *manifest.records, *manifest.shards):
-                try:
-                    if file is None:
-                        read_manifest(folder)
-                    elif isinstance(file, tuple):
-                        read_conversion(folder, file)
-                    else:
-                        yield from Shard(folder, file, manifest.format, Lru(0)).problems()
-                except CorruptStoreError as error:
-                    yield error
+    def _block_starts(self, samples: Array) -> Array:
+        """Return where each block begins among sorted samples, and where the last ends. Few samples are looked at."""
+        is_first = np.zeros(len(samples) + 1, bool)
+        is_first[[0, -1]], probes = True, np.arange(0, len(samples), 32)
+        while len(probes):
+            found = samples.searchsorted(self.block_around(samples[probes])[1])
+            probes = np.unique(found[~is_first[found]])
+            is_first[probes] = True
+        return is_first.nonzero()[0]
 
 
-def damage_report(problems: Sequence[CorruptStoreError]) -> CorruptStoreError:
-    """Return one error for all that verifying found. Each by itself would advise verifying."""
-    findings = [f"{problem.cause}." for problem in problems]
-    advice = (
-        f"Restore {'it' if len(problems) == 1 else 'them'} from a copy, or convert again with overwrite=True "
-        "(--overwrite). If the store was overwritten while open, open it again."
-    )
-    return CorruptStoreError(*findings, advice)
+class Concatenation(Catalog):
+    """Catalogs of any kinds, end to end."""
+
+    def __init__(self, parts: Sequence[Catalog]) -> None:
+        # Each part loads a table of its own, so their layouts count as different.
+        entries = [
+            replace(entry, layout=entry.layout and f"{number}:{entry.layout}")
+            for number, part in enumerate(parts)
+            for entry in part.entries
+        ]
+        stores = [store for part in parts for store in part.stores]
+        super().__init__(stores, entries, reduce(add, (part.schema for part in parts)))
+        self._parts, self._firsts = list(parts), np.cumsum([0, *map(len, parts)])
+        self.is_cut = any(part.is_cut for part in parts)
+
+    @property
+    def identity(self) -> str:
+        return identity_of(*(part.identity for part in self._parts))
+
+    @property
+    def seams(self) -> Array:
+        return np.concatenate([np.append(0, part.seams) + first for part, first in zip(self._parts, self._firsts)])
+
+    def rerouted(self, reroute: Reroute) -> Catalog:
+        return Concatenation([part.rerouted(reroute) for part in self._parts])
+
+    def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+        starts, stops = starts[stops > starts], stops[stops > starts]
+        first, last = self._firsts.searchsorted([starts, stops - 1], "right") - 1
+        owners = expand_runs(first, counts := last - first + 1)
+        lows = np.maximum(starts.repeat(counts) - self._firsts[owners], 0)
+        highs = np.minimum(stops.repeat(counts), self._firsts[owners + 1]) - self._firsts[owners]
+        owners, lows, highs = (one[highs > lows] for one in (owners, lows, highs))  # a part may be empty
+        used, which = np.unique(owners, return_inverse=True)
+        parts = [self._parts[n].load(lows[owners == n], highs[owners == n], choose, space) for n in used.tolist()]
+        return interleave_samples(parts, which.repeat(highs - lows))
+
+    def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
+        owners = self._firsts.searchsorted(samples, "right") - 1
+        used, which = np.unique(owners, return_inverse=True)
+        parts = [self._parts[n].pick(samples[owners == n] - self._firsts[n], choose, space) for n in used.tolist()]
+        return interleave_samples(parts, which)

@@ -35,7 +35,7 @@ def read_field(view: View, name: str) -> Values:
     values = _joined(parts) if parts else np.empty(0)
     if view.ascending:
         return values
-    return _taken(values, np.argsort(np.argsort(np.asarray(view.selection), kind="stable")))
+    return _taken(values, np.argsort(view.selection.sorting()))
 
 
 def _taken(values: Values, places: Array) -> Values:

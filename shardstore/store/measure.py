@@ -16,10 +16,9 @@ from ..columns.assemble import Assembler
 from ..columns.field import Field
 from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec, Layout
-from ..columns.table import Table
+from ..columns.table import Samples, Table
 from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
-from ..read.load import load_runs
 from ..tree.leaves import WORDS, LeafType, carrier
 from ..tree.nodes import Nodes, find_paths, leaves_under, path_text
 from ..tree.objects import Classes
@@ -91,26 +90,25 @@ def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
 
 def first_structure(view: View, fields: Fields | None) -> Nodes:
     """Return the structure of a view's first sample, with these fields."""
-    first, chosen = int(view.selection[0]), replace(view, assembler=Assembler(fields, Classes(), view.catalog.name))
+    first, chosen = (
+        view.selection.numbers(0, 1).item(),
+        replace(view, assembler=Assembler(fields, Classes(), view.catalog.name)),
+    )
     return next(_Shapes(chosen, first, first + 1).groups()).recipe.nodes
 
 
 def _scan(view: View, measures: Sequence[Callable[["_AlikeRows"], Array | int | None]]) -> tuple[Array, set[int]]:
     """Return a row for each measure, and the rows that any sample has a value in."""
-    catalog, selection = view.catalog, view.selection
+    catalog, wanted = view.catalog, view.sorted().selection
     sizes = np.zeros((len(measures), len(view)), np.int64)
-    order = None if view.ascending else np.argsort(np.asarray(selection), kind="stable")
-    wanted: Any = selection if order is None else np.asarray(selection)[order]
+    order = None if view.ascending else view.selection.sorting()
     found: set[int] = set()
     for number, entry in enumerate(catalog.entries):
         blocks = max(1, _STEP_BYTES // (entry.block * 16 * entry.nodes if entry.layout else max(1, entry.block_bytes)))
         end = int(catalog.bounds[number + 1])
         for start in range(int(catalog.bounds[number]), end, blocks * entry.block):
             stop = min(start + blocks * entry.block, end)
-            if isinstance(wanted, range):
-                first, last = (min(max(bound - wanted.start, 0), len(wanted)) for bound in (start, stop))
-            else:
-                first, last = wanted.searchsorted((start, stop)).tolist()
+            first, last = wanted.count_below(np.array([start, stop])).tolist()
             if first < last:
                 part = np.zeros((len(measures), stop - start), np.int64)
                 for group in _Shapes(view, start, stop).groups():
@@ -119,29 +117,27 @@ def _scan(view: View, measures: Sequence[Callable[["_AlikeRows"], Array | int | 
                             part[row, group.rows] = values
                             found.add(row)
                 places = slice(first, last) if order is None else order[first:last]
-                sizes[:, places] = part[:, np.asarray(wanted[first:last]) - start]
+                sizes[:, places] = part[:, wanted.numbers(first, last) - start]
     return sizes, found
 
 
 class _Shapes:
-    """The shapes of consecutive samples of one shard. Values are read when they are asked for."""
+    """The shapes of consecutive samples of one entry. Values are read when they are asked for."""
 
     def __init__(self, view: View, start: int, stop: int) -> None:
         self.view, self.start, self.stop = view, start, stop
-        self.table = self.load(lambda spec: spec.role != "field")
+        self.samples = self.load(lambda spec: spec.role != "field")
 
-    def load(self, wanted: Callable[[ColumnSpec], bool]) -> Table:
+    def load(self, wanted: Callable[[ColumnSpec], bool]) -> Samples:
         def choose(layout: Layout) -> tuple[list[int], list[int]]:
             needed = self.view.assembler.needed(layout)
             values = [number for number in needed if wanted(layout.columns[number])]
             return values, [number for number in needed if number not in values]
 
-        table = load_runs(self.view.catalog, np.array([self.start]), np.array([self.stop]), choose, PLAIN)
-        assert isinstance(table, Table)
-        return table
+        return self.view.catalog.load(np.array([self.start]), np.array([self.stop]), choose, PLAIN)
 
     def groups(self) -> Iterator["_AlikeRows"]:
-        return (_AlikeRows(self, group) for group in unpack(self.view.assembler, self.table))
+        return (_AlikeRows(self, group) for group in unpack(self.view.assembler, self.samples))
 
 
 class _AlikeRows:
@@ -149,7 +145,7 @@ class _AlikeRows:
 
     def __init__(self, source: _Shapes, group: Group) -> None:
         self.source, self.group, self.recipe = source, group, group.recipe
-        self.rows = np.arange(group.count) if group.rows is None else group.rows
+        self.rows = np.arange(group.count) if group.samples is None else group.samples
         self.paths = find_paths(self.recipe.nodes)
         self._leaves = {path: leaf for leaf, path in reversed(self.recipe.paths.items())}
 
@@ -158,16 +154,18 @@ class _AlikeRows:
 
     def loaded(self, wanted: Callable[[ColumnSpec], bool]) -> Group:
         """Return the same samples with the values of some columns."""
-        return Group(self.group.assembler, self.source.load(wanted), self.recipe, self.group.rows, None)
+        loaded = self.source.load(wanted)
+        table = loaded if isinstance(loaded, Table) else loaded.tables[loaded.which[self.rows[0]]]
+        return Group(self.group.assembler, table, self.recipe, self.group.rows, None)
 
     def values(self, leaf: int) -> Array:
         if leaf in self.recipe.pooled:
             return self.group.field(leaf).items()
-        return self.loaded(self.source.table.layout.columns[self.recipe.columns[leaf]].__eq__).field(leaf).items()
+        return self.loaded(self.group.table.layout.columns[self.recipe.columns[leaf]].__eq__).field(leaf).items()
 
     def by_type(self, path: Path, rate: Callable[[Field], Array | int]) -> Array:
         """Return for each row what `rate` says of its field at a stored path, or 0 where there is none."""
-        rates = np.zeros(self.source.table.count, np.int64)
+        rates = np.zeros(self.source.samples.count, np.int64)
         for field in self.group.fields(self._leaves[path]) if path in self._leaves else ():
             rates[slice(None) if field.samples is None else field.samples] = rate(field)
         return rates[self.rows]

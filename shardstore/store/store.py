@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ..base.bitset import numbers_at
 from ..base.permutations import derive_key, parts_of_permutation
 from ..base.sizes import parse_size, whole_number
 from ..base.values import Array
@@ -27,11 +26,12 @@ from ..tree.fields import first_steps, is_position, lacking, names_of
 from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.skeleton import fields_are_in_values, skeleton
-from .catalog import Catalog, damage_report
+from .catalog import Catalog
 from .field import owners_by, read_field
 from .manifest import read_manifest
 from .measure import measure
 from .records import Skipped
+from .stored import StoredCatalog, concatenated, damage_report
 from .view import View, joined
 
 
@@ -75,13 +75,12 @@ class Store:
     @property
     def skipped(self) -> list[Skipped]:
         """The files that conversion left out, as (source, reason). One that a later append took is not listed."""
-        return self._view.catalog.skipped()
+        return StoredCatalog(self._view.catalog.stores).skipped()
 
     @property
     def indices(self) -> Array:
         """Each sample's position in the store that `open` returned."""
-        view = self._view
-        return numbers_at(view.selection if view.origin is None else view.origin, np.arange(len(view)))
+        return self._view.indices(np.arange(len(self)))
 
     def column(self, path: str | int) -> Array | list[Any]:
         """Return one field of every sample, by its dotted `path`: an array, or a list where shapes differ.
@@ -147,7 +146,7 @@ class Store:
 
     def verify(self) -> None:
         """Check every byte of every file. One CorruptStoreError names all the bad ones."""
-        if problems := list(self._view.catalog.problems()):
+        if problems := list(StoredCatalog(self._view.catalog.stores).problems()):
             raise damage_report(problems)
 
 
@@ -182,7 +181,7 @@ def _check_fields(catalog: Catalog, names: list[str]) -> None:
     if not (unknown := [name for name in names if name not in keys and name not in paths]):
         return
     # The manifest lists keys and paths. A sample shows the rest: the attributes of a graph's types, say.
-    whole = View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
+    whole = View.of(catalog)
     samples = whole.load_range(0, 1)
     nodes = unpack(whole.assembler, samples)[0].recipe.nodes
     first = lighten(next(build_samples(whole.assembler, samples))) if fields_are_in_values(nodes) else skeleton(nodes)
@@ -234,11 +233,10 @@ def open(
         raise ValueError("cache_size needs a cache_dir")
     limit = None if cache_size is None else parse_size(cache_size, "cache_size")
     parts = [one._view if isinstance(one, Store) else _whole(Location(one, storage_options)) for one in urls]
-    stores = [store for part in parts for store in part.catalog.stores]
+    catalog = concatenated([part.catalog for part in parts])
     if cache_dir is not None:
         cache = Cache(cache_dir, limit)
-        stores = [(with_cache(folder.uncached(), cache), manifest) for folder, manifest in stores]
-    catalog = Catalog(stores)
+        catalog = catalog.rerouted(lambda folder: with_cache(folder.uncached(), cache))
     if names:
         _check_fields(catalog, names)
     elif len(chosen := {repr(part.assembler.fields): part.assembler.fields for part in parts}) > 1:
@@ -252,5 +250,4 @@ def open(
 
 def _whole(location: Location) -> View:
     folder = folder_at(location)
-    catalog = Catalog([(folder, read_manifest(folder))])
-    return View(catalog, range(len(catalog)), Assembler(None, Classes(), catalog.name))
+    return View.of(StoredCatalog([(folder, read_manifest(folder))]))

@@ -10,7 +10,8 @@ from ..base.sizes import KIB, MIB, format_size
 from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.orders.order import Order
-from ..store.view import GROUP_BYTES, View
+from ..store.catalog import GROUP_BYTES
+from ..store.view import View
 from ..tree.leaves import WORDS
 
 DEFAULT_MEMORY = 256 * MIB

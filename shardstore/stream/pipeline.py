@@ -71,7 +71,7 @@ class Pipeline:
         self.options = options
         # A shuffle starts from the stored order, whatever order a subset was given in.
         self.view = view.sorted() if options.shuffle or any_order else view
-        self._given = None if self.view is view else np.argsort(np.asarray(view.selection), kind="stable")
+        self._given = None if self.view is view else view.selection.sorting()
         order = make_order(view.catalog.entries, self.view.selection, options.order(self.view, self._given))
         self._sizes = Sizes(partial(measure, self.view), order, options.limits)
         self.planner = Planner(order, self._sizes.table)

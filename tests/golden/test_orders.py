@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardstore
+from shardstore.base.selection import Run
 from shardstore.plan.orders.order import Part
 from shardstore.plan.position import Batching, Position
 from tests.golden import content
@@ -21,7 +22,7 @@ STATES = {
     "global": {"global_batch_size": 13},
 }
 ENTRIES = [entry(300_000, 5000, 40), entry(900, 30, 3000, [(7, 10**6)])]
-MIX = tuple(Part([one], range(one.samples), weight) for one, weight in zip(ENTRIES, (1, 0.01)))
+MIX = tuple(Part([one], Run(0, one.samples), weight) for one, weight in zip(ENTRIES, (1, 0.01)))
 PLANS = {  # of stores too large to keep
     "large weights": {"weights": (np.arange(300_900) % 7) / 6},
     "large mix": {"mix": MIX, "epoch_size": 400_000},

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 
+from shardstore.base.selection import selection_of
 from shardstore.formats.entry import ShardEntry
 from shardstore.formats.index import IndexRef
 from shardstore.plan.orders.order import OrderOptions
@@ -32,7 +33,7 @@ def entry(samples, block, sample_bytes=44, large_blocks=()):
 
 def planner(entries, *, shuffle=True, seed=0, window=2000, selection=None, sizes=None, **options):
     selection = range(sum(each.samples for each in entries)) if selection is None else selection
-    order = make_order(entries, selection, OrderOptions(shuffle, seed, window, **options))
+    order = make_order(entries, selection_of(selection), OrderOptions(shuffle, seed, window, **options))
     return Planner(order, lambda names: np.stack([sizes[name] for name in names]))
 
 

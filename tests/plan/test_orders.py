@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardstore.base.selection import Run
 from shardstore.plan.orders.order import Part
 from shardstore.plan.position import Batching, Position
 from tests.plan.synthetic import calls_of, entry, peak_of, planner, spans_of
@@ -31,7 +32,7 @@ def make(kind, counts, block, sample_bytes, seed, size, **options):
     if kind == "weights":
         options["weights"] = np.append(rng.choice([0, 0.01, 0.1, 1], total - 1), 1)
     if kind == "mix":
-        options["mix"] = tuple(Part([one], range(one.samples), rng.random() + 0.1) for one in entries)
+        options["mix"] = tuple(Part([one], Run(0, one.samples), rng.random() + 0.1) for one in entries)
     if kind in KINDS[2:]:
         options["epoch_size"] = size
     sizes = {"n": rng.integers(1, 30, total), "": np.ones(total, np.int64)}
@@ -150,7 +151,7 @@ def test_counts_are_rounded_anew_without_bias_or_pattern(block):
 @pytest.mark.parametrize("small", [700, 7000])
 def test_a_mix_is_exact_and_uses_each_store_evenly(options, small):
     entries = [entry(100_000, 174, 1500), entry(small, 174, 1500)]
-    mix = tuple(Part([one], range(one.samples), weight) for one, weight in zip(entries, (0.7, 0.3)))
+    mix = tuple(Part([one], Run(0, one.samples), weight) for one, weight in zip(entries, (0.7, 0.3)))
     plans, counts = planner(entries, window=64 << 20, mix=mix, epoch_size=51_200, **options), 0
     for epoch in range(4):
         shares, read = epoch_of(plans, epoch, 2, options.get("global_size", 256))
@@ -224,7 +225,7 @@ def test_a_span_works_out_its_rows_only_when_asked_and_in_its_room(options):
 @pytest.mark.parametrize("options", [{}, {"global_size": 64}])
 def test_the_bound_on_a_window_of_many_stores_holds_and_is_close(seed, options):
     rng, entries = np.random.default_rng(seed), [entry(2000, 2000, 128)] * 300
-    mix = tuple(Part([one], range(2000), weight) for one, weight in zip(entries, rng.random(300) ** (3 * seed)))
+    mix = tuple(Part([one], Run(0, 2000), weight) for one, weight in zip(entries, rng.random(300) ** (3 * seed)))
     plans = planner(entries, window=4 << 20, mix=mix, epoch_size=10**5, **options)
     schedule = plans.schedule(Position(seed), Batching(1, 64, (), "even"), 0)
     read = np.array([np.bincount(span.samples() // 2000, minlength=300) for span in spans_of(schedule)])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import shardstore
 from shardstore import ShardDataset
-from shardstore.base.bitset import Bitset, set_bits
 from shardstore.base.permutations import derive_key, permutation
+from shardstore.base.selection import Bitset, set_bits
 from shardstore.plan.partition import CountedShares
 from shardstore.read import load
 from shardstore.store.store import view_of
@@ -69,9 +69,9 @@ def test_a_bitset_is_like_its_array(numbers, start, stop):
     array, words = np.array(sorted(numbers)), np.zeros(5, "<u8")
     set_bits(words, array)
     bits, positions = Bitset(words), np.arange(len(array))[::-1]
-    assert (len(bits), bits[-1], bits[start:stop].tolist()) == (len(array), array[-1], array[start:stop].tolist())
-    assert bits[positions].tolist() == array[positions].tolist()
-    assert bits.searchsorted(np.arange(-1, 400)).tolist() == array.searchsorted(np.arange(-1, 400)).tolist()
+    assert (len(bits), bits.numbers(start, stop).tolist()) == (len(array), array[start:stop].tolist())
+    assert bits.at(positions).tolist() == array[positions].tolist()
+    assert bits.count_below(np.arange(-1, 400)).tolist() == array.searchsorted(np.arange(-1, 400)).tolist()
 
 
 def test_each_resume_adds_the_same_work(tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.bitset import Selection
 from ...base.permutations import derive_key, permutation, permutations, sorted_as_in_permutations
+from ...base.selection import Selection
 from ...base.values import Array
 from ...columns.gather import expand_runs, running_total
 from ...formats.entry import ShardEntry

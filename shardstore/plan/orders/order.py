@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...base.bitset import Selection
+from ...base.selection import Selection
 from ...base.values import Array
 from ...columns.gather import expand_runs, running_total
 from ...formats.entry import ShardEntry

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.bitset import Selection
 from ...base.permutations import derive_key, hashes
+from ...base.selection import Selection
 from ...base.sizes import MIB
 from ...base.values import Array
 from ...columns.gather import expand_runs, running_total

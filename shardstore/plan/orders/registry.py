@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...base.bitset import Selection
+from ...base.selection import Selection
 from ...formats.entry import ShardEntry
 from .block_shuffle import BlockShuffle
 from .order import Order, OrderOptions

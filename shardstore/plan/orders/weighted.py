@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...base.bitset import Selection
 from ...base.permutations import derive_key, hashes, permutation
+from ...base.selection import Selection
 from ...base.values import Array
 from ...columns.gather import expand_runs, running_total
 from ...formats.entry import ShardEntry

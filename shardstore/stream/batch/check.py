@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...base.library import is_batched
+from ...base.selection import Numbers
 from ...base.values import Array, Path
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure
@@ -60,7 +61,7 @@ def _have_the_same_keys(view: View, stack: Stack) -> bool:
     if "" in firsts or len(firsts) > _MAX_LAYOUTS:
         return False
     try:
-        stack(replace(view, selection=np.array(list(firsts.values()))).load_range(0, len(firsts)))
+        stack(replace(view, selection=Numbers(np.array(list(firsts.values())))).load_range(0, len(firsts)))
     except ValueError:
         return False
     return True

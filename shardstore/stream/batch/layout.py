@@ -158,7 +158,7 @@ def _unlisted(view: View) -> Iterator[Tally]:
     kinds = {entry.layout or number: number for number, entry in enumerate(catalog.entries)}
     known = {(tally.path, tally.type) for tally in catalog.schema.tallies}
     for number in kinds.values():
-        layout = catalog.shard(number).header.layout
+        layout = catalog.layout_at(catalog.bounds.item(number))
         found = [(spec.path, spec.type) for spec in layout.columns if spec.role == "field"]
         if layout.pool is not None and layout.form:
             nodes = Structure.parse(layout.form).nodes
