@@ -192,9 +192,9 @@ class _Hooks:
 def _refuse_surplus_batches(loader: Any, data: Any) -> None:
     """Each worker of a DataLoader has a last, short batch of its own. Lightning stops at len(loader) all the same."""
     if _has_workers(loader, data) and loader.batch_size:
-        from ..stream.epochs.watching import Loader
+        from ..stream.epochs.loader import loader_batches
 
-        batches = Loader(0, 0, loader.num_workers, loader.batch_size, loader.drop_last).batches(len(data))
+        batches = loader_batches(loader.num_workers, loader.batch_size, loader.drop_last, len(data))
         if batches > len(loader):
             raise ValueError(
                 f"this DataLoader's workers make {batches} batches of the ShardDataset, and Lightning would stop after "

@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shardstore import ShardDataset
-from shardstore.stream.full_pass import FullPass
+from shardstore import ShardDataset, gather
 from tests import launch
 from tests.stores import ids_of, numbered
 from tests.stream.jobs import flat, ranks
@@ -58,8 +57,12 @@ def model_parallel(path):
             return self.net(batch["x"] / 100).square().mean()
 
         def validation_step(self, batch):
-            assert FullPass(outside).options.group is self.device_mesh["data_parallel"].get_group()
             self.seen.append(batch["id"].tolist())
+
+        def on_train_end(self):
+            ids, owners = gather(lambda batch: (batch["id"], torch.full((4,), self.global_rank)), outside)
+            assert ids.tolist() == list(range(32))
+            assert set(owners.tolist()) == {self.global_rank % 2, self.global_rank % 2 + 2}
 
         def predict_step(self, batch):
             raise ZeroDivisionError

@@ -209,6 +209,7 @@ def test_deepspeed_finds_the_batch_size(store):
         module.trainer.fit_loop._data_source.instance = data
         # The strategy itself needs a GPU.
         assert DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=module)) == size
+        assert data.batch_sampler.sampler is None  # Lightning 2.5.0 reads it
 
 
 def test_a_loader_that_joins_samples_loses_none(store, fit):
