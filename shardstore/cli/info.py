@@ -7,6 +7,7 @@ from ..base.sizes import format_size
 from ..columns.schema import MAX_FIELDS
 from ..errors import printable
 from ..store.store import Store, view_of
+from ..store.versions import versions_of
 
 _MAX_ROWS = 60
 
@@ -21,6 +22,8 @@ def describe(store: Store) -> dict[str, Any]:
         "shards": len(catalog.entries),
         "bytes": sum(entry.bytes for entry in catalog.entries),
         "stored_bytes": sum(entry.stored for entry in catalog.entries),
+        "version": store.version,
+        "versions": [{"version": one.name, "samples": one.samples} for one in versions_of(catalog.stores[0][1])],
         "classes": list(catalog.schema.classes),
         "schema": {name: asdict(field) for name, field in store.schema.items()},
         "schema_complete": catalog.schema.complete,
@@ -45,6 +48,8 @@ def render(facts: dict[str, Any]) -> list[str]:
         f"  format   {facts['format']}",
         f"  shards   {facts['shards']:,}",
         f"  size     {format_size(facts['stored_bytes'])} stored, {format_size(facts['bytes'])} decoded",
+        f"  version  {facts['version']}",
+        *(f"  earlier  {one['version']}  {one['samples']:,} samples" for one in facts["versions"][-2::-1]),
         *([f"  classes  {', '.join(facts['classes'][:10])}"] if facts["classes"] else []),
         "",
         *table,

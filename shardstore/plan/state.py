@@ -1,6 +1,6 @@
 """A position as the small JSON that users save."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..base.sizes import whole_number
@@ -58,8 +58,13 @@ def differences(state: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     )
 
 
-def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
-    """Return a state's position, unless it was taken under other settings."""
+def decode_state(
+    state: Any, settings: Mapping[str, Any], earlier: Callable[[str], str | None] = lambda _: None
+) -> Position:
+    """Return a state's position, unless it was taken under other settings.
+
+    `earlier` gives the version, if there is one, in which the store had the samples of an identity.
+    """
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be what ShardDataset.state_dict() returned, not a {type(state).__name__}")
     try:
@@ -79,8 +84,11 @@ def decode_state(state: Any, settings: Mapping[str, Any]) -> Position:
     plain = "block_shuffle" if state.get("shuffle") else "sequential"
     unnamed = {"order": plain if version == 1 else f"one with any of {', '.join(OPTIONAL_SETTINGS)}"}
     if changed := differences({**unnamed, **state}, settings):
+        advice = "Build the dataset as it was"
+        if before := "store" in settings and earlier(str(state.get("store"))):
+            advice = f'The store has been appended to since. Open it as it was, with open(..., version="{before}")'
         raise ValueError(
-            f"the state is of another order: {changed}. Build the dataset as it was, or leave the state and start an "
-            f"epoch with set_epoch({position.epoch + position.ended})."
+            f"the state is of another order: {changed}. {advice}, or leave the state and start an epoch with "
+            f"set_epoch({position.epoch + position.ended})."
         )
     return position

@@ -56,6 +56,12 @@ def own_files(folder: Folder, under: str) -> dict[str, int]:
     return {f"{under}/{match[0]}": int(match[1]) for match in matches if match}
 
 
+def generation_of(name: str) -> int:
+    """Return the generation that a shard or a record of a manifest was written for."""
+    match = re.match(r"\d{1,18}", name.partition("/")[2])
+    return int(match[0]) if match else 0
+
+
 def last_generation(folder: Folder) -> int:
     """Return the latest generation that may have been committed, where no manifest says so."""
     shards, records, progress = (set(own_files(folder, under).values()) for under in (SHARDS, RECORDS, UNFINISHED))

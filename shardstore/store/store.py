@@ -32,6 +32,7 @@ from .manifest import read_manifest
 from .measure import measure
 from .records import Skipped
 from .stored import StoredCatalog, concatenated, damage_report
+from .versions import BETWEEN_STORES, as_it_was, version_of
 from .view import View, joined
 
 
@@ -71,6 +72,11 @@ class Store:
     def schema(self) -> dict[str, Field]:
         """Each field of the whole store by its dotted path, with its kind, dtype and shape."""
         return self._view.catalog.schema.fields(self._view.assembler.fields)
+
+    @property
+    def version(self) -> str:
+        """Short text that names the store as it is now. `open(url, version=...)` gives that after any appends."""
+        return version_of(self._view.catalog.stores)
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -216,6 +222,7 @@ def open(
     cache_dir: PathLike | None = None,
     cache_size: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    version: str | None = None,
 ) -> Store:
     """Open a store, or a list of stores as one.
 
@@ -227,12 +234,16 @@ def open(
         cache_dir: Keep what is read of the shards in this folder, compressed, for every process of this node.
         cache_size: The most that the cache may hold. By default, what its disk has room for.
         storage_options: For fsspec.
+        version: A `Store.version`: the store is opened as it was then. That of a list names each of its stores.
     """
     urls, names = _listed(url), field_names(fields)
     if cache_size is not None and cache_dir is None:
         raise ValueError("cache_size needs a cache_dir")
     limit = None if cache_size is None else parse_size(cache_size, "cache_size")
-    parts = [one._view if isinstance(one, Store) else _whole(Location(one, storage_options)) for one in urls]
+    parts = [
+        one._view if isinstance(one, Store) else _whole(Location(one, storage_options), own)
+        for one, own in zip(urls, _versions(urls, version))
+    ]
     catalog = concatenated([part.catalog for part in parts])
     if cache_dir is not None:
         cache = Cache(cache_dir, limit)
@@ -248,6 +259,20 @@ def open(
     return Store(view if urls is url else replace(view, parts=()), within)
 
 
-def _whole(location: Location) -> View:
-    folder = folder_at(location)
-    return View.of(StoredCatalog([(folder, read_manifest(folder))]))
+def _versions(urls: Sequence[PathLike | Store], version: str | None) -> Sequence[str | None]:
+    if version is None:
+        return [None] * len(urls)
+    if not isinstance(version, str):
+        raise TypeError(
+            f"version must be the text that store.version gave, not {version!r}. `shardstore info` lists them."
+        )
+    if any(isinstance(one, Store) for one in urls):
+        raise ValueError("version= needs paths or URLs, since a Store that is open has its version already")
+    if len(names := version.split(BETWEEN_STORES)) != len(urls):
+        raise ValueError(f"the version {version!r} is of {len(names)} store(s), and {len(urls)} were given")
+    return names
+
+
+def _whole(location: Location, version: str | None) -> View:
+    manifest = read_manifest(folder := folder_at(location))
+    return View.of(StoredCatalog([(folder, manifest if version is None else as_it_was(folder, manifest, version))]))

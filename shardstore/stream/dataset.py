@@ -18,6 +18,7 @@ from ..plan.position import Position
 from ..plan.schedule import Schedule
 from ..plan.state import batching_to_json, decode_state, encode_state
 from ..store.store import Store, open, view_of
+from ..store.versions import earlier_version
 from .epochs.accelerate import watch_schedulers
 from .epochs.cursor import Cursor, Pass
 from .epochs.iterator import BatchIterator, Work
@@ -221,7 +222,7 @@ class ShardDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a `state`, on any number of ranks."""
-        position = decode_state(state, self._settings)
+        position = decode_state(state, self._settings, partial(earlier_version, self._view.catalog.stores))
         if (worker := self._in_worker()) is not None:
             worker.load(position, state.get("worker", {}), self._plan(self._rank())(position))
         elif "worker" in state:
