@@ -129,7 +129,7 @@ class _Hooks:
         if any(states) and "loops" in checkpoint:
             checkpoint[_KEY] = states
         if (wrapped := _wrapped(trainer.train_dataloader)) and "loops" in checkpoint:
-            from ..stream.epochs.steering import coming_epoch
+            from ..stream.control import coming_epoch
 
             checkpoint[_WRAPPED] = list(map(coming_epoch, wrapped))
 
@@ -171,7 +171,7 @@ class _Hooks:
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         for _, data in _datasets(trainer.train_dataloader):
-            from ..stream.epochs.steering import forget_loaded
+            from ..stream.control import forget_loaded
 
             forget_loaded(data)
 
@@ -246,7 +246,7 @@ def _forward_epochs(loader: Any, data: Any) -> bool:
 
 def _true_state(trainer: Any, epoch: int, loader: Any, data: Any) -> dict[str, Any] | None:
     """Where batches have been drawn that the model has not trained on, count the trainer's steps."""
-    from ..stream.epochs.steering import state_after
+    from ..stream.control import state_after
 
     loop, workers = trainer.fit_loop, _has_workers(loader, data)
     batches = loop.epoch_loop.batch_progress.current
@@ -267,7 +267,7 @@ def _place_datasets(
     trainer: Any, pairs: list[tuple[Any, Any]], counts: list[int], theirs: list[Any], ours: list[Any]
 ) -> int:
     """Put each dataset where this run begins, and return the epoch of Lightning's that they are in."""
-    from ..stream.epochs.steering import settle_epoch
+    from ..stream.control import settle_epoch
 
     loop, epoch = trainer.fit_loop, _epoch(trainer)
     batches = loop.epoch_loop.batch_progress
@@ -317,7 +317,7 @@ def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
 
 def _refuse_other_steps(data: Any, state: Mapping[str, Any]) -> None:
     from ..plan.state import batching_to_json, differences, legs_of
-    from ..stream.epochs.steering import batching_of
+    from ..stream.control import batching_of
 
     if state["legs"] and (changed := differences(legs_of(state)[-1], batching_to_json(batching_of(data)))):
         raise ValueError(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..stream.control import options_of
 from ..stream.dataset import ShardDataset
-from ..stream.epochs.steering import options_of
 
 _LABELS = ("label", "label_ids")  # the Trainer calls either "labels"
 

@@ -10,9 +10,9 @@ import torch
 
 from ..distributed.rank import Rank, Share
 from ..plan.state import differences
+from ..stream.accelerate import accelerate_state
+from ..stream.control import options_of, rank_of, state_after, step_settings, steps_vary
 from ..stream.dataset import ShardDataset, offer_seed
-from ..stream.epochs.accelerate import accelerate_state
-from ..stream.epochs.steering import options_of, rank_of, state_after, step_settings, steps_vary
 from ..stream.full_pass import FullPass
 from .trainer_inputs import Inputs
 from .versions import check_version

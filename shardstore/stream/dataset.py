@@ -19,7 +19,7 @@ from ..plan.schedule import Schedule
 from ..plan.state import batching_to_json, decode_state, encode_state
 from ..store.store import Store, open, view_of
 from ..store.versions import earlier_version
-from .epochs.accelerate import watch_schedulers
+from .accelerate import watch_schedulers
 from .epochs.cursor import Cursor, Pass
 from .epochs.iterator import BatchIterator, Work
 from .epochs.launch import Link, link_for_pickle, register

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from ...distributed.agreement import Agreement
 from ...plan.schedule import Schedule
+from ..accelerate import accelerate_state
 from ..pipeline import Pipeline
 from ..stats import Stats
-from .accelerate import accelerate_state
 from .cursor import Cursor, Pass
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ...distributed.rank import Rank
-from ...plan.position import Batching, Position
-from ...plan.state import batching_to_json, encode_state
-from ..dataset import ShardDataset
-from ..options import Options
+from ..distributed.rank import Rank
+from ..plan.position import Batching, Position
+from ..plan.state import batching_to_json, encode_state
+from .dataset import ShardDataset
+from .options import Options
 
 
 def state_after(dataset: ShardDataset, epoch: int, steps: int) -> dict[str, Any]:

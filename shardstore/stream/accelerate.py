@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ..guards import callers
+from .guards import callers
 
 
 class _Pass:
