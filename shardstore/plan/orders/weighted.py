@@ -137,12 +137,18 @@ class _List(EpochList):
         ahead = strides - 1 - self._turn[visits.start : visits.stop]
         # One sum runs through all these blocks, so each begins by taking back what the one before has come to.
         carried = phases + order.totals[blocks]
-        together, orders = max(1, _AT_ONCE // int(sizes.max())), lru_cache(1)(self._turned_orders)
+        together, tables = max(1, _AT_ONCE // int(sizes.max())), lru_cache(1)(self._tables)
         for first in range(0, len(blocks), together):
             own = slice(first, min(first + together, len(blocks)))
-            kinds, low, high = np.unique(sizes[own]), bounds[own.start], bounds[own.stop]
-            rows = orders(*kinds.tolist())[kinds.searchsorted(sizes[own]), cuts[own]]
-            expected, width = self._expected(starts[own], rows), rows.shape[1]
+            kinds, low, high = sorted(set(sizes[own].tolist())), bounds[own.start], bounds[own.stop]
+            (orders, lines), width = tables(*kinds), kinds[-1]
+            rows, firsts = (
+                orders[np.searchsorted(kinds, sizes[own]), cuts[own]],
+                np.minimum(starts[own], len(lines) - 1),
+            )
+            # Whole blocks come from memory faster than their rows do one by one.
+            shifts = starts[own] - firsts + np.arange(0, rows.size, width)
+            expected = lines[firsts].take(rows + shifts[:, None], mode="clip")
             if len(kinds) > 1:
                 expected *= np.arange(width) < sizes[own, None]
             expected[:, 0] += phases[own]
@@ -156,20 +162,15 @@ class _List(EpochList):
             owners = np.add.accumulate(np.bincount(ends.reshape(-1))[: high - low])
             yield _Dealt(own, slice(low, high), rows, points, owners)
 
-    def _turned_orders(self, *sizes: int) -> Array:
-        """Return the order of a block's rows for each of these sizes and for each turn, padded to the last size."""
+    def _tables(self, *sizes: int) -> tuple[Array, Array]:
+        """Return the order of a block's rows for each size and each turn, and what is expected from each sample on.
+
+        Both have lines as long as the last size. A smaller block's is padded.
+        """
         twice = np.zeros((len(sizes), 2 * sizes[-1]), np.int64)
         for line, size in zip(twice, sizes):
             line[:size] = line[size : 2 * size] = self._inner[self._inner < size]
-        return sliding_window_view(twice, sizes[-1], 1)
-
-    def _expected(self, starts: Array, rows: Array) -> Array:
-        """Return what these rows of each block expect. Whole blocks come from memory faster than single rows do."""
-        lines = sliding_window_view(self._order.expected, rows.shape[1])
-        firsts = np.minimum(starts, len(lines) - 1)
-        return lines[firsts].take(
-            rows + (starts - firsts + np.arange(0, rows.size, rows.shape[1]))[:, None], mode="clip"
-        )
+        return sliding_window_view(twice, sizes[-1], 1), sliding_window_view(self._order.expected, sizes[-1])
 
 
 class _Dealt(NamedTuple):
