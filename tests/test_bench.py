@@ -2,22 +2,28 @@
 
 import json
 import pickle
+import sys
+import threading
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from torch_geometric.data import Batch
 
+import shardstore
+from shardstore.base import engines
 from tools import workloads
 from tools.bench import targets
 from tools.bench.__main__ import main
+from tools.bench.calls import calls_per_batch
 from tools.bench.collate import collate
 from tools.bench.content import digest
 from tools.bench.report import report
-from tools.bench.roster import LITDATA, OURS, PICKLE
+from tools.bench.roster import ANNBATCH, LITDATA, OURS, OURS_WHOLE, PICKLE, ZARRS
 from tools.bench.run import Contest, Run
 from tools.bench.samples import flatten, unpickle
 from tools.bench.sections.epochs import check_content
+from tools.bench.sections.unshared import KERNELS, timing_kernels
 
 TINY = ["--scale", "0.01", "--rounds", "1", "--no-peers"]
 
@@ -30,7 +36,7 @@ def test_runs_merge_into_one_report_and_chart(tmp_path, capsys):
     sections = json.loads((tmp_path / "results.json").read_text())["sections"]
     ours = sections["epochs"]["fingerprints"]["shardstore"]
     assert ours["content"] == "same"
-    assert all(ours[figure][0] > 0 for figure in ("first", "later", "cold", "peak"))
+    assert all(ours[figure][0] > 0 for figure in ("first", "later", "cold", "peak", "speed"))
     assert ours["disk"] == pytest.approx(sections["convert"]["fingerprints"]["shardstore"]["disk"], rel=0.01)
     text = (tmp_path / "report.md").read_text()
     assert text in capsys.readouterr().out
@@ -80,6 +86,61 @@ def test_graph_digest_ignores_batching_but_not_an_edge():
     assert digest("graphs", batches) == expected
     batches[0].edge_index[1, 0] += 1
     assert digest("graphs", batches) != expected
+
+
+@pytest.mark.parametrize(("workload", "field"), [("tokens", "input_ids"), ("images", "label")])
+def test_row_digests_ignore_order_but_not_a_value(workload, field):
+    (rows,) = workloads.WORKLOADS[workload](1e-3)
+    batches = [{name: column[first::2].copy() for name, column in rows.items()} for first in (1, 0)]
+    expected = digest(workload, [rows])
+    assert digest(workload, batches) == expected
+    assert expected[1] == sum(column.nbytes for column in rows.values())
+    batches[0][field].flat[-1] += 1
+    assert digest(workload, batches) != expected
+
+
+def test_molecule_digest_ignores_batching_but_not_whose_atom_it_is():
+    (molecules,) = workloads.molecules(1e-4)
+    expected = digest("molecules", [Batch.from_data_list(molecules)])
+    batches = [Batch.from_data_list(part) for part in (molecules[1::2], molecules[::2])]
+    assert digest("molecules", batches) == expected
+    batches[0].ptr[1] += 1
+    assert digest("molecules", batches) != expected
+
+
+def test_calls_are_counted_for_each_batch_and_on_all_threads():
+    def work(times):
+        for _ in range(times):
+            (lambda: abs(0))()
+
+    def batches(here, there):
+        thread = threading.Thread(target=work, args=(1000 * there,))
+        thread.start()
+        thread.join()
+        for _ in range(1000):
+            yield work(here)
+
+    assert calls_per_batch(batches(0, 0)) == pytest.approx(2, abs=0.2)  # the generator and `work`
+    assert calls_per_batch(batches(3, 5)) == pytest.approx(2 + 2 * (3 + 5), abs=0.2)
+    assert sys.getprofile() is threading.getprofile() is None
+
+
+@pytest.mark.skipif(not engines.native, reason="the plain engine has no kernels")
+def test_the_unshared_part_knows_every_kernel_and_leaves_the_batches_alone(tmp_path):
+    assert set(KERNELS) == {name for name in vars(engines.kernels) if not name.startswith("_")}
+    (table,) = workloads.table(0.005)
+    with shardstore.Writer(tmp_path / "store") as writer:
+        writer.add_rows(table)
+    with timing_kernels() as calls:
+        found = digest("table", shardstore.ShardDataset(tmp_path / "store", batch_size=10_000, shuffle=True))
+    assert found == digest("table", [table])
+    assert all(calls.values())
+
+
+def test_a_peer_is_compared_with_the_one_of_ours_that_does_like_work():
+    times = {OURS: 2, OURS_WHOLE: 1, ZARRS: 3, ANNBATCH: 3}
+    rows = targets.rows({"epochs": {"table": {entry.name: {"later": [time]} for entry, time in times.items()}}})
+    assert [row[3:] for row in rows] == [["1.5x", "**missed**"], ["3x", "met"]]
 
 
 def test_a_ratio_compares_turns_of_the_same_round():

@@ -5,6 +5,7 @@ Each run merges what it measured into OUT/results.json, and makes OUT/report.md 
 
 import argparse
 import compileall
+import contextlib
 import json
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from typing import Any
 from shardstore.base import engines
 
 from . import chart, system
-from .peers import peers_python, versions
+from .peers import newer_python, peers_python, versions
 from .process import ROOT, Failed
 from .report import report
 from .roster import ROSTER
@@ -23,7 +24,7 @@ from .run import Run
 from .sections import SECTIONS, scaling
 
 _OUR_PACKAGES = "shardstore torch numpy numcodecs torch-geometric"
-_PEER_PACKAGES = "litdata mosaicml-streaming webdataset pylance zarr tensorstore torch numpy"
+_PEER_PACKAGES = "litdata mosaicml-streaming webdataset pylance zarr zarrs tensorstore atompack-db torch numpy"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--peers", type=Path, default=ROOT / ".venv-peers", metavar="DIR", help="their environment; made on first use")
     add("--no-peers", action="store_true", help="run shardstore and the baselines only")
+    add("--quick", action="store_true", help="leave out cold epochs, the slow peers and the variants of lesser targets")
     add("--data", type=Path, default=home / "data", metavar="DIR", help="keeps legacy files and the peers' data")
     add("--out", type=Path, default=home, metavar="DIR", help="for the results (default: build/bench)")
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -73,8 +75,10 @@ def _measure(options: argparse.Namespace, results: dict[str, Any], file: Path) -
     }
     if peers:
         results["setup"]["Peers"] = versions(peers, _PEER_PACKAGES)
+        with contextlib.suppress(Failed):  # its rows will say so
+            results["setup"]["annbatch"] = versions(newer_python(peers), "annbatch zarr zarrs numpy")
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=data) as scratch:
-        run = Run(options.scale, options.rounds, peers, data, Path(scratch), logs)
+        run = Run(options.scale, options.rounds, peers, data, Path(scratch), logs, options.quick)
         for section, workload in _chosen(options.only):
             print(f"{time.strftime('%X')} {section}: {workload}", file=sys.stderr)
             if options.prepare:

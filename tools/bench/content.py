@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,23 @@ def touch(workload: str, batch: Any) -> int:
     flat = flatten(batch)
     for array in flat.values():
         array.ravel("K")[:: _PAGE // array.itemsize].sum()
-    return 1 if workload == "fingerprints" else len(flat["label" if workload == "volumes" else "y"])
+    if "ptr" in flat:
+        return len(flat["ptr"]) - 1
+    return 1 if workload == "fingerprints" else len(array)
+
+
+def sample_bytes(batch: Any) -> int:
+    """Return the bytes of a batch's samples, without what batching adds."""
+    return sum(array.nbytes for name, array in flatten(batch).items() if name not in ("batch", "ptr"))
 
 
 def digest(workload: str, batches: Iterable[Any]) -> list[int]:
-    """Return the number of samples and the sum of their hashes: the same in any order and for any batch size."""
-    count = total = 0
+    """Return the samples' number, their bytes and the sum of their hashes: the same in any order and any batches."""
+    count = size = total = 0
     for flat in map(flatten, batches):
         hashes = _row_hashes(flat) if workload == "table" else _hashes(_samples(workload, flat))
-        count, total = count + len(hashes), total + int(hashes.sum())
-    return [count, total % 2**64]
+        count, size, total = count + len(hashes), size + sample_bytes(flat), total + int(hashes.sum())
+    return [count, size, total % 2**64]
 
 
 def _samples(workload: str, flat: Flat) -> Iterator[Flat]:
@@ -37,10 +45,13 @@ def _samples(workload: str, flat: Flat) -> Iterator[Flat]:
         for n in range(len(ptr) - 1):
             own = links[:, ends[n] : ends[n + 1]] - ptr[n]
             yield {"x": flat["x"][ptr[n] : ptr[n + 1]], "edge_index": own, "y": flat["y"][n]}
-    elif workload == "volumes":
-        yield from ({"image": image, "label": label} for image, label in zip(flat["image"], flat["label"], strict=True))
-    else:
+    elif workload == "molecules":
+        for energy, (start, stop) in zip(flat["energy"], pairwise(flat["ptr"].tolist()), strict=True):
+            yield {name: flat[name][start:stop] for name in ("pos", "z", "forces")} | {"energy": energy}
+    elif workload == "fingerprints":
         yield flat
+    else:
+        yield from (dict(zip(flat, row)) for row in zip(*flat.values(), strict=True))
 
 
 def _hashes(samples: Iterable[Flat]) -> np.ndarray:
@@ -52,8 +63,9 @@ def _hashes(samples: Iterable[Flat]) -> np.ndarray:
 
 
 def _row_hashes(flat: Flat) -> np.ndarray:
-    hashes = np.zeros(len(flat["x"]), np.uint64)
-    for column in (*flat["x"].view(np.uint32).T, *flat["y"].view(np.uint32).T):
+    columns = [column for name in sorted(flat) for column in flat[name].view(np.uint32).T]
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
         hashes = (hashes ^ column) * _ODD
         hashes ^= hashes >> np.uint64(29)  # not linear, so a value that moves to another row changes the sum
     return hashes

@@ -21,7 +21,7 @@ from shardstore.base.sizes import format_size
 CONVERT = """
 import json, sys, time
 import shardstore
-from shardstore.machine import peak_memory
+from shardstore.base.machine import peak_memory
 started = time.perf_counter()
 store = shardstore.convert(*sys.argv[1:3], workers=1, **json.loads(sys.argv[3]))
 print(json.dumps([len(store), time.perf_counter() - started, time.process_time(), peak_memory()]))

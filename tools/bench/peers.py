@@ -6,13 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .process import Failed
+
 # --no-deps keeps torchvision out, and with it a second torch. pip's list of missing requirements is harmless.
 _INSTALLS = (
     "torch==2.13.0",
     "--no-deps litdata==0.2.76 mosaicml-streaming==0.13.0",
     "torch==2.13.0 webdataset==1.0.2 pylance==15.0.0 torch_geometric numpy<2.2 xxhash<4 zstd lightning-utilities "
-    "boto3 tifffile obstore Brotli python-snappy catalogue pillow zarr tensorstore",
+    "boto3 tifffile obstore Brotli python-snappy catalogue pillow zarr tensorstore zarrs==0.2.3 atompack-db==0.4.1",
 )
+_NEWER_INSTALLS = ("annbatch[zarrs]==0.3.1",)
 _OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 _CACHES = ("LITDATA_CACHE_DIR", "DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER")
 _VERSIONS = """
@@ -22,19 +25,26 @@ print(json.dumps({"Python": platform.python_version()} | {name: found[name] for 
 """
 
 
-def peers_python(folder: Path) -> Path:
-    """Return the environment's interpreter, and create the environment if it is absent or unfinished."""
-    python, unfinished = folder / "bin" / "python", folder / "unfinished"
-    if unfinished.exists() or not python.exists():
+def peers_python(folder: Path, base: str = sys.executable, installs: tuple[str, ...] = _INSTALLS) -> Path:
+    """Return the environment's interpreter. Unless it has had just these installs, they are made now."""
+    python, record = folder / "bin" / "python", folder / "installed"
+    if not record.exists() or record.read_text().splitlines() != list(installs):
         print(f"installing the peers in {folder}", file=sys.stderr)
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished.touch()
+        subprocess.run([base, "-m", "venv", folder], check=True)
         (folder / ".gitignore").write_text("*\n")
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for install in _INSTALLS:
+        for install in installs:
             subprocess.run([python, "-m", "pip", "install", "-q", *install.split()], check=True, stdout=sys.stderr)
-        unfinished.unlink()
+        record.write_text("\n".join(installs))
     return python
+
+
+def newer_python(peers: Path) -> Path:
+    """Return the interpreter of a second environment inside the peers', for annbatch, which needs Python 3.12."""
+    base = sys.executable if sys.version_info >= (3, 12) else "python3.12"
+    try:
+        return peers_python(peers.parents[1] / "newer", base, _NEWER_INSTALLS)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Failed(f"it needs a working {base} to be installed: {error}") from error
 
 
 def variables(scratch: Path) -> dict[str, str]:

@@ -15,27 +15,35 @@ class Entry(NamedTuple):
     in_ram: bool = False
 
 
-_BATCHES = "whole pre-made batches"
+_BATCHES, _ROWS = "whole pre-made batches", "chunks, then rows in a window"
+_RUNS = "chunks, then runs of 256 neighbours"
 
 OURS = Entry("shardstore", "ours:Shardstore", "shardstore", "store", "blocks, then samples in a 64 MiB window")
+OURS_WHOLE = Entry("shardstore, pre-made batches", "ours:WholeBatches", "shardstore", "store-batches", _BATCHES)
+_OURS_LARGE = OURS._replace(shuffles="samples")
 FLOOR = Entry("floor (decode only)", "floor:Floor", "floor", "store", "nothing", in_ram=True)
 INDEX_SELECT = Entry("index_select in RAM", "baselines:IndexSelect", "baseline", "legacy", "rows", False, True)
 PER_ROW = Entry("per-row DataLoader in RAM", "baselines:PerRow", "baseline", "legacy", "rows", False, True)
 PYG = Entry("PyG DataLoader in RAM", "baselines:PygLoader", "baseline", "legacy", "samples", False, True)
 PICKLE = Entry("pickle.load", "baselines:Pickles", "baseline", "legacy", "samples", False)
 PICKLE_KEPT = PICKLE._replace(name="pickle.load, malloc keeping freed memory", target="baselines:PicklesInKeptMemory")
-ZARR = Entry("zarr-python", "zarr:Zarr", "peer", "zarr", "samples")
+
+ZARR = Entry("zarr-python", "zarr:Zarr", "peer", "zarr", _BATCHES)
+ZARR_LZ4 = Entry("zarr-python, LZ4", "zarr:ZarrLz4", "peer", "zarr-lz4", _BATCHES)
+ZARRS = Entry("zarrs", "zarrs:Zarrs", "peer", "zarr-lz4", _BATCHES)
+ZARRS_ROWS = Entry("zarrs + numpy", "zarrs:ZarrsRows", "peer", "zarr-lz4", _ROWS)
+TENSORSTORE = Entry("TensorStore", "tensorstore:TensorStore", "peer", "zarr-lz4", _BATCHES)
+TENSORSTORE_ROWS = Entry("TensorStore + numpy", "tensorstore:TensorStoreRows", "peer", "zarr-lz4", _ROWS)
+ANNBATCH = Entry("annbatch", "annbatch:Annbatch", "peer", "annbatch", _ROWS)
+ATOMPACK = Entry("atompack-db", "atompack:Atompack", "peer", "atompack", "samples", False)
+ATOMPACK_LZ4 = Entry("atompack-db, LZ4", "atompack:AtompackLz4", "peer", "atompack-lz4", "samples")
 LITDATA = Entry("litdata", "litdata:Litdata", "peer", "litdata", "chunks, then samples in a chunk")
 MOSAIC = Entry("Mosaic streaming", "mosaic:Mosaic", "peer", "mosaic", "samples, across shards", False)
-_TENSORSTORE = Entry("TensorStore", "tensorstore:TensorStore", "peer", "tensorstore", "samples")
 _WEBDATASET = Entry("webdataset", "webdataset:Webdataset", "peer", "webdataset", "samples (one in each shard)")
 _LANCE = Entry("Lance", "lance:Lance", "peer", "lance", "samples")
-_OURS_LARGE = OURS._replace(shuffles="samples")
-OURS_WHOLE = Entry("shardstore, pre-made batches", "ours:WholeBatches", "shardstore", "store-batches", _BATCHES)
-PEER_ROWS = Entry(
-    "TensorStore + numpy", "tensorstore:ShuffledRows", "peer", "tensorstore", "chunks, then rows in a window"
-)
-_RUNS = "chunks, then runs of 256 neighbours"
+
+NEWER_PEERS = (ZARRS, ZARRS_ROWS, ANNBATCH, ATOMPACK, ATOMPACK_LZ4)
+_ZARR_READERS = (ZARR, ZARR_LZ4, ZARRS, TENSORSTORE)
 
 # The first of each list reads the legacy files: its content is what the others must deliver.
 ROSTER = {
@@ -45,8 +53,11 @@ ROSTER = {
         OURS,
         OURS_WHOLE,
         FLOOR,
-        PEER_ROWS,
-        *(entry._replace(shuffles=_BATCHES) for entry in (ZARR, _TENSORSTORE, LITDATA, MOSAIC, _WEBDATASET)),
+        ANNBATCH,
+        ZARRS_ROWS,
+        TENSORSTORE_ROWS,
+        *_ZARR_READERS,
+        *(entry._replace(shuffles=_BATCHES) for entry in (LITDATA, MOSAIC, _WEBDATASET)),
         _LANCE._replace(shuffles="whole blocks of 4,000 rows"),
     ],
     "fingerprints": [PICKLE, PICKLE_KEPT, _OURS_LARGE, FLOOR, LITDATA, MOSAIC, _WEBDATASET, _LANCE],
@@ -60,5 +71,11 @@ ROSTER = {
         _WEBDATASET._replace(name="webdataset, 2 workers", shuffles="shards only"),
         _LANCE,
     ],
-    "volumes": [PICKLE, _OURS_LARGE, FLOOR, ZARR, _TENSORSTORE, LITDATA, MOSAIC, _WEBDATASET, _LANCE],
+    "volumes": [PICKLE, _OURS_LARGE, FLOOR, *_ZARR_READERS, LITDATA, MOSAIC, _WEBDATASET, _LANCE],
+    "tokens": [INDEX_SELECT, OURS, FLOOR, ANNBATCH, ZARRS_ROWS, TENSORSTORE_ROWS],
+    "images": [INDEX_SELECT, OURS, FLOOR, ZARRS_ROWS, TENSORSTORE_ROWS],
+    "molecules": [PYG, OURS, FLOOR, ATOMPACK, ATOMPACK_LZ4],
 }
+
+# Who is left out of a quick run: these libraries take most of a whole one, and are far from the fastest.
+SLOW = ("baselines:PerRow", "floor:", "litdata:", "mosaic:", "webdataset:", "lance:")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .peers import variables
+from .peers import newer_python, variables
 from .process import Failed, Process
-from .roster import OURS, Entry
+from .roster import ANNBATCH, OURS, SLOW, Entry
 
 Results = dict[str, dict[str, Any]]  # for each contender, a list of values for each figure, or why it "failed"
 
@@ -27,17 +27,21 @@ class Run:
     data: Path
     scratch: Path
     logs: Path
+    quick: bool = False
 
     def present(self, entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in entries if self.peers or entry.kind != "peer"]
+        entries = [entry for entry in entries if self.peers or entry.kind != "peer"]
+        return [entry for entry in entries if not (self.quick and entry.target.startswith(SLOW))]
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     @contextlib.contextmanager
-    def process(self, target: str, *arguments: Any, log: str = "shardstore", peer: bool = False) -> Iterator[Process]:
-        """Build an object in a process of its own."""
-        python = self.peers if peer else sys.executable
+    def process(
+        self, target: str, *arguments: Any, log: str = "shardstore", peer: bool = False, newer: bool = False
+    ) -> Iterator[Process]:
+        """Build an object in a process of its own: in our environment, the peers', or theirs with a newer Python."""
+        python = newer_python(self.peers) if newer else self.peers if peer else sys.executable
         with Process(python, target, variables(self.scratch), self.logs / f"{log}.log") as process:
             process.call("__init__", *arguments)
             yield process
@@ -46,8 +50,9 @@ class Run:
     def runner(self, entry: Entry, workload: str, **options: Any) -> Iterator[Process]:
         scratch = self.new_folder()
         arguments = entry.target, workload, scratch, options
+        where = {"peer": entry.kind == "peer", "newer": entry == ANNBATCH}
         try:
-            with self.process("runner:Runner", *arguments, log=entry.data, peer=entry.kind == "peer") as process:
+            with self.process("runner:Runner", *arguments, log=entry.data, **where) as process:
                 yield process
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -3,12 +3,14 @@
 import gc
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterable
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 from . import system
+from .calls import calls_per_batch
 from .content import digest, touch
 from .process import load
 from .samples import legacy_files
@@ -81,6 +83,12 @@ class Runner:
         turns = int(100_000 * seconds / min(_spin([None], 100_000) for _ in range(9)))
         before, epoch, after = _spin(steps, turns), _spin(self._contender.epoch(), turns), _spin(steps, turns)
         return {"epoch": epoch, "alone": (before + after) / 2}
+
+    def calls(self) -> dict[str, float]:
+        """Count the calls for each batch of a later epoch."""
+        self._open()
+        deque(self._contender.epoch(), 0)
+        return {"calls": calls_per_batch(self._contender.epoch())}
 
     def digest(self) -> list[int]:
         return digest(self._workload, self._contender.epoch())

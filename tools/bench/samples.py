@@ -10,8 +10,17 @@ import numpy as np
 
 Flat = dict[str, np.ndarray]
 
-BATCH_SIZES = {"table": 128_000, "fingerprints": None, "graphs": 250, "volumes": 2}
-SPLITS = {"table": "rows", "graphs": "items"}
+BATCH_SIZES = {
+    "table": 128_000,
+    "fingerprints": None,
+    "graphs": 250,
+    "volumes": 2,
+    "tokens": 64,
+    "images": 256,
+    "molecules": 250,
+}
+OF_GRAPHS = ("graphs", "molecules")
+SPLITS = dict.fromkeys(("table", "tokens", "images"), "rows") | dict.fromkeys(OF_GRAPHS, "items")
 
 
 def legacy_files(folder: Path | str) -> list[Path]:
@@ -28,8 +37,8 @@ def flatten(value: Any, prefix: str = "") -> Flat:
 
     Text and None are left out, and scalars become vectors.
     """
-    if hasattr(value, "edge_index"):
-        value = {name: value[name] for name in ("x", "edge_index", "y", "batch", "ptr") if name in value}
+    if hasattr(value, "edge_index"):  # every PyG graph has this, if only as None
+        value = value.to_dict()
     flat = {}
     for name, item in (value if isinstance(value, dict) else vars(value)).items():
         if isinstance(item, dict):
@@ -48,7 +57,7 @@ def flat_samples(workload: str, block: int, path: Path | str) -> Iterator[Flat]:
         for start in range(0, len(loaded["x"]), block):
             yield {name: column[start : start + block] for name, column in loaded.items()}
     else:
-        yield from map(flatten, loaded if workload == "graphs" else [loaded])
+        yield from map(flatten, loaded if workload in OF_GRAPHS else [loaded])
 
 
 def pack(sample: Flat) -> dict[str, bytes]:

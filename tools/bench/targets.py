@@ -11,27 +11,34 @@ from .roster import (
     INDEX_SELECT,
     LITDATA,
     MOSAIC,
+    NEWER_PEERS,
     OURS,
     OURS_WHOLE,
-    PEER_ROWS,
     PER_ROW,
     PICKLE,
     PICKLE_KEPT,
     PYG,
     ROSTER,
     ZARR,
+    ZARR_LZ4,
+    Entry,
 )
 from .run import Results
+from .sections.calls import SMALL
 from .sections.closure import IN_RAM, KEPT, ONE_CORE, ONE_RANK, TWO_RANKS
 from .sections.orders import ORDERS, PLAIN
 from .sections.scaling import FACTORS, label
 
-_SPEEDUPS = {
-    "table": [(INDEX_SELECT, 3.5), (PER_ROW, 150)],
-    "graphs": [(PYG, 10)],
-    "fingerprints": [(PICKLE, 1.2), (PICKLE_KEPT, 1.2)],
-    "volumes": [(ZARR, 5)],
+_SPEEDUPS = {  # 0 where there is no target
+    "table": [(INDEX_SELECT, 4), (PER_ROW, 150)],
+    "graphs": [(PYG, 15)],
+    "fingerprints": [(PICKLE, 1.3), (PICKLE_KEPT, 1.3)],
+    "volumes": [(ZARR, 5), (ZARR_LZ4, 5)],
+    "tokens": [(INDEX_SELECT, 0)],
+    "images": [(INDEX_SELECT, 0)],
+    "molecules": [(PYG, 0)],
 }
+_CALLS = {"table": 250, "graphs": 200, "fingerprints": 400}
 
 
 class Target(NamedTuple):
@@ -48,13 +55,14 @@ class Target(NamedTuple):
         goal = (
             f"at least {least}" if self.most == math.inf else f"{least} to {most}" if self.least else f"at most {most}"
         )
+        goal = goal if self.least or self.most < math.inf else ""
         if math.isnan(self.value):
             return [self.work, goal, "", "**failed**"]
         met = self.least <= self.value <= self.most
         shown = number(self.value)
         if not met and shown in (number(self.least), f"{self.most:g}"):  # rounding would hide why
             shown = f"{self.value:.5g}"
-        return [self.work, goal, shown + self.unit, "met" if met else "**missed**"]
+        return [self.work, goal, shown + self.unit, goal and ("met" if met else "**missed**")]
 
 
 def _ratio(results: Results, figure: str, above: str, below: str = OURS.name) -> float:
@@ -72,21 +80,31 @@ def _epochs(workload: str, results: Results) -> Iterator[Target]:
             yield Target(f"speed against {entry.name}{note}", speedup(entry.name), least)
     if workload == "fingerprints":
         yield Target("size against the pickles", 100 / _ratio(results, "disk", PICKLE.name), most=35, unit="%")
-    rivals = [e for e in ROSTER[workload] if e.kind == "peer" and e.compressed and e.name in results]
+    peers = [entry for entry in ROSTER[workload] if entry.kind == "peer" and entry.name in results]
+    yield from (_against(entry, results, 2) for entry in peers if entry in NEWER_PEERS)
+    rivals = [entry for entry in peers if entry.compressed and entry not in NEWER_PEERS]
     failed = [entry for entry in rivals if "failed" in results[entry.name]]
-    if finished := [entry for entry in rivals if entry not in failed]:
-        best = min(finished, key=lambda entry: median(results[entry.name], "later"))
-        work = f"speed against the fastest compressed peer ({best.name}, which shuffles {best.shuffles})"
-        yield Target(work, speedup(best.name), 1)
-        if PEER_ROWS in finished:
-            yield Target(f"like with like: shuffling rows, against {PEER_ROWS.name}", speedup(PEER_ROWS.name), 1)
-            work = f"like with like: shuffling pre-made batches, against {best.name}"
-            yield Target(work, speedup(best.name, OURS_WHOLE.name), 1)
-    yield from (Target(f"speed against {entry.name}", math.nan, 1) for entry in failed)
+    finished = sorted((e for e in rivals if e not in failed), key=lambda entry: median(results[entry.name], "later"))
+    fastest = {_like(entry, results): entry for entry in reversed(finished)}
+    yield from (_against(entry, results, 1, "the fastest other compressed peer, ") for entry in fastest.values())
+    yield from (_against(entry, results, 1) for entry in failed)
+
+
+def _like(peer: Entry, results: Results) -> Entry:
+    """Return the one of ours that does a peer's work: where it shuffles no rows, so do we if we can."""
+    return OURS_WHOLE if peer.shuffles.startswith("whole") and OURS_WHOLE.name in results else OURS
+
+
+def _against(peer: Entry, results: Results, least: float, role: str = "") -> Target:
+    ours = _like(peer, results)
+    how = "both shuffle pre-made batches" if ours == OURS_WHOLE else f"it shuffles {peer.shuffles}"
+    return Target(f"speed against {role}{peer.name} ({how})", _ratio(results, "later", peer.name, ours.name), least)
 
 
 def _closure(_: str, results: Results) -> Iterator[Target]:
-    yield Target("closure's time against all batches in RAM", _ratio(results, "seconds", ONE_RANK, IN_RAM), most=1.15)
+    yield Target("closure's time against all batches in RAM", _ratio(results, "seconds", ONE_RANK, IN_RAM), most=1.1)
+    if ONE_CORE not in results:
+        return
     yield Target("the same on one core, with `keep_in_memory`", _ratio(results, "seconds", KEPT, IN_RAM), most=1.3)
     yield Target("closure's speed on 2 ranks against 1", _ratio(results, "seconds", ONE_RANK, TWO_RANKS), 1.7)
     yield Target("the same with one core for each rank", _ratio(results, "seconds", ONE_CORE, TWO_RANKS), 1.7)
@@ -95,18 +113,30 @@ def _closure(_: str, results: Results) -> Iterator[Target]:
 def _busy(_: str, results: Results) -> Iterator[Target]:
     pairs = zip(*(results[OURS.name].get(figure, [math.nan]) for figure in ("epoch", "alone")))
     yield Target(
-        "time of an epoch of busy steps, against the steps alone", statistics.median(a / b for a, b in pairs), most=1.15
+        "time of an epoch of busy steps, against the steps alone", statistics.median(a / b for a, b in pairs), most=1.05
     )
 
 
 def _small(workload: str, results: Results) -> Iterator[Target]:
     if workload == "table":
-        yield Target(f"speed at batch 32 against {INDEX_SELECT.name}", _ratio(results, "batch", INDEX_SELECT.name), 1)
+        yield Target(f"speed at batch 32 against {INDEX_SELECT.name}", _ratio(results, "batch", INDEX_SELECT.name), 1.5)
 
 
 def _orders(_: str, results: Results) -> Iterator[Target]:
-    for name in ORDERS:
-        yield Target(f"speed with {name} against the plain shuffle", _ratio(results, "later", PLAIN, name), 0.7)
+    for name in filter(results.__contains__, ORDERS):
+        least = 0.85 if name == "global_batch_size" else 0.7
+        yield Target(f"speed with {name} against the plain shuffle", _ratio(results, "later", PLAIN, name), least)
+
+
+def _calls(workload: str, results: Results) -> Iterator[Target]:
+    yield Target("calls for each batch", median(results[OURS.name], "calls"), most=_CALLS[workload], unit="")
+    if SMALL in results:
+        yield Target("calls for each batch of 32", median(results[SMALL], "calls"), most=15, unit="")
+
+
+def _unshared(workload: str, results: Results) -> Iterator[Target]:
+    share, most = 100 * median(results[OURS.name], "share"), 10 if workload == "graphs" else 6
+    yield Target("CPU time that cores cannot share", share, most=most, unit="%")
 
 
 def _convert(_: str, results: Results) -> Iterator[Target]:
@@ -139,6 +169,8 @@ def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
         "closure": _closure,
         "busy": _busy,
         "orders": _orders,
+        "calls": _calls,
+        "unshared": _unshared,
         "convert": _convert,
         "startup": _startup,
         "scaling": _scaling,

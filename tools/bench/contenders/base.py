@@ -1,13 +1,28 @@
 """What the runner asks of a contender."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..samples import BATCH_SIZES, flat_samples
+from ..samples import BATCH_SIZES, OF_GRAPHS, flat_samples
+from ..system import CORES
+
+
+def ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Yield `work(item)` in order, while a thread for each core works on the next ones."""
+    with ThreadPoolExecutor(CORES) as threads:
+        waiting: deque[Any] = deque()
+        for item in items:
+            waiting.append(threads.submit(work, item))
+            if len(waiting) > CORES:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 class Contender:
@@ -52,7 +67,7 @@ class Peer(Contender):
     def __init__(self, workload: str) -> None:
         from ..collate import collate  # the floor and the converter do without torch
 
-        if workload == "graphs":
+        if workload in OF_GRAPHS:
             import torch_geometric  # noqa: F401  (before the clock starts)
         super().__init__(workload)
         self.group = self.batch_size // self.BLOCK if workload == "table" else self.batch_size or 1

@@ -28,7 +28,7 @@ class IndexSelect(Contender):
             yield {name: column.index_select(0, rows) for name, column in self.columns.items()}
 
     def count(self) -> int:
-        return len(self.columns["x"])
+        return len(next(iter(self.columns.values())))
 
 
 class PerRow(IndexSelect):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import shardstore
 
-from ..samples import BATCH_SIZES, SPLITS, flat_samples
+from ..samples import BATCH_SIZES, OF_GRAPHS, SPLITS, flat_samples
 from .base import Contender
 
 
@@ -18,7 +18,7 @@ class Shardstore(Contender):
 
     def preload(self, folder: Path) -> None:
         self._dataset = shardstore.ShardDataset  # this imports torch
-        if self.workload == "graphs":
+        if self.workload in OF_GRAPHS:
             import torch_geometric  # noqa: F401
 
     def open(self, folder: Path, scratch: Path) -> None:

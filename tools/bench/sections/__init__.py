@@ -1,12 +1,14 @@
 """One module for each kind of measurement, with `WORKLOADS`, `measure(run, workload)` and `details(results)`."""
 
-from . import busy, closure, convert, epochs, latency, orders, scaling, small, startup
+from . import busy, calls, closure, convert, epochs, latency, orders, scaling, small, startup, unshared
 
 SECTIONS = {
     "epochs": epochs,
     "closure": closure,
     "busy": busy,
     "orders": orders,
+    "calls": calls,
+    "unshared": unshared,
     "convert": convert,
     "startup": startup,
     "scaling": scaling,

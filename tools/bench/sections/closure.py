@@ -47,9 +47,10 @@ def measure(run: Run, workload: str) -> Results:
     with Contest(_TURNS * run.rounds) as contest:
         contest.enter(IN_RAM, ranks(run, "InRam"))
         contest.enter(ONE_RANK, ranks(run, "Streamed"))
-        contest.enter(ONE_CORE, ranks(run, "OneCore"))
-        contest.enter(KEPT, ranks(run, "OneCoreKept"))
-        contest.enter(TWO_RANKS, ranks(run, "Streamed", world=2))
+        if not run.quick:
+            contest.enter(ONE_CORE, ranks(run, "OneCore"))
+            contest.enter(KEPT, ranks(run, "OneCoreKept"))
+            contest.enter(TWO_RANKS, ranks(run, "Streamed", world=2))
         results = contest.take_turns(lambda _, processes: evaluate(processes))
         for name, result in results.items():
             for figure in _CHECKED if "failed" not in result else ():

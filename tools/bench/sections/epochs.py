@@ -15,7 +15,9 @@ def measure(run: Run, workload: str) -> Results:
     def turn(name: str, process: Process) -> dict[str, float]:
         if entries[name].kind == "peer" and median(contest.results[name], "later") > _SLOW:
             return {}
-        return process.call("pace", 2) if name == PER_ROW.name else process.call("turn", not entries[name].in_ram)
+        if name == PER_ROW.name:
+            return process.call("pace", 2)
+        return process.call("turn", not (entries[name].in_ram or run.quick))
 
     with Contest(run.rounds) as contest:
         for name, entry in entries.items():
@@ -28,14 +30,15 @@ def measure(run: Run, workload: str) -> Results:
 
 
 def check_content(contest: Contest, reference: str) -> None:
-    """Fail each contender whose epoch holds other samples than the reference's."""
+    """Fail each contender whose epoch holds other samples than the reference's, and give the others their speed."""
     digests = contest.each(lambda name, process: None if name in (FLOOR.name, PER_ROW.name) else process.call("digest"))
     expected = digests.get(reference)
     for name, found in digests.items():
         if found is None or expected is None:
             contest.results[name]["content"] = "not checked"
         elif found == expected:
-            contest.results[name]["content"] = "same"
+            speeds = [found[1] / seconds for seconds in contest.results[name]["later"]]
+            contest.results[name] |= {"content": "same", "speed": speeds}
         else:
             contest.results[name]["content"] = "differs"
             contest.fail(name, f"its {found[0]:,} samples differ from the {expected[0]:,} of the legacy files")
@@ -46,6 +49,7 @@ def details(results: dict[str, Results]) -> str:
         results,
         Column("First epoch, s", "first"),
         Column("Later epoch, s", "later"),
+        Column("GB/s", "speed", 1e9, spread=False),
         Column("Cold epoch, s", "cold"),
         Column("CPU, s", "cpu", spread=False),
         megabytes("Peak RSS", "peak"),
@@ -59,10 +63,14 @@ def details(results: dict[str, Results]) -> str:
 
 - The first epoch includes the open. The cold one follows `posix_fadvise(DONTNEED)` on the contender's files; a
   virtual disk may still have a cache of its own. CPU time is that of a later epoch, over all threads and workers.
+- GB/s are the samples' bytes over the time of a later epoch.
 - Peak RSS includes the interpreter, its imports and mapped files, but no worker processes. Disk use is after reading.
 - A timed epoch reads one value from each page. Content is compared in another epoch, in full and in any order.
 - The per-row DataLoader is extrapolated from three batches. Loading into RAM is not timed.
 - A peer that needs more than {_SLOW} s for a later epoch takes no more turns, so it may have no spread.
 - The floor only decompresses shardstore's chunks, from RAM into one reused buffer for each core.
-- Peers yield flat dicts of arrays, and batch graphs with hand-written numpy unless marked as stock. zarr-python has
-  its default codec, TensorStore has Blosc with LZ4, and the other peers have zstd."""
+- Peers yield flat dicts of arrays, and batch graphs with hand-written numpy unless marked as stock.
+- zarr-python has its default codec, or Blosc with LZ4 as zarrs, TensorStore and annbatch have. A chunk is about 4 MB of
+  rows, or 16 slices of a volume, and a batch of volumes is `array[i : i + 2]`. zarrs and TensorStore read ahead.
+- annbatch gives one matrix of all columns, and atompack-db joined arrays where shardstore gives a PyG `Batch`.
+  atompack-db compresses nothing by default. litdata, Mosaic, webdataset and Lance have zstd."""

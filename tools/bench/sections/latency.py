@@ -6,12 +6,12 @@ import numpy as np
 
 from ..figures import Column, table
 from ..process import Process
-from ..roster import OURS, ROSTER
+from ..roster import OURS
 from ..run import Contest, Results, Run
 from ..system import warm
 
-WORKLOADS = tuple(ROSTER)
 _READS = {"table": 1_000, "graphs": 1_000, "fingerprints": 30, "volumes": 5}
+WORKLOADS = tuple(_READS)
 
 
 class RandomReads:

@@ -6,12 +6,12 @@ from ..run import Contest, Results, Run
 
 WORKLOADS = ("table", "graphs")
 PLAIN = "shuffle=True"
-ORDERS = ("weights for samples", "weights for stores", "epoch_size", "global_batch_size")
+ORDERS = ("weights for samples", "global_batch_size", "weights for stores", "epoch_size")
 
 
 def measure(run: Run, workload: str) -> Results:
     with Contest(run.rounds) as contest:
-        for name in (PLAIN, *ORDERS):
+        for name in (PLAIN, *(ORDERS[:2] if run.quick else ORDERS)):
             contest.enter(name, run.reader(OURS._replace(target="ours:Ordered"), workload, order=name))
         return contest.take_turns(lambda _, process: process.call("turn", False))
 

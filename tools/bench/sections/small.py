@@ -11,7 +11,7 @@ WORKLOADS = tuple(_ENTRIES)
 
 def measure(run: Run, workload: str) -> Results:
     with Contest(run.rounds) as contest:
-        for entry in _ENTRIES[workload]:
+        for entry in run.present(_ENTRIES[workload]):
             contest.enter(entry.name, run.reader(entry, workload, batch_size=32))
         return contest.take_turns(lambda _, process: process.call("pace", _BATCHES[workload]))
 

@@ -10,7 +10,7 @@ from ..figures import Column, table
 from ..process import ROOT, Failed
 from ..roster import OURS, ROSTER
 from ..run import Contest, Results, Run
-from ..samples import BATCH_SIZES
+from ..samples import BATCH_SIZES, OF_GRAPHS
 from ..system import warm
 
 WORKLOADS = tuple(ROSTER)
@@ -22,7 +22,7 @@ class FirstBatch:
     def __init__(self, workload: str) -> None:
         import torch  # noqa: F401
 
-        if workload == "graphs":
+        if workload in OF_GRAPHS:
             import torch_geometric  # noqa: F401
         self._batch_size = BATCH_SIZES[workload]
 
