@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .stream.dataset import ShardDataset
     from .train.closure import FullBatch
     from .train.gather import gather
+    from .train.map import map
     from .train.moments import moments
 
 __version__ = "0.2.0"
@@ -31,6 +32,7 @@ __all__ = [
     "Writer",
     "convert",
     "gather",
+    "map",
     "moments",
     "open",
 ]
@@ -49,6 +51,7 @@ _HOMES = {
     "Writer": "store.writer",
     "convert": "conversion.run",
     "gather": "train.gather",
+    "map": "train.map",
     "moments": "train.moments",
     "open": "store.store",
 }

@@ -38,6 +38,8 @@ SIGNATURES = {
     "FullBatch.evaluate": "(self)",
     "FullBatch.minimize": "(self, max_iter=1000, until=None, *, options=None)",
     "gather": "(fn, dataset, *, group=None, lockstep=False)",
+    "map": "(fn, dataset, dest, *, group=None, lockstep=False, resume=False, overwrite=False, progress=None, "
+    "format='zarr', codec=None, shard_size='128MiB', storage_options=None)",
     "Record.to": "(self, *args, **kwargs)",
 }
 ATTRIBUTES = [

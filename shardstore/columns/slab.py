@@ -27,6 +27,11 @@ class Slab:
     def nbytes(self) -> int:
         return sum(len(column.data) + (0 if column.shapes is None else column.shapes.nbytes) for column in self.columns)
 
+    def part(self, start: int, stop: int) -> "Slab":
+        """Return a view of consecutive rows."""
+        chosen = None if self.chosen is None else self.chosen[start:stop]
+        return Slab(self.nodes, [column.part(start, stop) for column in self.columns], stop - start, chosen)
+
     def sample(self, row: int) -> Flat:
         """Return one row of a slab without choices."""
         types = [self.nodes[number].meta for number in leaf_numbers(self.nodes)]

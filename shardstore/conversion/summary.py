@@ -74,22 +74,20 @@ def wants_progress(progress: bool | None) -> bool:
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, shown: bool) -> Iterator[Report]:
-    """Yield the function that moves a bar over the sources' bytes."""
+def progress_bar(total: int, shown: bool, title: str = "converting", unit: str = "B") -> Iterator[Report]:
+    """Yield the function that moves a bar over some units of work, by default the sources' bytes."""
     if not shown:
         yield lambda size, samples: None
         return
     from tqdm import tqdm
 
-    with tqdm(
-        total=total, desc="converting", unit="B", unit_scale=True, leave=False, miniters=0, dynamic_ncols=True
-    ) as bar:
+    with tqdm(total=total, desc=title, unit=unit, unit_scale=True, leave=False, miniters=0, dynamic_ncols=True) as bar:
         done = 0
 
         def report(size: int, samples: int) -> None:
             nonlocal done
             done += samples
-            bar.set_postfix_str(counted(done, "sample"), refresh=False)
+            bar.set_postfix_str(counted(done, "sample") if done else "", refresh=False)
             bar.update(size)
 
         yield report

@@ -5,7 +5,6 @@ Tasks are cut by the sources' sizes alone, so a store does not depend on how man
 
 import contextlib
 import functools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,19 +12,16 @@ from typing import NamedTuple
 
 from ..base.function_settings import Settings
 from ..base.generators import Generators, Seeds, derived_seeds
-from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.workspace import PLAIN
 from ..columns.schema import Schema
 from ..columns.slab import Slab, count_of
-from ..errors import CorruptStoreError, ShardstoreError, SourceError
+from ..errors import ShardstoreError, SourceError
 from ..files import Folder, writing
-from ..formats.entry import ShardEntry
-from ..formats.shard import Shard
 from ..sources.find.search import Source
 from ..sources.row_check import MAX_OUTLINES, Outline
 from ..sources.zipping import Unaligned
-from ..store.manifest import MAX_BYTES, SHARDS, Manifest, is_sealed, seal
+from ..store.manifest import SHARDS, Manifest
 from ..store.records import Skipped, SourceRecord, path_digest
 from ..store.redact import published_files, published_text
 from ..store.sink import ShardOptions, ShardSink, Written
@@ -34,6 +30,7 @@ from ..store.view import View
 from ..tree.flatten import Flat
 from .checksums import Checksum, unchanged
 from .extract import Extraction, Notes
+from .progress import is_sound, read_progress, save_progress, written_in
 from .readback import Readback
 from .same_function import Function, Identity
 from .store_source import Part, parts_of
@@ -105,15 +102,11 @@ def group_sources(
 
 def saved_outcome(folder: Folder, task: Task) -> Outcome:
     """Return what an earlier run of this very task finished."""
-    try:
-        data = folder.read_latest(task.progress, MAX_BYTES)
-    except FileNotFoundError:
-        return Outcome()
-    fields = json.loads(data) if is_sealed(data) else {}
+    fields = read_progress(folder, task.progress)
     if fields.get("fingerprint") != task.fingerprint:
         return Outcome()
     return Outcome(
-        Written([ShardEntry.from_json(entry) for entry in fields["shards"]], Schema.from_json(fields["schema"])),
+        written_in(fields),
         fields["failed"],
         fields["records"] and [SourceRecord.from_json(row) for row in fields["records"]],
         [Skipped(*row) for row in fields["skipped"]],
@@ -136,7 +129,7 @@ class Runner:
 
     def __call__(self, task: Task, report: Report) -> Outcome:
         outcome = saved_outcome(self.folder, task)
-        if not all(map(self._is_sound, outcome.written.shards)) or (outcome.failed and not self.skip_errors):
+        if not is_sound(self.folder, outcome.written, self.options.format) or (outcome.failed and not self.skip_errors):
             outcome = self._start_over(task, outcome, {})
         if outcome.records is not None:
             report(task.size, outcome.written.samples)
@@ -155,12 +148,6 @@ class Runner:
     def _settings(self) -> dict[str, Settings]:
         return {role: Settings(function) for role, function in self.extraction.functions.items()}
 
-    def _is_sound(self, entry: ShardEntry) -> bool:
-        try:
-            return not any(Shard(self.folder, entry, self.options.format, Lru(0)).problems())
-        except CorruptStoreError:
-            return False
-
     def _start_over(self, task: Task, outcome: Outcome, failed: dict[str, str]) -> Outcome:
         with writing(self.folder):
             self.folder.remove(task.progress)
@@ -173,9 +160,6 @@ class Runner:
     def _save(self, task: Task, outcome: Outcome) -> None:
         outcome.functions = {role: self.functions[role].identity(own.state()) for role, own in self._settings.items()}
         fields = {
-            "fingerprint": task.fingerprint,
-            "shards": [shard.to_json() for shard in outcome.written.shards],
-            "schema": outcome.written.schema.to_json(),
             "failed": outcome.failed,
             "records": outcome.records,
             "skipped": outcome.skipped,
@@ -183,8 +167,7 @@ class Runner:
             "outlines": list(outcome.outlines.items()),
             "functions": outcome.functions,
         }
-        with writing(self.folder):
-            self.folder.publish(task.progress, seal(fields))
+        save_progress(self.folder, task.progress, task.fingerprint, outcome.written, **fields)
 
     def _attempt(self, task: Task, outcome: Outcome, report: Report, generators: Generators | None) -> Outcome:
         """Convert the sources. If the shards so far turn out to hold what they must not, return a fresh start."""

@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     nodes: int  # the most that a sample has
     types: set[LeafType]
     is_appended: bool
+    block: int = 0  # the samples of each block, where those of another store are to be matched
 
 
 def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: str, codec: Codec) -> ShardEntry:
@@ -46,6 +47,7 @@ def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: s
     block = max(1, min(table.count, target * table.count // max(total, table.count)))
     if target > max(_SMALLEST_CHUNK, total // _MIN_BLOCKS):  # of few blocks, a short last one would be mostly padding
         block = -(-table.count // (table.count // block))
+    block = min(facts.block, table.count) or block
     output = Output(folder, name)
     arrays = find_format(format).write(output, table, block, codec)
     data, reference = index.encode_index(table.count, table.layout, arrays, output.files)

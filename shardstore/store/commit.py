@@ -14,7 +14,7 @@ from ..errors import CorruptStoreError, DestinationError, NoStoreError, amended
 from ..files import Folder, is_remote, writing
 from ..formats import index
 from ..formats.entry import ShardEntry
-from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Manifest, read_manifest
+from .manifest import NAME, RECORDS, SHARDS, UNFINISHED, FileRef, Lineage, Manifest, read_manifest
 from .ownership import is_vacant, last_generation, mark, own_files, remove_own, stems_of, sweep, was_a_store
 from .sink import ShardOptions
 
@@ -121,8 +121,18 @@ class Destination:
         if self._locked:
             self.folder.remove(self._claim)
 
+    def progress(self) -> list[str]:
+        """Return the files in which this writer, or any that was cut off before it, has saved progress."""
+        files = own_files(self.folder, UNFINISHED)
+        return [name for name, generation in files.items() if generation == self._next and name.endswith(".json")]
+
     def commit(
-        self, options: ShardOptions, shards: Sequence[ShardEntry], schema: Schema, record: bytes | None = None
+        self,
+        options: ShardOptions,
+        shards: Sequence[ShardEntry],
+        schema: Schema,
+        record: bytes | None = None,
+        made_from: Lineage | None = None,
     ) -> None:
         """Make the new shards the store's, then remove what nothing refers to any more."""
         folder, base = self.folder, self.base or Manifest(options.format)
@@ -132,7 +142,7 @@ class Destination:
             folder.write(records[-1].name, [record])
             folder.flush([records[-1].name])
         everything = (*base.shards, *shards), base.schema + schema, records
-        data = Manifest(options.format, self._next, *everything, str(options.codec)).encode()
+        data = Manifest(options.format, self._next, *everything, str(options.codec), made_from).encode()
         missing = {shard.name + index.SUFFIX for shard in shards} - own_files(folder, SHARDS).keys()
         try:
             folder.publish(self._claim, self.prefix.encode(), exclusive=True)

@@ -44,6 +44,13 @@ class FileRef(NamedTuple):
         return data
 
 
+class Lineage(NamedTuple):
+    """What a result of `map` was made from."""
+
+    samples: str  # their fingerprint
+    version: str  # of their stores
+
+
 @dataclass(frozen=True)
 class Manifest:
     """A store at one commit."""
@@ -54,6 +61,7 @@ class Manifest:
     schema: Schema = field(default_factory=Schema)
     records: tuple[FileRef, ...] = ()  # of the conversions that made it
     codec: str | None = None  # of the last writer
+    made_from: Lineage | None = None
 
     @property
     def samples(self) -> int:
@@ -70,6 +78,7 @@ class Manifest:
                 "generation": self.generation,
                 "schema": self.schema.to_json(),
                 "records": self.records,
+                **({"made_from": self.made_from._asdict()} if self.made_from else {}),
                 "shards": [shard.to_json() for shard in self.shards],
             }
         )
@@ -126,6 +135,7 @@ def read_manifest(folder: Folder) -> Manifest:
             Schema.from_json(fields["schema"]),
             tuple(FileRef(check_name(name), natural(size), natural(crc)) for name, size, crc in fields["records"]),
             fields.get("codec") and str(fields["codec"]),
+            Lineage(*(str(fields["made_from"][name]) for name in Lineage._fields)) if "made_from" in fields else None,
         )
         natural(manifest.samples)
         if len({shard.name for shard in manifest.shards}) < len(manifest.shards):

@@ -99,6 +99,7 @@ class ShardSink:
     ) -> None:
         self.folder, self.prefix, self.options, self.on_shard = folder, prefix, options, on_shard
         self.appends = appends
+        self.block = 0  # samples in a block of the next shards; 0 leaves that to their size
         self.written = written or Written([], Schema())
         self._builder = TableBuilder()
 
@@ -131,7 +132,7 @@ class ShardSink:
         if not self._builder.count:
             return
         table, schema, nodes = self._builder.finish()
-        facts = Facts(nodes, self._builder.leaf_types, self.appends)
+        facts = Facts(nodes, self._builder.leaf_types, self.appends, self.block)
         self._builder = TableBuilder()
         name = f"{SHARDS}/{self.prefix}-{len(self.written.shards):04d}"
         with writing(self.folder):

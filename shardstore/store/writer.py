@@ -23,7 +23,7 @@ _OF_CONVERT = re.compile(
 
 
 @contextlib.contextmanager
-def _own_advice() -> Iterator[None]:
+def own_advice() -> Iterator[None]:
     """Most errors are written for `convert`. Keep of their advice what a Writer's user can do."""
     try:
         yield
@@ -80,7 +80,7 @@ class Writer:
             raise TypeError(self._other_process())
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
-    @_own_advice()
+    @own_advice()
     def __enter__(self) -> Self:
         if self._sink is not None:
             raise ValueError(printable(f"this Writer of {self._sink.folder.url} is open already: enter it once"))
@@ -101,7 +101,7 @@ class Writer:
         )
         return self
 
-    @_own_advice()
+    @own_advice()
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._sink is not None and os.getpid() != self._process:  # the files are the parent's to commit or remove
             return
@@ -162,6 +162,6 @@ class Writer:
                     sink.add(item)
                     self._count += count_of(item)
             except SourceError as error:
-                with _own_advice():
+                with own_advice():
                     raise amended(error, place=[sink.folder.url, f"sample {self._count}"]) from error.__cause__
             self._broken = broken

@@ -1,10 +1,10 @@
-"""Every sample once, for `FullBatch`, `gather` and `moments`."""
+"""Every sample once, for `FullBatch`, `gather`, `moments` and `map`."""
 
 import contextlib
 import itertools
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..distributed.rank import Rank
@@ -26,11 +26,12 @@ class FullPass:
             raise TypeError(f"dataset must be a ShardDataset, not a {type(dataset).__name__}: use ShardDataset(store)")
         if dataset._options.weights is not None or dataset._options.epoch_size:
             raise ValueError(
-                "FullBatch, gather and moments visit every sample once, so the dataset must have neither weights nor "
-                "epoch_size. Make a second ShardDataset without them; to weight a loss, use with_index=True."
+                "FullBatch, gather, moments and map visit every sample once, so the dataset must have neither weights "
+                "nor epoch_size. Make a second ShardDataset without them; to weight a loss, use with_index=True."
             )
         self._dataset, self._pipeline = dataset, dataset._unshuffled(any_order)
         self.options, self.identity, self.samples = self._pipeline.options, dataset._view.identity, dataset.num_samples
+        self.view = dataset._view
 
     @property
     def has_functions(self) -> bool:
@@ -44,10 +45,20 @@ class FullPass:
     def steps(self, rank: Rank) -> int:
         return self._pipeline.planner.length(self.options.batching(rank.world, "exact"), rank.number, 0)
 
-    def share(self, rank: Rank, first: int = 0, epoch: int = 0) -> Batches:
-        """Return a rank's batches from step `first` on, each with its number of samples."""
+    def step_starts(self, world: int) -> tuple[int, Callable[[int], int]]:
+        """Return the most steps of a share, and what gives the first sample of a step, counted through all shares."""
+        partition = self._schedule(Rank(0, world)).partition
+
+        def start_of(number: int) -> int:
+            rank, step = divmod(number, partition.steps)
+            return partition.taken(rank, step, step)[0][0] if rank < world else self.samples
+
+        return partition.steps, start_of
+
+    def share(self, rank: Rank, first: int = 0, epoch: int = 0, stop: int | None = None) -> Batches:
+        """Return a rank's batches from step `first` up to `stop`, each with its number of samples."""
         schedule, stats = self._schedule(rank), self._new_stats()
-        steps = range(first, schedule.steps)
+        steps = range(schedule.steps)[first:stop]
         return self._counted(self._pipeline.batches(schedule, steps, stats, epoch), schedule, steps, stats)
 
     def raw(self, rank: Rank, first: int = 0) -> Generator[Any, None, None]:

@@ -9,9 +9,13 @@ import torch
 
 def checked(asker: str, fn: Any) -> Callable[[Any], Any]:
     """Return `fn`, with results that hold only plain detached tensors and `Texts`."""
+    check_function(fn)
+    return lambda batch: _plain(asker, fn(batch))
+
+
+def check_function(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {fn!r}")
-    return lambda batch: _plain(asker, fn(batch))
 
 
 def _plain(asker: str, result: Any) -> Any:
@@ -29,7 +33,12 @@ def _plain(asker: str, result: Any) -> Any:
         return _rebuild(result, [_plain(asker, value) for value in result])
     if not isinstance(result, torch.Tensor | np.ndarray | np.generic | int | float):
         raise TypeError(f"{asker}'s fn must return tensors, alone or in a tuple or dict, not a {type(result).__name__}")
-    tensor: Any = result.detach() if isinstance(result, torch.Tensor) else torch.from_numpy(np.array(result))
+    return plain_tensor(result if isinstance(result, torch.Tensor) else torch.from_numpy(np.array(result)))
+
+
+def plain_tensor(result: torch.Tensor) -> Any:
+    """Return all of a tensor, detached and of no subclass."""
+    tensor: Any = result.detach()
     if hasattr(tensor, "full_tensor"):  # a DTensor has only this rank's part
         tensor = tensor.full_tensor()
     # A subclass may be a collective's result that is yet to come, or do work for each row, as MONAI's does.

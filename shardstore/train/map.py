@@ -1,0 +1,195 @@
+"""A function's results over every sample, into a new store."""
+
+import contextlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..columns.rows import split_rows
+from ..columns.slab import Slab, count_of
+from ..conversion.progress import is_sound
+from ..conversion.ranks import ConversionGroup
+from ..conversion.results import Finished, Plan, ResultStore, RowWriter, missing_rows
+from ..conversion.summary import progress_bar, wants_progress
+from ..distributed.rank import Rank
+from ..errors import SourceError, amended
+from ..files import Folder, Location, PathLike, folder_at
+from ..record import map_movable
+from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
+from ..store.store import Store, open
+from ..store.writer import own_advice
+from ..stream.dataset import ShardDataset
+from ..stream.full_pass import FullPass
+from ..tree.flatten import Flat, flatten
+from .results import check_function, plain_tensor
+from .shares import Shares
+
+
+def map(
+    fn: Callable[[Any], Any],
+    dataset: ShardDataset,
+    dest: PathLike,
+    *,
+    group: Any = None,
+    lockstep: bool = False,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    format: str = DEFAULT_FORMAT,
+    codec: str | None = None,
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Apply `fn` to each batch, with every sample in exactly one, and store the results in the store's order.
+
+    All ranks make this call, and each gets the new store. `Store.with_fields` adds it to the samples.
+
+    Args:
+        fn: Returns what `Writer.add_rows` takes, with a row for each sample of the batch. With `batch_size=None`,
+            it returns one sample. Tensors are stored detached.
+        dataset: Its tail, shuffle and epoch make no difference.
+        dest: The new store's folder or URL, the same for all ranks.
+        group: The ranks that share the work; by default the dataset's group, or all.
+        lockstep: All ranks call `fn` equally often, as an FSDP model needs. The extra calls' results are dropped.
+        resume: Go on from the shards that an earlier call finished, on any number of ranks. `fn` must be the same.
+        overwrite: Replace a store that is there.
+        progress: Show a bar. By default, on a terminal.
+        format: "zarr" or "webdataset".
+        codec: A compressor with an optional level, such as "zstd:5".
+        shard_size: The most data in one shard, before compression.
+        storage_options: For fsspec.
+    """
+    check_function(fn)
+    data, folder = FullPass(dataset), folder_at(Location(dest, storage_options))
+    options, shares = ShardOptions.of(format, codec, shard_size), Shares(data, group, data.options.device)
+    shares.ranks.check_same("destinations or formats", (folder.url, options.format), "They write one store together.")
+    ranks = ConversionGroup(*shares.ranks.rank, together=shares.ranks.together)
+    result = ResultStore(folder, data.view, options, bool(resume), bool(overwrite))
+    with contextlib.ExitStack() as stack:
+        if plan := ranks.led(lambda: result.begin(stack)):
+            try:
+                finished = _merged(ranks.together(lambda: _sound(folder, plan, options.format, ranks)))
+                ranks.led(lambda: result.keep_only(finished))
+                work = _Work(shares, RowWriter(folder, data.view, options, plan), finished)
+                made = work.run(fn, bool(lockstep), wants_progress(progress) and not ranks.rank)
+                ranks.led(lambda: result.commit(_merged([finished, *made])))
+            except BaseException as error:
+                if not ranks.rank:
+                    result.after_failure(error)
+                raise
+    return open(dest, storage_options=storage_options)
+
+
+def _sound(folder: Folder, plan: Plan, format: str, ranks: ConversionGroup) -> Finished:
+    mine = list(plan.finished.items())[ranks.rank :: ranks.world]
+    return {start: written for start, written in mine if is_sound(folder, written, format)}
+
+
+def _merged(parts: Iterable[Finished]) -> Finished:
+    return {start: written for part in parts for start, written in part.items()}
+
+
+class _Stretch(NamedTuple):
+    """Consecutive steps of one share, numbered through all shares, and which of their rows are still to be written."""
+
+    steps: range
+    rows: range
+
+
+class _Work:
+    """One rank's part of the steps that have missing rows. Where all are missing, that is its own share."""
+
+    def __init__(self, shares: Shares, writer: RowWriter, finished: Finished) -> None:
+        self._shares, self._data, self._writer = shares, shares.data, writer
+        place = shares.place
+        self._length, self._start_of = shares.data.step_starts(place.world)
+        every = range(self._length * place.world + 1)
+        gaps = [
+            _Stretch(every[bisect_right(every, rows[0], key=self._start_of) - 1 : self._first_from(every, rows)], rows)
+            for rows in missing_rows(finished, self._data.samples)
+        ]
+        total = sum(len(gap.steps) for gap in gaps) if finished else len(every) - 1
+        first, last = (total * number // place.world for number in (place.number, place.number + 1))
+        self._stretches = []
+        for steps, rows in gaps:
+            self._stretches += [_Stretch(own, rows) for own in self._by_share(steps[max(0, first) : max(0, last)])]
+            first, last = first - len(steps), last - len(steps)
+
+    def _first_from(self, every: range, rows: range) -> int:
+        return bisect_left(every, rows.stop, key=self._start_of)
+
+    def _by_share(self, steps: range) -> Iterator[range]:
+        while steps:
+            own = steps[: self._length - steps.start % self._length]
+            steps, is_short = steps[len(own) :], self._start_of(own[-1]) == self._start_of(own.stop)
+            if own := own[: len(own) - is_short]:  # a share's last step may be empty
+                yield own
+
+    def run(self, fn: Callable[[Any], Any], lockstep: bool, shown: bool) -> list[Finished]:
+        """Return the shards that each share made."""
+        samples = sum(self._start_of(steps.stop) - self._start_of(steps.start) for steps, _ in self._stretches)
+
+        def visit(call: Callable[[Any], Any], epoch: int) -> None:
+            try:
+                with progress_bar(samples, shown, "mapping", " samples") as report:
+                    for stretch in self._stretches:
+                        self._visit(stretch, call, epoch, lambda count: report(count, 0))
+            except BaseException:
+                with contextlib.suppress(Exception):  # the rows so far are right, and may have taken hours
+                    self._writer.flush()
+                raise
+
+        def total() -> Finished:
+            self._writer.flush()
+            return self._writer.finished
+
+        steps = sum(len(stretch.steps) for stretch in self._stretches)
+        return self._shares.run(lambda batch: _detached(fn(batch)), visit, steps, total, lockstep)
+
+    def _visit(self, stretch: _Stretch, call: Callable[[Any], Any], epoch: int, report: Callable[[int], None]) -> None:
+        number, first = divmod(stretch.steps.start, self._length)
+        row, place = self._start_of(stretch.steps.start), Rank(number, self._shares.place.world)
+        with contextlib.closing(self._data.share(place, first, epoch, first + len(stretch.steps))) as batches:
+            for batch, count in batches:
+                result = call(batch)
+                del batch  # or it would live on while the next is made
+                for item in _rows_of(result, row, count, self._data.options.single):
+                    if self._shares.is_sender:
+                        self._writer.add(item, row, stretch.rows)
+                    row += count_of(item)
+                del result, item
+                report(count)
+
+
+def _detached(result: Any) -> Any:
+    if type(result) is not dict:
+        return map_movable(result, _detach)
+    return {key: value if _is_tokens(value) else map_movable(value, _detach) for key, value in result.items()}
+
+
+def _is_tokens(value: Any) -> bool:
+    """Whether this is a list of lists of integers, which would take longer to look through than to store."""
+    return type(value) is list and all(type(row) is list and (not row or type(row[0]) is int) for row in value)
+
+
+def _detach(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return plain_tensor(value)
+    return value.detach() if hasattr(value, "detach") else value
+
+
+def _rows_of(result: Any, first: int, count: int, single: bool) -> list[Flat | Slab]:
+    place = f"map's fn, for the sample at {first}" if single else f"map's fn, for the {count} samples from {first} on"
+    if result is None:
+        raise SourceError("it returned None", place=place, advice="It must return what to store.")
+    try:
+        items: list[Flat | Slab] = [flatten(result)] if single else list(split_rows(result))
+    except SourceError as error:
+        with own_advice():
+            raise amended(error, place=place) from error.__cause__
+    if (rows := sum(count_of(item) for item in items)) != count:
+        advice = "It must return a row for each sample. To leave samples out, store a mask and take a subset() by it."
+        raise SourceError(f"it returned {rows:,} rows", place=place, advice=advice)
+    return items
