@@ -29,7 +29,7 @@ PICKLE = Entry("pickle.load", "baselines:Pickles", "baseline", "legacy", "sample
 PICKLE_KEPT = PICKLE._replace(name="pickle.load, malloc keeping freed memory", target="baselines:PicklesInKeptMemory")
 
 ZARR = Entry("zarr-python", "zarr:Zarr", "peer", "zarr", _BATCHES)
-ZARR_LZ4 = Entry("zarr-python, LZ4", "zarr:ZarrLz4", "peer", "zarr-lz4", _BATCHES)
+ZARR_LZ4 = Entry("zarr-python, LZ4, malloc keeping freed memory", "zarr:ZarrLz4", "peer", "zarr-lz4", _BATCHES)
 ZARRS = Entry("zarrs", "zarrs:Zarrs", "peer", "zarr-lz4", _BATCHES)
 ZARRS_ROWS = Entry("zarrs + numpy", "zarrs:ZarrsRows", "peer", "zarr-lz4", _ROWS)
 TENSORSTORE = Entry("TensorStore", "tensorstore:TensorStore", "peer", "zarr-lz4", _BATCHES)

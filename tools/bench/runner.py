@@ -41,6 +41,8 @@ class Runner:
         """Choose the data. Contenders that work from RAM load it now."""
         self._folder = Path(folder)
         self._contender.preload(self._folder)
+        if self._contender.KEEPS_MEMORY:
+            system.keep_freed_memory()
         gc.collect()
         system.reset_peak()
         self._resident = system.resident()

@@ -36,6 +36,13 @@ def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
+def keep_freed_memory() -> None:
+    """Let malloc reuse freed memory of any size, on every thread. Page faults are up to two thirds of an epoch."""
+    trim_threshold, mmap_max, arena_max, mallopt = -1, -4, -8, ctypes.CDLL(None).mallopt
+    if not (mallopt(trim_threshold, 2**31 - 1) and mallopt(mmap_max, 0) and mallopt(arena_max, 1)):
+        raise OSError("mallopt failed: this contender needs glibc")
+
+
 def cpu_seconds() -> float:
     """Return the time of all threads, and of the workers that have ended."""
     return sum(os.times()[:4])

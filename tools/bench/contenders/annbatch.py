@@ -14,6 +14,8 @@ from .zarr import LZ4, RUNS, WINDOWS
 
 
 class Annbatch(Contender):
+    KEEPS_MEMORY = True
+
     def write(self, files: list[Path], folder: Path) -> None:
         data = np.concatenate([np.hstack(list(unpickle(path).values())) for path in files])
         zarr.create_array(folder, data=data, chunks=(RUNS[self.workload], data.shape[1]), compressors=LZ4)

@@ -19,7 +19,8 @@ def _molecule(sample: Flat) -> atompack.Molecule:
 
 
 class Atompack(Contender):
-    COMPRESSION = "none"  # its default
+    KEEPS_MEMORY = True
+    COMPRESSION = "none"  # its default. zstd saves 3% of the size here, and takes about ten times as long.
 
     def write(self, files: list[Path], folder: Path) -> None:
         folder.mkdir()

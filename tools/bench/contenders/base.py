@@ -28,6 +28,8 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
 class Contender:
     """By default `open` sets `loader`, and each pass over that is an epoch in a new order."""
 
+    KEEPS_MEMORY = False  # whether malloc is told to keep freed memory while this reads
+
     def __init__(self, workload: str, batch_size: int | None = None) -> None:
         self.workload, self.batch_size = workload, batch_size or BATCH_SIZES[workload]
         self.random = np.random.default_rng(0)
@@ -62,6 +64,7 @@ class Contender:
 class Peer(Contender):
     """Stores flat dicts of arrays. `group` of them make a batch, and `samples(path)` yields those of one file."""
 
+    KEEPS_MEMORY = True
     BLOCK = BATCH_SIZES["table"]
 
     def __init__(self, workload: str) -> None:

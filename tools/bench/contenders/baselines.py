@@ -1,6 +1,5 @@
 """What people do today: hold everything in RAM, or unpickle the files again in each epoch."""
 
-import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ torch.set_num_threads(CORES)
 
 
 class IndexSelect(Contender):
+    KEEPS_MEMORY = True
+
     def preload(self, folder: Path) -> None:
         parts = [unpickle(path) for path in legacy_files(folder)]
         self.columns = {name: torch.cat([torch.from_numpy(part[name]) for part in parts]) for name in parts[0]}
@@ -60,7 +61,4 @@ class Pickles(Contender):
 class PicklesInKeptMemory(Pickles):
     """Most of pickle's time is page faults, which a process that has trained for a while may no longer have."""
 
-    def preload(self, folder: Path) -> None:
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        if not (mallopt(trim_threshold, 1 << 30) and mallopt(mmap_threshold, 32 << 20)):
-            raise OSError("mallopt failed: this contender needs glibc")
+    KEEPS_MEMORY = True

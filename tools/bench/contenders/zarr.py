@@ -55,6 +55,7 @@ class Zarr(Contender):
 
 
 class ZarrLz4(Zarr):
+    KEEPS_MEMORY = True
     COMPRESSORS = LZ4
 
 

@@ -69,6 +69,8 @@ def details(results: dict[str, Results]) -> str:
 - The per-row DataLoader is extrapolated from three batches. Loading into RAM is not timed.
 - A peer that needs more than {_SLOW} s for a later epoch takes no more turns, so it may have no spread.
 - The floor only decompresses shardstore's chunks, from RAM into one reused buffer for each core.
+- `index_select` and the peers run with malloc keeping freed memory, which makes some of them up to three times as fast
+  and may raise their RSS. shardstore, and the plain `pickle.load` and zarr-python, have malloc's defaults.
 - Peers yield flat dicts of arrays, and batch graphs with hand-written numpy unless marked as stock.
 - zarr-python has its default codec, or Blosc with LZ4 as zarrs, TensorStore and annbatch have. A chunk is about 4 MB of
   rows, or 16 slices of a volume, and a batch of volumes is `array[i : i + 2]`. zarrs and TensorStore read ahead.
