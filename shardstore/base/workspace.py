@@ -14,6 +14,7 @@ R = TypeVar("R")
 class Workspace:
     """Plain allocation, on the calling thread. Streaming overrides all of it."""
 
+    requests = 0  # to a server, that may be under way
     stop = bytearray(1)  # set when nobody wants the results any more
     readers = 1  # loads that may be read side by side
 

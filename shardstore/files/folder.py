@@ -4,7 +4,7 @@ import contextlib
 import copy
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import ShardstoreError, WriteError
@@ -54,6 +54,10 @@ class Folder(ABC):
     @abstractmethod
     def read_into(self, name: str, start: int, out: memoryview, size: int) -> bool:
         """Fill `out` from `start` on. False if the file turns out not to be `size` bytes long."""
+
+    def read_many(self, ranges: Sequence[tuple[str, int, memoryview]], at_once: int) -> bool:
+        """Fill each `(name, start, out)`, if that is cheaper than one by one and goes well. Otherwise use `fetch`."""
+        return False
 
     def path_of(self, name: str) -> str | None:
         """Return a shard file's path, if reading that is all that `fetch` does."""

@@ -22,13 +22,18 @@ async def _from_web(fs: Any, path: str, start: int, length: int) -> bytes:
             return end.partial
 
 
-def _reply(fs: Any, path: str, start: int, length: int, out: memoryview | None) -> Bytes:
-    if fs.protocol == ("s3", "s3a"):
-        if "_shardstore_reader" not in vars(fs):  # it lives with its filesystem, which is one process's own
-            from .s3 import SignedReader
+def signed_reader(fs: Any) -> Any:
+    """Return an S3 filesystem's reader, or None. It lives with the filesystem, which is one process's own."""
+    if fs.protocol == ("s3", "s3a") and "_shardstore_reader" not in vars(fs):
+        from .s3 import SignedReader
 
-            vars(fs).setdefault("_shardstore_reader", SignedReader(fs))
-        return fs._shardstore_reader.get(path, start, out or memoryview(bytearray(length)))
+        vars(fs).setdefault("_shardstore_reader", SignedReader(fs))
+    return vars(fs).get("_shardstore_reader")
+
+
+def _reply(fs: Any, path: str, start: int, length: int, out: memoryview | None) -> Bytes:
+    if reader := signed_reader(fs):
+        return reader.get(path, start, out or memoryview(bytearray(length)))
     if fs.protocol == ("http", "https"):
         from fsspec.asyn import sync
 

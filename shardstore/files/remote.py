@@ -4,7 +4,7 @@ import contextlib
 import errno
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..errors import WriteError
@@ -12,7 +12,7 @@ from .connection import CONCURRENCY, FILE_SERVERS, Connection, is_folder
 from .failures import ShortReply
 from .folder import Bytes, Folder
 from .location import Location
-from .ranges import read_range
+from .ranges import read_range, signed_reader
 from .urls import is_web, shown
 
 T = TypeVar("T")
@@ -63,6 +63,12 @@ class RemoteFolder(Folder):
         data = self._connection.call(url, lambda fs: read_range(fs, url, path, start, len(out), out)) if out else b""
         out[: len(data)] = data  # which costs nothing where they are there already
         return len(data) == len(out)
+
+    def read_many(self, ranges: Sequence[tuple[str, int, memoryview]], at_once: int) -> bool:
+        if self.through is not None or not (reader := signed_reader(self._connection.filesystem()[0])):
+            return False
+        paths = [(self._path(name), start, out) for name, start, out in ranges]
+        return self._connection.call(self.url, lambda _: reader.fill(paths, at_once))
 
     def size(self, name: str) -> int:
         def request(fs: Any, path: str) -> int:

@@ -8,6 +8,7 @@ import contextvars
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 
 from ..base.lru import Lru
-from .curl import Handle
+from .curl import Handle, Multi
 from .failures import StatusError
 from .folder import Bytes
 
@@ -72,6 +73,7 @@ class SignedReader:
 
     def __init__(self, fs: Any) -> None:
         self._fs, self._requests, self._idle = fs, Lru(2000), list[Handle]()
+        self._multis: list[Multi] = []
 
     async def _sign(self, path: str, ask_first: bool) -> _Request:
         fs, (bucket, key, version) = self._fs, self._fs.split_path(path)
@@ -93,12 +95,27 @@ class SignedReader:
             raise ValueError("a header holds a line break")
         return _Request(request.url, headers, client, time.time() + _SIGNED_FOR)
 
-    def get(self, path: str, start: int, out: memoryview, again: bool = False) -> Bytes:
-        """Return the reply to a request for a range of an object, as `Handle.get` does."""
+    def _signed(self, path: str, again: bool = False) -> _Request:
         held: list[Any] = self._requests.get(path, lambda: ([None], 1))
         if again or held[0] is None or time.time() > held[0].expires:
             held[0] = sync(self._fs.loop, self._sign, path, again)
-        request = held[0]
+        return held[0]
+
+    def fill(self, ranges: Sequence[tuple[str, int, memoryview]], at_once: int) -> bool:
+        """Try once to read these ranges of objects, as `Multi.fill` does."""
+        signed = {path: self._signed(path) for path in {path for path, _, _ in ranges}}
+        try:
+            multi = self._multis.pop()
+        except IndexError:
+            multi = Multi(_curl_options(self._fs, signed[ranges[0][0]]))
+        try:
+            return multi.fill(((*signed[path][:2], start, out) for path, start, out in ranges), at_once)
+        finally:
+            self._multis.append(multi)
+
+    def get(self, path: str, start: int, out: memoryview, again: bool = False) -> Bytes:
+        """Return the reply to a request for a range of an object, as `Handle.get` does."""
+        request = self._signed(path, again)
         try:
             handle = self._idle.pop()
         except IndexError:

@@ -21,6 +21,7 @@ from .plan import FILE, TARGET, ReadPlan
 _READ_BYTES = 256 * KIB  # the kernel reads adjacent chunks together up to this
 _SHARED_BYTES = MIB  # less is not worth another thread
 _ROOM_BYTES = 24 * MIB  # for the scratch space of all threads, with Blosc's own
+_LANES = 4  # threads that each keep a share of the requests to a server under way
 _CALL_BYTES = 256 * MIB  # Ctrl-C waits for a call on the main thread
 
 _scratch = threading.local()
@@ -35,6 +36,11 @@ def execute(plan: ReadPlan, space: Workspace) -> None:
         files = [(one.path if one.kept is None else one.kept, 0, one.file.size, one.is_deflated) for one in plan.files]
         if not [source for source, *_ in files if source is None]:
             rows = _natively(rows, tuple(files), plan.targets, space)  # type: ignore[arg-type]
+        elif space.requests and len(rows):
+            requests = _requests(plan, rows)
+            lanes = min(_LANES, space.requests, len(requests))
+            shares = [requests[lane::lanes] for lane in range(lanes)]
+            rows = np.concatenate(space.map(partial(_fetch_together, plan, space, space.requests // lanes), shares))
     if len(rows):
         space.count_read(sum(space.map(partial(_fetch, plan), _requests(plan, rows))))
 
@@ -64,6 +70,34 @@ def _requests(plan: ReadPlan, rows: Array) -> list[Array]:
             start = offset
         file, last, end = own, offset, offset + length
     return [rows[first:last] for first, last in pairwise([*firsts, len(rows)])]
+
+
+def _fetch_together(plan: ReadPlan, space: Workspace, at_once: int, requests: list[Array]) -> Array:
+    """Fetch as many requests as their budget holds, decode them in one call, and so on. Return the rows left."""
+    left, done = [requests[0][:0]], 0
+    while done < len(requests) and not space.stop[0]:
+        folder, ranges, files = plan.files[requests[done].item(0, FILE)].folder, [], []
+        free = _buffer("stored", at_once * folder.request_bytes)
+        for rows in requests[done:]:
+            one, start = plan.files[rows.item(0, FILE)], rows.item(0, OFFSET)
+            length = rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start
+            if one.kept is not None:
+                files.append((one.kept, 0, one.file.size, one.is_deflated))
+                continue
+            if one.folder is not folder or length > len(free):
+                break
+            data, free = free[:length], free[length:]
+            ranges.append((one.file.name, start, data.data))
+            files.append((data, start, one.file.size, one.is_deflated))
+        if not files or (ranges and not folder.read_many(ranges, at_once)):
+            break
+        space.count_read(sum(len(out) for _, _, out in ranges))
+        fetched = requests[done : (done := done + len(files))]
+        rows = np.concatenate(fetched)
+        rows[:, FILE] = np.repeat(range(len(fetched)), list(map(len, fetched)))
+        if len(_natively(rows, tuple(files), plan.targets, PLAIN)):
+            left += fetched
+    return np.concatenate([*left, *requests[done:]])
 
 
 def _fetch(plan: ReadPlan, rows: Array) -> int:

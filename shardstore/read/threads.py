@@ -61,6 +61,7 @@ class ReadThreads(Workspace):
             process_pool(),
         )
         self.stop, self._count_read = bytearray(1), count_read
+        self.requests = requests
         self._remote, self._closed = requests > 0, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
         self._started = 0

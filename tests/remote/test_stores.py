@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import shardstore
-from shardstore.files import Location, folder_at, give_up_at, remote
+from shardstore.base import engines
+from shardstore.files import Location, RemoteFolder, folder_at, give_up_at, remote
 from shardstore.files.connection import ATTEMPTS, connect
 from tests import launch
 from tests.remote.rows import COUNT, assert_epoch, data_requests, fill, open_at, rows
@@ -368,3 +369,23 @@ threading.Thread(target=train).start()
     resets = iter(["reset"] * 3)  # so that it connects anew
     s3.front.fault = lambda request: next(resets, None) if "/shards/" in request.path else None
     assert launch.python("-c", program, warm=launch.TORCH).stdout == "True\n"
+
+
+def test_a_pass_over_s3_reads_many_ranges_on_one_thread_and_still_names_damage(s3, monkeypatch):
+    fill(s3)
+    alone, read_into = [], RemoteFolder.read_into
+    monkeypatch.setattr(RemoteFolder, "read_into", lambda *given: alone.append(given[1]) or read_into(*given))
+    assert_epoch(open_at(s3), shuffle=True)
+    assert any(".zarr" in name for name in alone) != engines.native
+    name = next(name for name in s3.fs.find(s3.url) if name.endswith("x/c.0.0"))
+    s3.fs.pipe_file(name, s3.fs.cat_file(name)[::-1])
+    with pytest.raises(shardstore.CorruptStoreError, match=r"x/c\.0\.0 is damaged"):
+        assert_epoch(open_at(s3))
+
+
+def test_minor_arrays_come_with_the_large_ones_from_s3(s3):
+    images = np.random.default_rng(0).integers(0, 255, (12, 100_000), np.uint8)
+    with shardstore.Writer(s3.url, storage_options=s3.options) as writer:
+        writer.add_rows({"image": images, "label": np.arange(12)})
+    for batch in shardstore.ShardDataset(open_at(s3), batch_size=5, shuffle=True):
+        assert np.array_equal(batch["image"], images[batch["label"]])

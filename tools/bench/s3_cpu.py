@@ -59,7 +59,8 @@ def main() -> None:
                 writer.add_rows(part)
         with servers.listening([sys.executable, "-m", "tools.servers", folder, str(port), "0"], port) as endpoint:
             options = servers.s3_options(endpoint)
-            with mock.patch.object(SignedReader, "get", noted):
+            one_by_one = mock.patch.object(SignedReader, "fill", return_value=False)
+            with mock.patch.object(SignedReader, "get", noted), one_by_one:
                 epoch(options)
             rounds = [(*timed(epoch, options), *timed(plainly, options, ranges)) for _ in range(given.rounds)]
     cpu, wall, plain_cpu, plain_wall = map(statistics.median, zip(*rounds))
