@@ -203,4 +203,7 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
             result = value
         return result
 
-    return visit(tree)
+    try:
+        return visit(tree)
+    finally:
+        del visit  # it refers to itself, and would keep both trees alive until a collection

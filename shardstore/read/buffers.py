@@ -3,63 +3,79 @@
 import contextlib
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
+from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Callable
+from operator import attrgetter
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
 
 from ..base.sizes import KIB, MIB
-from ..base.values import Array
+from ..base.values import Array, array_over
 
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
 MAPPED_FROM = 256 * KIB
-_SLACK = 16 * MIB  # kept beyond need: what is given back has to be faulted in again
-_RESTING = 32 * MIB  # kept while no pass runs: a closure starts one again and again
+_SLACK = 16 * MIB  # by which buffers in use may be too large: what is given back has to be faulted in again
+_RESTING = 32 * MIB  # kept for nobody in particular
 # Waiting so many seconds for a buffer to come back is cheaper than faulting in so many fresh bytes.
 _PATIENCE, _AWAITED_FROM = 0.005, 32 * MIB
+_BYTE = np.dtype(np.uint8)
 
 
-def _fits(memory: mmap.mmap, size: int) -> bool:
-    return size / 2 <= len(memory) <= size * 2
+class _Buffer(mmap.mmap):
+    length: int
+    used = 0  # of it
+    lent = 0  # the pool's count of buffers at that time
+
+
+class _Loan(weakref.ref[Array]):
+    __slots__ = ("buffer",)
+    __hash__, __eq__ = object.__hash__, object.__eq__
+    buffer: _Buffer
 
 
 class BufferPool:
     """Reuse spares the page faults of fresh memory.
 
-    While passes run, idle buffers are kept only if all buffers together fit their budgets (but see `expect`), and are
-    little more than was once in use together. Between passes, a few wait for the next.
+    While passes run, idle buffers are kept only if all buffers together fit their budgets (but see `expect`). Between
+    passes they are kept up to the largest budget of a dataset that has run and still exists.
     """
 
     def __init__(self) -> None:
         self._budgets: dict[object, int] = {}
-        self._limit = 0
-        self._idle: list[mmap.mmap] = []
-        self._mapped = self._slack = self._peak = self._batch_bytes = 0
+        self._resting: dict[int, int] = {}
+        self._idle: list[_Buffer] = []  # the smallest first
+        self._limit = self._mapped = self._slack = self._batch_bytes = self._count = 0
         self._expecting = self._patient = False
-        self._returned: deque[tuple[mmap.mmap, int]] = deque()
+        self._loans: set[_Loan] = set()
+        self._returned: deque[_Loan] = deque()
         self._arrivals: SimpleQueue[None] = SimpleQueue()  # unlike a condition, it is safe to use in a finalizer
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> Array:
         if size < MAPPED_FROM:
-            return np.empty(size, np.uint8)
+            return array_over(size, _BYTE)
         if self._expecting and self._patient and self._mapped > self._limit:
             self._await_return(size)
         with self._lock:
-            self._batch_bytes += size
-            self._collect()
-            memory = self._reuse(size) or self._map(size)
-            self._mapped += len(memory)
-            self._slack += len(memory) - size
-            self._peak = max(self._peak, self._mapped - self._slack - sum(map(len, self._idle)))
-            self._trim()
-        self._tidy()
-        array = np.frombuffer(memory, np.uint8, size)
-        # Every view and tensor keeps `array` alive, so this runs only when the last has gone.
-        weakref.finalize(array, self._release, memory, size).atexit = False
+            if self._returned:
+                self._collect()
+            buffer = self._reuse(size) or self._map(size)
+            self._batch_bytes, self._count = self._batch_bytes + size, self._count + 1
+            buffer.used, buffer.lent = size, self._count
+            self._slack += buffer.length - size
+            if self._mapped > self._limit:
+                self._trim()
+        array = array_over(size, _BYTE, buffer)
+        loan = _Loan(array, self._release)  # every view and tensor keeps `array` alive
+        loan.buffer = buffer
+        self._loans.add(loan)
         return array
 
     def expect(self, expecting: bool) -> None:
@@ -71,7 +87,7 @@ class BufferPool:
         if expecting:
             self._patient, self._batch_bytes = self._batch_bytes >= _AWAITED_FROM, 0
         self._expecting = expecting
-        self._tidy(anyway=not expecting)
+        self._tidy()
 
     def set_budget(self, user: object, memory: int) -> None:
         """Say that a pass begins, or with 0 that it has ended."""
@@ -80,74 +96,82 @@ class BufferPool:
         else:
             self._budgets.pop(user, None)
         self._limit, self._expecting = sum(list(self._budgets.values())), False
-        self._tidy(anyway=True)
+        self._tidy()
+
+    def keep_for(self, owner: Any, memory: int) -> None:
+        """Keep this much between passes while an object exists: a closure starts one again and again."""
+        if id(owner) not in self._resting:
+            self._resting[id(owner)] = memory
+            weakref.finalize(owner, self._forget, id(owner)).atexit = False
+
+    def _forget(self, owner: int) -> None:
+        del self._resting[owner]
+        self._tidy()
 
     def _await_return(self, size: int) -> None:
         with contextlib.suppress(Empty):
             deadline = time.monotonic() + _PATIENCE
-            while not any(_fits(idle, size) for idle in self._idle[:]):
+            while not any(size / 2 <= idle.length <= size * 2 for idle in self._idle[:]):
                 self._arrivals.get(timeout=max(0, deadline - time.monotonic()))
 
-    @property
-    def _spare(self) -> int:
-        """The bytes to keep beyond need. Buffers of many sizes take more, if the budgets leave room."""
-        return max(_SLACK, min(self._peak, (self._limit - self._peak) // 3))
-
-    def _reuse(self, size: int) -> mmap.mmap | None:
-        memory = min(self._idle, key=lambda idle: abs(len(idle) - size), default=None)
-        if memory is None or not _fits(memory, size):
+    def _reuse(self, size: int) -> _Buffer | None:
+        """Take the next larger buffer, or else the next smaller one, if that is within a factor of two."""
+        idle = self._idle
+        at = bisect_left(idle, size, key=len)
+        at -= not idle[at : at + 1] or idle[at].length > 2 * size
+        if at < 0 or 2 * idle[at].length < size:
             return None
-        self._idle.remove(memory)
-        self._mapped -= len(memory)
-        self._expecting &= size <= len(memory)
-        try:
-            if not size <= len(memory) <= size + self._spare // 2 - self._slack:
-                memory.resize(size)
-        except (BufferError, OSError, SystemError):  # its array is still being destroyed, or macOS has no mremap
-            return memory if size <= len(memory) else None
-        return memory
+        buffer = idle.pop(at)
+        if not 0 <= buffer.length - size <= _SLACK - self._slack:
+            self._expecting &= size <= buffer.length
+            self._mapped -= buffer.length
+            try:
+                buffer.resize(size)
+            except (BufferError, OSError, SystemError):  # its array is still being destroyed, or macOS has no mremap
+                return None
+            self._mapped, buffer.length = self._mapped + size, size
+        return buffer
 
-    def _map(self, size: int) -> mmap.mmap:
-        self._expecting = False
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    def _map(self, size: int) -> _Buffer:
+        buffer = _Buffer(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return memory
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+        self._expecting, self._mapped, buffer.length = False, self._mapped + size, size
+        return buffer
 
-    def _release(self, memory: mmap.mmap, size: int) -> None:
-        self._returned.append((memory, size))
-        self._tidy()
-        if self._arrivals.empty():
-            self._arrivals.put(None)
+    def _release(self, loan: _Loan) -> None:
+        self._returned.append(loan)
+        if self._mapped > self._limit:
+            self._tidy()
+            if self._arrivals.empty():
+                self._arrivals.put(None)
 
-    def _tidy(self, anyway: bool = False) -> None:
+    def _tidy(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # The garbage collector may call this on the very thread that holds the lock. With acquire(blocking=False),
         # Ctrl-C could leave it held.
-        while (self._returned or anyway) and not self._lock.locked():
+        while not (self._lock.locked() or is_exiting()):
             with self._lock:
                 self._collect()
                 self._trim()
-            anyway = False
+            if not self._returned:
+                return
 
     def _collect(self) -> None:
         while self._returned:
-            memory, size = self._returned.popleft()
-            self._idle.append(memory)
-            self._slack -= len(memory) - size
+            self._loans.discard(loan := self._returned.popleft())
+            self._slack -= loan.buffer.length - loan.buffer.used
+            insort(self._idle, loan.buffer, key=len)
 
     def _trim(self) -> None:
-        if not self._limit:
-            self._idle, before = [memory for memory in self._idle if len(memory) <= _RESTING], self._idle
-            self._mapped -= sum(map(len, before)) - sum(map(len, self._idle))
-            while sum(map(len, self._idle)) > _RESTING:
-                self._mapped -= len(self._idle.pop(0))
-            self._peak = self._mapped
-        while (
-            self._limit
-            and self._idle
-            and self._mapped > min(self._limit * (1 + self._expecting), self._peak + self._spare)
-        ):
-            self._mapped -= len(self._idle.pop(0))
+        """Drop the buffers that were lent longest ago."""
+        if self._limit:
+            excess = self._mapped - self._limit * (1 + self._expecting)
+        else:
+            excess = sum(map(len, self._idle)) - max([_RESTING, *self._resting.values()])
+        for buffer in sorted(self._idle, key=attrgetter("lent")) if excess > 0 else ():
+            if excess > 0:
+                self._idle.remove(buffer)
+                self._mapped, excess = self._mapped - buffer.length, excess - buffer.length
 
 
 _pools: dict[int, BufferPool] = {}

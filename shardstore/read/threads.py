@@ -15,7 +15,6 @@ from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from ..base.values import Array
 from ..base.workspace import Workspace
 from ..files import give_up_at
 from .buffers import process_pool
@@ -61,7 +60,7 @@ class ReadThreads(Workspace):
             process_pool(),
         )
         self.stop, self._count_read = bytearray(1), count_read
-        self.requests = requests
+        self.requests, self.allocate = requests, self._buffers.allocate  # type: ignore[method-assign]
         self._remote, self._closed = requests > 0, _Flag()
         self._loops: SimpleQueue[_Loop | None] = SimpleQueue()
         self._started = 0
@@ -79,9 +78,6 @@ class ReadThreads(Workspace):
 
     def count_read(self, size: int) -> None:
         self._count_read(size)
-
-    def allocate(self, size: int) -> Array:
-        return self._buffers.allocate(size)
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         wanted = min(self._helpers, len(items) - 1)

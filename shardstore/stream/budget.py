@@ -19,7 +19,7 @@ DEFAULT_MEMORY = 256 * MIB
 _LOADS_AHEAD, _STEPS_AHEAD = 4, 6  # where a load is one step, it is often small. More only evens out hiccups.
 _CUTS_AHEAD = 4
 # Steps are cut together up to these sizes. Tiny ones always are, within the 64 MiB that the promise allows besides.
-_CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 8 * MIB, 512, 256 * KIB
+_CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 16 * MIB, 512, 256 * KIB
 _ARRAY_BYTES = 150  # of an array in a batch, besides its values
 _FREE_STAGING_BYTES = 16 * MIB
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
@@ -180,15 +180,19 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int
     if demand.on_demand:
         return 1, 0, 0, 0
     samples, batch = _batch(sizes, demand)
-    share = max(_FREE_CUT_BYTES, min(_CUT_BYTES, spare // _CUTS_AHEAD))
     # Values of several types are copied twice more. Those of Python's own come on top of their bytes.
     growth = 1 if sizes.uniform else 3
     besides = _ARRAY_BYTES * sizes.columns + _objects(sizes, demand, samples, batch) + sizes.overhead * samples
-    is_counted = sizes.ragged and demand.padded_bytes is None  # by the bytes that each cut really has
-    each = besides + (0 if is_counted else growth * _made(sizes, demand))
-    steps = 1 if demand.by_step else max(1, min(_CUT_STEPS, share // (1 + is_counted) // each))
-    nbytes = share // 2 // growth if is_counted else steps * batch
-    held = max(steps * each + is_counted * growth * nbytes, besides + growth * _made(sizes, demand))
+    largest = besides + growth * _made(sizes, demand)  # of one step
+    share = max(_FREE_CUT_BYTES, min(_CUT_BYTES, max(spare // _CUTS_AHEAD, min(spare, largest))))
+    if sizes.ragged and demand.padded_bytes is None:  # the bytes that each cut really has are counted
+        steps = max(1, min(_CUT_STEPS, share // 4 // besides))
+        nbytes = (share - steps * besides) // growth
+    else:
+        steps = max(1, min(_CUT_STEPS, share // largest))
+        nbytes = steps * batch
+    steps = 1 if demand.by_step else steps
+    held = largest if steps == 1 else max(share, largest)
     ahead = min(_CUTS_AHEAD, 1 + (spare + _FREE_CUT_BYTES * _CUTS_AHEAD) // held)
     return steps, nbytes, ahead, max(0, (ahead - (steps == 1)) * held - _FREE_CUT_BYTES * _CUTS_AHEAD)
 

@@ -10,6 +10,7 @@ from ..columns.assemble import Unfit
 from ..distributed.rank import decode_threads
 from ..plan.orders.order import Span
 from ..plan.schedule import Schedule
+from ..read.buffers import process_pool
 from ..read.threads import ReadThreads
 from ..store.view import View
 from .batch.batcher import Batcher, Unplanned
@@ -43,6 +44,7 @@ class Line(NamedTuple):
         """Yield the value of each of these steps. None is kept afterwards. Closing this stops its threads."""
         budget, feed, cores = self.budget, self.feed, decode_threads()
         threads = ReadThreads(cores, budget.memory, budget.requests, stats.count_read)
+        process_pool().keep_for(budget, budget.memory)
         before = sum(segment.steps for segment in schedule.origin.segments)
 
         def read(numbered: tuple[int, Span]) -> Load:

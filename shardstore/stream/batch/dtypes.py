@@ -61,13 +61,12 @@ def number_bytes(number: Any, dtype: str) -> bytes:
 
 def cast(field: Field, leaf_type: LeafType, path: Path) -> Field:
     """Return a field in another type, unless that would change a value. None becomes NaN."""
-    dtype = carrier(leaf_type)
     if field.type is None:
         nan = np.frombuffer(bytearray(number_bytes(np.nan, dtype_name(leaf_type))), np.uint8)
         return Field(leaf_type, Column(nan, len(nan), 1, ()), np.zeros(field.length, np.int64), field.samples)
     if field.type != MIXED and dtype_name(field.type) == dtype_name(leaf_type):
         return field
-    column = field.compact()
+    column, dtype = field.compact(), carrier(leaf_type)
     own, own_type = column.data.view(field.dtype), field.type
     if own_type == MIXED:
         if not has_nan(dtype_name(leaf_type)) and (own["kind"] == MIXED_KINDS[type(None)]).any():
@@ -101,6 +100,6 @@ def _cast_numbers(array: Array, stored: str, common: str) -> tuple[Array, Array]
 
 def unified(fields: Sequence[Field], leaf_type: LeafType, path: Path) -> Field:
     """Return fields as one, of this type."""
-    if not fields[1:] and fields[0].type == leaf_type:
-        return fields[0]
+    if not fields[1:]:
+        return cast(fields[0], leaf_type, path)
     return merged([cast(field, leaf_type, path) for field in fields])

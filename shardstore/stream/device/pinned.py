@@ -33,7 +33,8 @@ class Arena(Workspace):
 
     def __init__(self, buffer: _Buffer, scratch: Workspace) -> None:
         self.buffer, self.whole, self.used, self._scratch = buffer, buffer.array(), 0, scratch
-        self.stop, self.readers, self._address = scratch.stop, scratch.readers, self.whole.ctypes.data
+        self.stop, self.readers, self.requests = scratch.stop, scratch.readers, scratch.requests
+        self._address = self.whole.ctypes.data
 
     @property
     def scratch(self) -> Workspace:
