@@ -197,20 +197,29 @@ class Chain(Selection):
 
     def __init__(self, parts: Sequence[Selection], shifts: Sequence[int]) -> None:
         self._parts, self._shifts = list(parts), list(shifts)
-        self._bounds = np.cumsum([0, *map(len, parts)])
+        self._bounds, self._starts = np.cumsum([0, *map(len, parts)]), np.array(shifts)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
     def at(self, positions: Array) -> Array:
-        found, owners = np.empty(len(positions), np.int64), self._bounds.searchsorted(positions, "right") - 1
-        for number in np.flatnonzero(np.bincount(owners)).tolist():
-            own = owners == number
+        found = np.empty(len(positions), np.int64)
+        for number, own in self._by_part(self._bounds, positions):
             found[own] = self._parts[number].at(positions[own] - self._bounds[number]) + self._shifts[number]
         return found
 
     def count_below(self, numbers: Array) -> Array:
-        return np.asarray(sum(part.count_below(numbers - shift) for part, shift in zip(self._parts, self._shifts)))
+        found = np.empty(len(numbers), np.int64)
+        for number, own in self._by_part(self._starts, numbers):
+            found[own] = self._parts[number].count_below(numbers[own] - self._shifts[number]) + self._bounds[number]
+        return found
+
+    def _by_part(self, starts: Array, values: Array) -> Iterator[tuple[int, Array]]:
+        """Yield the parts that some values lie in, given where each starts, and with each the places of its own."""
+        owners = starts[1 : len(self._parts)].searchsorted(values, "right")
+        order = owners.argsort(kind="stable")
+        numbers, firsts = np.unique(owners[order], return_index=True)
+        return zip(numbers.tolist(), np.split(order, firsts[1:]))
 
     def as_runs(self, starts: Array, stops: Array) -> tuple[Array, Array] | None:
         if not (stops > starts).all():
