@@ -206,4 +206,4 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
     try:
         return visit(tree)
     finally:
-        del visit  # it refers to itself, and would keep both trees alive until a collection
+        done.clear()  # `visit` refers to itself, so this would keep the results alive until a collection

@@ -104,6 +104,7 @@ static int within(i64 start, i64 count, i64 size) {
 /* Threads last for one call, so a fork or an exit finds none that has to be stopped. */
 
 #define MAX_THREADS 64
+#define STACK_BYTES (1 << 20) /* glibc keeps only 40 MiB of stacks, and unmapping one interrupts every core */
 
 typedef struct { void (*work)(void *task, int seat); void *task; int number, count; } Seat;
 
@@ -111,16 +112,19 @@ typedef struct { void (*work)(void *task, int seat); void *task; int number, cou
 static void *sit(void *argument) {
     Seat *seat = argument, below[2];
     pthread_t threads[2];
+    pthread_attr_t small;
     sigset_t all, before;
     int started = 0;
-    if (2 * seat->number + 1 < seat->count) {
+    if (2 * seat->number + 1 < seat->count && !pthread_attr_init(&small)) {
+        pthread_attr_setstacksize(&small, STACK_BYTES);
         sigfillset(&all);
         pthread_sigmask(SIG_BLOCK, &all, &before); /* Ctrl-C must reach a thread of Python's */
         for (int number; started < 2 && (number = 2 * seat->number + 1 + started) < seat->count; started++) {
             below[started] = (Seat){seat->work, seat->task, number, seat->count};
-            if (pthread_create(&threads[started], NULL, sit, &below[started])) break;
+            if (pthread_create(&threads[started], &small, sit, &below[started])) break;
         }
         pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_attr_destroy(&small);
     }
     seat->work(seat->task, seat->number);
     while (started) pthread_join(threads[--started], NULL);

@@ -25,6 +25,8 @@ R = TypeVar("R")
 _READERS, _CUTTERS = 3, 2
 _PYTHON_THREADS = 8  # more would mostly wait for the interpreter lock
 
+_running = threading.local()  # has the `stage` of a thread that works ahead
+
 
 class _Flag(threading.Event):
     """An event that is safe to set under Ctrl-C."""
@@ -71,10 +73,12 @@ class ReadThreads(Workspace):
 
     @property
     def cores(self) -> int:
-        # A loop that has its batches in time is working, and should keep a core.
-        if not self._stages:
-            return 1
-        return max(1, math.ceil((self._cores - self._stages[-1].in_time) / max(1, len(self._stages[0].working))))
+        if (stage := getattr(_running, "stage", None)) is None:
+            return self._cores
+        # A stage that is well ahead leaves most cores to the loop. One that just keeps up leaves it one.
+        in_time = any(one.in_time for one in self._stages[-1:])
+        cores = self._cores // 3 if len(stage.finished) > 1 else self._cores - in_time
+        return max(1, math.ceil(cores / max(1, len(stage.working))))
 
     def count_read(self, size: int) -> None:
         self._count_read(size)
@@ -105,7 +109,9 @@ class ReadThreads(Workspace):
     def ahead(self, work: Callable[[T], R], items: Iterator[T], depth: int) -> "Stage[R]":
         """Yield `work(item)` in order. Threads work ahead, until `depth` results have not been released."""
         count = min(depth, self._cores - 1, _CUTTERS)
-        return self._stage(Stage(work, items, depth * bool(count), self._closed, id), count)
+        if not count:
+            return Stage(work, items, 0, self._closed, id)
+        return self._stage(Stage(work, items, depth, self._closed, id), count)
 
     def _stage(self, stage: "Stage[R]", threads: int) -> "Stage[R]":
         self._stages.append(stage)
@@ -204,9 +210,11 @@ class Stage(Generic[R]):
         self._turn = threading.Lock()  # of the stage's own threads, which no signal reaches
         self._slots: SimpleQueue[_Slot] = SimpleQueue()
         self._next: _Slot | None = None
+        self.finished: list[None] = []  # and for each result that has not been released
         self.in_time = False  # whether the last result was ready when it was asked for
 
     def run(self) -> None:
+        _running.stage = self
         while self._permits.get() and not self._closed.is_set() and self._fill(SimpleQueue()):
             pass
         self._permits.put(False)  # for the next thread
@@ -226,6 +234,7 @@ class Stage(Generic[R]):
             del slot  # or the traceback would refer to itself, and keep its buffers until a collection
             return False
         self._expect(False)
+        self.finished.append(None)
         slot.put((item.pop(), None))
         self._give_permits()
         return True
@@ -238,6 +247,7 @@ class Stage(Generic[R]):
     def release(self) -> None:
         """Say that the memory of a result is free."""
         if self._depth:
+            self.finished.pop()
             self._expect(True)
             self._permits.put(True)
 

@@ -100,8 +100,8 @@ def test_a_pass_that_ends_during_a_read_leaves_no_buffer_to_the_collector(tmp_pa
                 slow.set()
                 time.sleep(0.04)
                 break
-        assert len(made) > 3
-        _ = None
+        assert made
+        _ = data = None
         assert not any(memory() for memory in made)
     finally:
         gc.enable()

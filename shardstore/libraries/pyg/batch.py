@@ -13,7 +13,7 @@ import torch
 from ...base.extras import require
 from ...base.values import Array, FindClass
 from ...columns.field import Field
-from ...columns.gather import Gather
+from ...columns.gather import Gather, running_total
 from ...stream.batch.cut import Cut, Totals
 from ...stream.batch.dtypes import dtype_name
 from ...stream.batch.objects import ObjectBatcher
@@ -53,8 +53,8 @@ class _Attribute:
             values = cut.lists([field], [field.values(copy=True)])
             return [values, _bounds(cut, np.ones(field.length, np.int64)), repeat(None)]
         last = self.axis == -1 and self.type.ndim > 1
-        rows = field.shapes()[0, :-1].tolist() if last else []
-        if math.prod(rows) > _MAX_ROWS or (self.shifts[1:] and rows != [2]):
+        rows = field.column.value(0 if field.rows is None else field.rows.item(0))[0][:-1] if last else ()
+        if math.prod(rows) > _MAX_ROWS or (self.shifts[1:] and rows != (2,)):
             return None
         shifts = np.array([nodes[key].before for key in self.shifts]) if self.shifts else None
         if (found := joined(cut, field, last, shifts)) is None:
@@ -73,7 +73,7 @@ def _in_default_dtype(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bounds(cut: Cut, lengths: Array) -> Iterator[torch.Tensor]:
-    return cut.tensors(cut.totals(lengths).bounds, "int64", [(size + 1,) for size in cut.sizes], on_host=True)
+    return cut.tensors(cut.running(running_total(lengths)), "int64", [(size + 1,) for size in cut.sizes], on_host=True)
 
 
 def _node_vectors(cut: Cut, counts: Array, totals: Totals) -> list[Iterator[torch.Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from ...base.values import TORCH_CARRIERS, Array, array_over
 from ...base.workspace import Workspace
 from ...columns.field import Field, interleaved
-from ...columns.gather import Gather, run_gathers, running_total
+from ...columns.gather import Gather, expand_runs, run_gathers, running_total
 from ...columns.unpack import Cast, Group, build_nodes
 from ...read.buffers import MAPPED_FROM
 from ...tree.leaves import to_tensor
@@ -71,10 +71,22 @@ class Cut:
         """Return the fields of a leaf, which together have each sample once."""
         return [field for group, leaf in zip(self.groups, leaves) for field in group.fields(leaf)]
 
+    def by_step_and_row(self, rows: int) -> tuple[Array, Array]:
+        """For samples of so many rows, return each row's sample and number: by step, then row, then sample."""
+        sizes = np.array(self.sizes).repeat(rows)
+        return expand_runs(self.bounds[:-1].repeat(rows), sizes), (np.arange(len(sizes)) % max(1, rows)).repeat(sizes)
+
     def totals(self, numbers: Array) -> Totals:
-        totals, (ends, firsts) = running_total(numbers), self._with_ends
+        totals = running_total(numbers)
         sums = totals[self.bounds]
-        return Totals(totals[:-1] - sums[self.step_of], totals[ends] - totals[firsts], (sums[1:] - sums[:-1]).tolist())
+        return Totals(
+            totals[:-1] - sums.repeat([*self.sizes, 0]), self.running(totals), (sums[1:] - sums[:-1]).tolist()
+        )
+
+    def running(self, totals: Array) -> Array:
+        """Given running totals over all samples, return the `bounds` of their `Totals`."""
+        ends, firsts = self._with_ends
+        return totals[ends] - totals[firsts]
 
     @cached_property
     def _with_ends(self) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """The leaves at one place of a structure to one value of each batch."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -90,20 +91,28 @@ def joined(cut: Cut, field: Field, last: bool, shifts: Array | None = None) -> t
 
     `shifts` has a number to add to each value, or a row of such for each row of the values.
     """
-    shapes = field.shapes()
-    shapes = shapes if shapes.shape[1] else np.ones((len(shapes), 1), np.int64)
-    lengths, others = (shapes[:, -1], shapes[:, :-1]) if last else (shapes[:, 0], shapes[:, 1:])
-    if (others != others[0]).any():
-        return None
-    column, rows, shape = field.column, int(others[0].prod()), others[0].tolist()
+    column = field.column
+    if column.shapes is None:
+        shape = list(column.shape or (1,))
+        lengths = np.array([shape.pop(-1 if last else 0)]).repeat(field.length)
+    else:
+        axes = [axis if field.rows is None else axis[field.rows] for axis in column.shapes.T]
+        lengths = axes.pop(-1 if last else 0) if axes else np.ones(field.length, np.int64)
+        if any(axis.tobytes() != axis[:1].tobytes() * len(axis) for axis in axes):
+            return None
+        shape = [axis.item(0) for axis in axes]
+    rows = math.prod(shape)
     sums = np.add.reduceat(lengths, cut.bounds[:-1]).tolist()
     if shifts is None and not (last and rows > 1):
         gather = column.gather(field.rows, rows * column.itemsize)
     else:
         firsts = column.bounds()[slice(-1) if field.rows is None else field.rows] // column.itemsize
-        order = cut.step_of[None].repeat(rows, 0).reshape(-1).argsort(kind="stable")  # by step, row and sample
-        starts, counts = (firsts + np.arange(rows)[:, None] * lengths).reshape(-1)[order], lengths[order % len(lengths)]
-        shifts = None if shifts is None else shifts.reshape(-1)[order % shifts.size]
+        samples, row = cut.by_step_and_row(rows)
+        counts = lengths[samples]
+        starts = firsts[samples] + row * counts
+        shifts = (
+            None if shifts is None else shifts.reshape(-1)[samples + row * len(lengths) * (shifts.size > len(lengths))]
+        )
         gather = Gather(column.data, column.itemsize, starts, counts, counts.cumsum() - counts, shifts)
     return gather, [(*shape, size) if last else (size, *shape) for size in sums], lengths
 

@@ -43,11 +43,12 @@ class _Ring:
         pinned_pool().pin(arena, link)
         if (window := self._windows[slot]) is None or len(window) < arena.used:
             size = min(len(arena.whole), int(arena.used * (1 + _SPARE)))
+            size += ALIGNMENT - size % ALIGNMENT
             with torch.inference_mode(False):  # a later batch may be asked for outside of it
                 window = self._windows[slot] = torch.empty(size, dtype=torch.uint8, device=link.device)
             self._unused[slot] = link.stream().record_event()  # earlier work may still use that memory
-        window = window[: arena.used]
-        return _Transfer(slot, window, link.copy(arena.whole[: arena.used], window, self._unused[slot]), arena)
+        copied = link.copy(arena.whole[: arena.used], window[: arena.used], self._unused[slot])
+        return _Transfer(slot, window, copied, arena)
 
     def done(self, transfer: _Transfer, stream: Any) -> None:
         self._unused[transfer.slot] = stream.record_event()
@@ -104,11 +105,11 @@ class DeviceFeed:
         stream.wait_event(load.copied)
         self._make_room(plan.staged.used if plan.staged else 0)
         with self._on_device(plan.staged) as staged, torch.inference_mode(False):
-            plan.run(load.window, staged, self._link.device)
+            plan.run(load.window, staged)
         return map(partial(self._hand_out, stream, plan.leaves_tensors), values)
 
     def _hand_out(self, made_on: Any, leaves_tensors: bool, value: Any) -> Any:
-        if self._arrived or self._ended:
+        if self._ended or (self._arrived and len(self._open) < self._loads.slots):
             self.catch_up()
         batch = value.value if type(value) is Step else value
         if (stream := self._current()) != made_on:

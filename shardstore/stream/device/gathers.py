@@ -97,64 +97,63 @@ class DeviceCut:
                 return _Job(output, source, gather.width, None, runs)
         return _Job(output, self._stage(gather, size))
 
-    def run(self, load: torch.Tensor | None, staged: torch.Tensor | None, device: torch.device) -> None:
-        """Make the outputs, each step's in memory of its own."""
-
-        def at(place: _Place, dtype: torch.dtype, width: int = 0) -> torch.Tensor:
-            window = staged if place.is_staged else load
-            assert window is not None
-            if not width:
-                return window[place.start : place.stop].view(dtype)
-            stop = place.stop - (place.stop - place.start) % width
-            return window[place.start : stop].view(dtype).view(-1, width // dtype.itemsize)
-
+    def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
+        """Make the outputs, each step's in memory of its own. Each call of torch counts: it lets go of the lock."""
+        windows = _Windows(load, staged)
         for output, source, width, rows, runs in self._jobs:
-            dtype, word = getattr(torch, output.on_device or ""), _WORDS[math.gcd(width, 8)]
+            dtype, (first, *others) = getattr(torch, output.on_device or ""), output.shapes
+            is_even = bool(first) and all(shape[1:] == first[1:] for shape in others)
+            lengths = [shape[0] for shape in output.shapes] if is_even else list(map(math.prod, output.shapes))
+            shape = first if not others else (sum(lengths), *first[1:]) if is_even else (sum(lengths),)
             if runs:
-                values = _gather_runs(at, runs, source and at(source, word, width), word, width, output)
+                values = _gather_runs(windows, runs, source, width, math.prod(shape) * dtype.itemsize)
+                values = values.view(dtype).view(shape)
             elif source and rows:
-                values = at(source, word, width).index_select(0, at(rows, torch.int64))
-            elif source:
-                values = at(source, torch.uint8)
+                table = windows.at(source, dtype, (-1, width // dtype.itemsize))
+                values = table.index_select(0, windows.at(rows, torch.int64, (-1,))).view(shape)
             else:
-                output.made.extend(torch.empty(shape, dtype=dtype, device=device) for shape in output.shapes[::-1])
-                continue
-            output.made.extend(
-                _divided(values.view(-1).view(torch.uint8).view(dtype), output, bool(runs or rows))[::-1]
-            )
+                values = windows.at(source or _Place(False, 0, 0), dtype, shape)
+            if not others:
+                output.made.append(values.detach() if runs or rows else values.clone())
+            elif is_even:
+                output.made.extend(_split_copy(values, lengths)[::-1])
+            else:  # views, but each of its own memory
+                output.made.extend(map(torch.Tensor.view, _split_copy(values, lengths)[::-1], output.shapes[::-1]))
 
 
-def _gather_runs(
-    at: Callable[..., torch.Tensor],
-    runs: _Runs,
-    source: torch.Tensor | None,
-    word: torch.dtype,
-    width: int,
-    output: Output,
-) -> torch.Tensor:
-    counts, to_source, to_place = at(runs.numbers, torch.int32).view(3, -1)
+class _Windows:
+    """The load's copy and the staged bytes on the device. Their sizes are multiples of any dtype's."""
+
+    def __init__(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
+        self._bytes, self._typed = (load, staged), dict[tuple[bool, torch.dtype], torch.Tensor]()
+
+    def at(self, place: _Place, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """Return a view. A first length of -1 takes as many as fit."""
+        if (typed := self._typed.get((place.is_staged, dtype))) is None:
+            typed = self._typed[place.is_staged, dtype] = self._bytes[place.is_staged].view(dtype)  # type: ignore[union-attr]
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        if shape[:1] == (-1,):
+            shape = ((place.stop - place.start) // dtype.itemsize // strides[0], *shape[1:])
+        return typed.as_strided(shape, strides, place.start // dtype.itemsize)
+
+
+def _gather_runs(windows: _Windows, runs: _Runs, source: _Place | None, width: int, size: int) -> torch.Tensor:
+    """Return `size` bytes, as flat integers that are as wide as an item allows."""
+    word = _WORDS[math.gcd(width, 8)]
+    row = width // word.itemsize
+    counts, to_source, to_place = windows.at(
+        runs.numbers, torch.int32, (3, (runs.numbers.stop - runs.numbers.start) // 12)
+    )
     owners = torch.repeat_interleave(counts, output_size=runs.items)  # which does not wait, as it knows the size
-    shifts = None if runs.shifts is None else at(runs.shifts, word).index_select(0, owners).view(-1, 1)
-    numbers = torch.arange(runs.items, dtype=torch.int32, device=owners.device)
+    shifts = None if runs.shifts is None else windows.at(runs.shifts, word, (-1, 1)).index_select(0, owners)
+    numbers = torch.arange(runs.items, dtype=torch.int32, device=owners.device) if source or runs.fill else owners
     if source is None:
         assert shifts is not None
         values = shifts
     else:
-        values = source.index_select(0, to_source.index_select(0, owners).add_(numbers))
+        values = windows.at(source, word, (-1, row)).index_select(0, to_source.index_select(0, owners).add_(numbers))
         values = values if shifts is None else values.add_(shifts)
-    if runs.fill is None:
-        return values
-    padded = at(runs.fill, word).repeat(sum(output.sizes()) // width, 1)
-    return padded.index_copy_(0, to_place.index_select(0, owners).add_(numbers).long(), values)
-
-
-def _divided(values: torch.Tensor, output: Output, is_own: bool) -> list[torch.Tensor]:
-    """Return each step's part of some flat values, as a tensor that is no view of another."""
-    shapes = output.shapes
-    if not shapes[1:]:
-        return [values.view(shapes[0]).detach() if is_own else values.view(shapes[0]).clone()]
-    if shapes[0] and len({shape[1:] for shape in shapes}) == 1:
-        lengths = [shape[0] for shape in shapes]
-        return list(_split_copy(values.view(sum(lengths), *shapes[0][1:]), lengths))
-    parts = values.split_with_sizes(list(map(math.prod, shapes)))
-    return [part.view(shape).clone() for part, shape in zip(parts, shapes)]
+    if runs.fill is not None:
+        padded = windows.at(runs.fill, word, (row,)).repeat(size // width, 1)
+        values = padded.index_copy_(0, to_place.index_select(0, owners).add_(numbers).long(), values)
+    return values.view(-1)
