@@ -12,9 +12,9 @@ from shardstore.cli.parser import make_parser
 SIGNATURES = {
     "convert": "(sources, dest, *, split=None, fields=None, transform=None, format='zarr', codec=None, "
     "shard_size='128MiB', append=False, overwrite=False, on_error='raise', trust=False, workers=None, "
-    "distributed=False, progress=None, storage_options=None, reader=None, same_functions=False)",
+    "distributed=False, progress=None, storage_options=None, reader=None, same_functions=False, chunks=None)",
     "Writer": "(dest, *, format='zarr', codec=None, shard_size='128MiB', append=False, overwrite=False, "
-    "storage_options=None)",
+    "storage_options=None, chunks=None)",
     "Writer.add": "(self, sample)",
     "Writer.add_rows": "(self, tree)",
     "open": "(url, *, fields=None, classes=(), cache_dir=None, cache_size=None, storage_options=None, version=None)",
@@ -22,6 +22,10 @@ SIGNATURES = {
     "Store.random_split": "(self, lengths, seed=0, *, by=None)",
     "Store.column": "(self, path)",
     "Store.sizes": "(self, name)",
+    "Store.shapes": "(self, path)",
+    "Store.windows": "(self, length, *, stride=1, by=None)",
+    "Store.patches": "(self, size, *, of, stride=None, at=None)",
+    "Store.packed": "(self, length, *, of='input_ids', cut=False, labels='labels')",
     "Store.verify": "(self)",
     "ShardDataset": "(store_or_url, *, batch_size=None, batch_limit=None, shuffle=False, seed=0, "
     "shuffle_window='64MiB', tail='even', memory=None, transform=None, collate=None, num_workers=0, device=None, "
@@ -43,6 +47,7 @@ SIGNATURES = {
     "Record.to": "(self, *args, **kwargs)",
 }
 ATTRIBUTES = [
+    "Store.corners",
     "Store.indices",
     "Store.schema",
     "Store.skipped",
@@ -60,7 +65,7 @@ ATTRIBUTES = [
 ERRORS = ["ShardstoreError", "SourceError", "CorruptStoreError"]
 FLAGS = {
     "convert": "sources dest --split --fields --format --codec --shard-size --append --overwrite --on-error --workers "
-    "--same-functions --distributed --progress --no-progress --reader --transform --trust --storage-options",
+    "--chunks --same-functions --distributed --progress --no-progress --reader --transform --trust --storage-options",
     "info": "store --json --storage-options",
     "peek": "source --storage-options",
     "verify": "store --against --reader --transform --trust --storage-options",

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -54,3 +55,15 @@ def whole_number(value: Any, name: str, least: int | None = None) -> int:
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return operator.index(value)
+
+
+def parse_shape(lengths: object, name: str) -> tuple[int, ...]:
+    """Check a length for each of some axes. A number stands for one axis.
+
+    >>> parse_shape([64, 32], "size"), parse_shape(8, "size")
+    ((64, 32), (8,))
+    """
+    every = list(lengths) if isinstance(lengths, Iterable) and not isinstance(lengths, str) else [lengths]
+    if not every:
+        raise ValueError(f"{name} must have a length for at least one axis")
+    return tuple(whole_number(length, name, 1) for length in every)

@@ -43,7 +43,12 @@ def convert(options: Namespace) -> None:
             overwrite=options.overwrite,
         ),
         Extraction(split, fields, transform, options.trust, reader),
-        (options.format or DEFAULT_FORMAT, options.codec, options.shard_size or DEFAULT_SHARD_SIZE),
+        (
+            options.format or DEFAULT_FORMAT,
+            options.codec,
+            options.shard_size or DEFAULT_SHARD_SIZE,
+            options.chunks and dict(options.chunks),
+        ),
         options.on_error,
         options.workers,
         options.same_functions,

@@ -46,7 +46,7 @@ class _Parser(argparse.ArgumentParser):
             self.exit(2, self.format_help())
         if message.startswith("argument COMMAND") and self._given[0].startswith("-"):  # it took a value for the command
             self._refuse(self.prog, f"{self._given[0].partition('=')[0]} is not a command", "Put the command first.")
-        if "required" in message and (greedy := {"--fields", "--against"} & set(self._given)):
+        if "required" in message and (greedy := {"--fields", "--chunks", "--against"} & set(self._given)):
             self._refuse(self.prog, message, f"Put the paths first: {min(greedy)} takes all the words that follow it.")
         self._refuse(self.prog, message)
 
@@ -85,6 +85,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _tile(text: str) -> tuple[str, tuple[int, ...]]:
+    if not (match := re.fullmatch(r"(.+)=([1-9][0-9]*(?:x[1-9][0-9]*)*)", text)):
+        raise argparse.ArgumentTypeError(f"give a field and its tile, as in image=32x32x32, not {text!r}")
+    return match[1], tuple(map(int, match[2].split("x")))
 
 
 def _size(text: str) -> str:
@@ -147,6 +153,14 @@ def make_parser() -> argparse.ArgumentParser:
         "A copy or an append keeps the store's",
     )
     flag("--shard-size", type=_size, metavar="SIZE", help="the data in one shard, before compression (default: 128MiB)")
+    flag(
+        "--chunks",
+        type=_tile,
+        nargs="+",
+        action="extend",
+        metavar="FIELD=TILE",
+        help="store a field in tiles of its last axes, as in image=32x32x32, so that patches of it read little",
+    )
     existing = convert.add_mutually_exclusive_group().add_argument
     existing("--append", action="store_true", help="add the sources that are not in the store yet")
     existing("--overwrite", action="store_true", help="replace a store that is there")

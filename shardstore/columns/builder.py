@@ -2,7 +2,7 @@
 
 import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -13,7 +13,7 @@ from ..base.values import Array, Path
 from ..tree.choices import Picks, Union, resolve
 from ..tree.flatten import Flat
 from ..tree.leaves import MIXED, LeafType, carrier, widest_by_place
-from ..tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
+from ..tree.nodes import Nodes, class_names, find_paths, leaf_numbers, path_text, top_level_fields
 from .column import Column
 from .layout import CHOICES, POOL, POOLED, STRUCTURE, ColumnSpec, Layout, Structure
 from .packed import pack_leaf
@@ -161,10 +161,10 @@ class TableBuilder:
                 self._piles[key] = _Pile(ColumnSpec("field", *name))
             yield self._piles[key]
 
-    def finish(self) -> tuple[Table, Schema, int]:
-        """Return the table, its schema, and the most nodes that a sample has."""
+    def finish(self, unpooled: Container[str] = ()) -> tuple[Table, Schema, int]:
+        """Return the table, its schema, and the most nodes that a sample has. The `unpooled` fields get columns."""
         values = {pile: pile.column() for pile in self._piles.values()}
-        own = self._choose()
+        own = self._choose(unpooled)
         varied = len(self._forms) > 1 or bool(self._chosen)
         pooled_anyway = any(pile.count == self.count for pile in values.keys() - own)
         is_sparse = len(values) - len(own) > _MAX_SPARSE + 4 * self.count  # each would be a file for a few bytes
@@ -233,7 +233,7 @@ class TableBuilder:
                 forms.append((resolved, [piles[origins[leaf]] for leaf in leaf_numbers(resolved)]))
         return forms, numbers
 
-    def _choose(self) -> list[_Pile]:
+    def _choose(self, unpooled: Container[str]) -> list[_Pile]:
         piles = [pile for pile in self._piles.values() if pile.count]
         common = [pile for pile in piles if pile.count == self.count]
         is_long = self.count >= _MANY_SAMPLES
@@ -241,6 +241,7 @@ class TableBuilder:
         is_table = len(top) <= _TOP_LEVEL_FIELDS or (is_long and len(top) <= _MAX_MERGED)
         chosen = set(common if len(common) <= _FEW_FIELDS else top if is_table else [])
         chosen.update(pile for pile in common if pile.from_rows)
+        chosen.update(pile for pile in piles if unpooled and path_text(pile.spec.path) in unpooled)
         large = [
             p for p in piles if p not in chosen and p.spec.type.ndim and len(p.data) >= max(16 * KIB, 64 * self.count)
         ]

@@ -31,6 +31,10 @@ class Column:
         assert self.shape is not None
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
     def all_shapes(self) -> Array:
         """Return a row of lengths for each value."""
         if self.shapes is not None:
@@ -44,11 +48,19 @@ class Column:
             self._bounds = running_total(self.all_shapes().prod(axis=1) * self.itemsize)
         return self._bounds
 
+    def sizes(self) -> Array:
+        """Return each value's bytes."""
+        return np.diff(self.bounds())
+
     def common_shape(self) -> tuple[int, ...] | None:
         """Return the shape that all values have, if there is one."""
         if self.shapes is None:
             return self.shape
         return tuple(self.shapes[0].tolist()) if (self.shapes == self.shapes[0]).all() else None
+
+    def dense(self) -> "Column":
+        """Return a column whose `data` is these values end to end."""
+        return self
 
     def value(self, row: int) -> tuple[tuple[int, ...], Array]:
         """Return one value's shape and a view of its bytes."""
@@ -92,6 +104,13 @@ class Column:
         return take_columns([self], rows, space)[0]
 
 
+def column_of(data: Array, itemsize: int, shapes: Array) -> Column:
+    """Return a column of values with these shapes, which has one `shape` if it can."""
+    if len(shapes) and (shapes == shapes[0]).all():
+        return Column(data, itemsize, len(shapes), tuple(shapes[0].tolist()))
+    return Column(data, itemsize, len(shapes), None, shapes)
+
+
 def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspace) -> list[Column]:
     """Return a copy of the same rows of each column."""
     if isinstance(rows, slice):
@@ -103,9 +122,9 @@ def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspac
     else:
         chosen, count = np.ascontiguousarray(rows, np.int64), len(rows)
     gathers, taken = [column.gather(chosen) for column in columns], []
-    for column, gather in zip(columns, gathers):
-        size = count * column.width if gather.counts is None else int(gather.counts.sum()) * gather.width
+    for column in columns:
         shapes = None if column.shapes is None else column.shapes.copy() if chosen is None else column.shapes[chosen]
+        size = count * column.width if shapes is None else int(shapes.prod(axis=1).sum()) * column.itemsize
         taken.append(Column(space.allocate(size), column.itemsize, count, column.shape, shapes))
     run_gathers(gathers, [[column.data] for column in taken], space.cores)
     return taken
@@ -114,10 +133,10 @@ def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspac
 def join_columns(columns: Sequence[Column], space: Workspace = PLAIN) -> Column:
     """Return a copy of these columns, end to end."""
     first, count = columns[0], sum(column.count for column in columns)
-    bounds = [0, *accumulate(len(column.data) for column in columns)]
+    bounds = [0, *accumulate(column.nbytes for column in columns)]
     data = space.allocate(bounds[-1])
     outs = [[data[start:stop]] for start, stop in pairwise(bounds)]
-    run_gathers([Gather.whole(column.data) for column in columns], outs, space.cores)
+    run_gathers([column.gather(None) for column in columns], outs, space.cores)
     if first.shape is not None and all(column.shape == first.shape for column in columns):
         return Column(data, first.itemsize, count, first.shape)
     return Column(data, first.itemsize, count, None, np.concatenate([column.all_shapes() for column in columns]))

@@ -11,6 +11,7 @@ from ..base.values import Array, array_over
 from ..tree.leaves import LeafType, carrier, decode
 from ..tree.plain import READERS
 from .column import Column, join_columns
+from .pieces import Pieces
 
 
 class Field(NamedTuple):
@@ -44,7 +45,11 @@ class Field(NamedTuple):
 
     def compact(self) -> Column:
         """Return a column of just these values."""
-        return self.column if self.rows is None else self.column.take(self.rows)
+        return self.column.dense() if self.rows is None else self.column.take(self.rows)
+
+    def direct(self) -> "Field":
+        """Return the same values in a column that has them at its `bounds`."""
+        return self._replace(column=self.compact(), rows=None) if isinstance(self.column, Pieces) else self
 
     def items(self) -> Array:
         """Return all values, joined flat."""
@@ -52,7 +57,7 @@ class Field(NamedTuple):
 
     def arrays(self, copy: bool = False) -> Iterator[Array]:
         """Yield each value as an array: a view of the column, or a copy."""
-        column, rows = self.column, self.rows
+        column, rows = self.direct()[1:3]
         if column.shapes is None:
             shapes: Any = repeat(column.shape)
             starts = (np.arange(column.count) if rows is None else rows) * column.width

@@ -43,7 +43,7 @@ class ColumnSpec(NamedTuple):
 STRUCTURE = ColumnSpec("structure", (), LeafType("text", "str", 1))  # each sample's Structure
 POOL = ColumnSpec("pool", (), LeafType("text", "bytes", 1))  # its leaves that have no column
 CHOICES = ColumnSpec("choices", (), LeafType("numpy", "|u1", 1))  # its byte for each choice in the one Structure
-FEATURES = ("choices", "lists")  # of layouts, which 0.1.0 cannot read
+FEATURES = ("choices", "lists", "tiles")  # of layouts, which some earlier release cannot read
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Layout:
     columns: tuple[ColumnSpec, ...]
     form: str | None  # the Structure of every sample; None if a "structure" column holds them
     linked: bool = False  # a container is reached by two paths, so a field may need any column
+    tiles: tuple[tuple[int, tuple[int, ...]], ...] = ()  # the columns that are stored in tiles, each with their shape
+
+    def tile(self, column: int) -> tuple[int, ...] | None:
+        return dict(self.tiles).get(column)
 
     @cached_property
     def structure(self) -> int | None:
@@ -68,7 +72,9 @@ class Layout:
 
     def to_json(self) -> dict[str, Any]:
         columns = [{"role": spec.role, "path": spec.path, **spec.type._asdict()} for spec in self.columns]
-        return {"columns": columns, "form": self.form, "linked": self.linked}
+        return {"columns": columns, "form": self.form, "linked": self.linked} | (
+            {"tiles": self.tiles} if self.tiles else {}
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -76,4 +82,5 @@ class Layout:
             ColumnSpec(spec["role"], tuple(spec["path"]), LeafType(spec["family"], spec["dtype"], spec["ndim"]))
             for spec in fields["columns"]
         )
-        return cls(columns, fields["form"], fields["linked"])
+        tiles = tuple((column, tuple(shape)) for column, shape in fields.get("tiles", ()))
+        return cls(columns, fields["form"], fields["linked"], tiles)

@@ -32,8 +32,8 @@ class Table:
         """Return each sample's bytes."""
         columns = self.columns.values()
         sizes: Array = np.array(sum(column.width for column in columns if column.shapes is None))
-        for bounds in (column.bounds() for column in columns if column.shapes is not None):
-            sizes = sizes + bounds[1:] - bounds[:-1]
+        for column in (column for column in columns if column.shapes is not None):
+            sizes = sizes + column.sizes()
         return np.broadcast_to(sizes, self.count)
 
 

@@ -163,7 +163,7 @@ def unpack_samples(samples: Samples, store: str) -> Iterator[Flat | Slab]:
         if table.layout.form and table.layout.pool is None:
             nodes, columns = Structure.parse(table.layout.form)
             chosen = None if table.layout.choices is None else _chosen(table)
-            slab = Slab(nodes, [table.columns[number] for number in columns.values()], table.count, chosen)
+            slab = Slab(nodes, [table.columns[number].dense() for number in columns.values()], table.count, chosen)
             yield from [slab] if has_one_shape(nodes) else without_choices(slab)
         else:
             groups = unpack(assembler, table)

@@ -57,6 +57,7 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     reader: Callable[[str], Iterable[Any]] | None = None,
     same_functions: bool = False,
+    chunks: Mapping[str, Sequence[int]] | None = None,
 ) -> Store:
     """Convert legacy files to a store, and open it. If this is cut off, the same call goes on where it stopped.
 
@@ -80,12 +81,13 @@ def convert(
         storage_options: For fsspec.
         reader: Gets each file's local path and yields its objects, in place of shardstore's decoders.
         same_functions: `transform` and `reader` do what they did, so a rerun or an append need not compare them.
+        chunks: For some fields, the tiles in which to store their last axes, so that patches of them read little.
     """
     job = ConversionJob(
         SourceList(sources, storage_options),
         Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite),
         Extraction(split, field_names(fields), transform, bool(trust), reader),
-        (format, codec, shard_size),
+        (format, codec, shard_size, chunks),
         on_error,
         workers,
         bool(same_functions),
@@ -117,7 +119,7 @@ class ConversionJob:
     sources: SourceList
     destination: Destination
     extraction: Extraction
-    shard_arguments: tuple[str, str | None, int | str]
+    shard_arguments: tuple[str, str | None, int | str, Mapping[str, Sequence[int]] | None]
     on_error: str
     workers: int | None
     same_functions: bool
@@ -127,8 +129,8 @@ class ConversionJob:
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}')
         if self.workers is not None:
             self.workers = whole_number(self.workers, "workers", 0)
-        format, codec, shard_size = self.shard_arguments
-        ShardOptions.of(format, None if self.destination.append else codec, shard_size)
+        format, codec, shard_size, chunks = self.shard_arguments
+        ShardOptions.of(format, None if self.destination.append else codec, shard_size, chunks)
         self._folder = self.destination.folder
         self._summary = Summary(self._folder.url)
         self._in_step = True
@@ -187,7 +189,7 @@ class ConversionJob:
             "format": options.format,
             "codec": str(options.codec),
             "shard_size": options.shard_size,
-        }
+        } | ({"chunks": {name: list(tile) for name, tile in options.chunks}} if options.chunks else {})
         if destination.found is not None and not destination.overwrite:
             sources = self._still_to_do(sources, destination.found)
             if not sources:

@@ -104,6 +104,11 @@ def block_bounds(column: Column, block: int) -> Array:
     return rows * column.width if column.shapes is None else column.bounds()[rows]
 
 
+def tile_file(group: str, sample: int, axes: int) -> str:
+    """Return the name of the file with the tiles of one value."""
+    return f"{group}/{sample}/c{'.0' * axes}"
+
+
 def unique_names(wanted: Iterable[str | None], reserved: Iterable[str] = ()) -> list[str]:
     """Return names that differ even where case is ignored. None, or one that is taken, becomes "field-<n>"."""
     taken, names = set(reserved), []

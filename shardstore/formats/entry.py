@@ -1,8 +1,9 @@
 """What the manifest says of one shard: enough to plan an epoch and its memory without opening the shard."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..base.values import Array
 from .index import IndexRef, check_name, natural
 
 
@@ -22,9 +23,11 @@ class ShardEntry:
     layout: str  # equal for shards of equal layout; "" if its samples differ in structure or have a pool
     nodes: int  # the most nodes in a sample's structure
     requires: tuple[str, ...] = ()  # the features of its layout
+    # Where blocks start, and the last ends, if they differ in length. `block` is then the longest. No shard has these.
+    borders: Array | None = field(default=None, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "requires" or value}
+        return {key: value for key, value in asdict(self).items() if value not in (None, ()) or key == "large_blocks"}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ShardEntry":
@@ -34,6 +37,7 @@ class ShardEntry:
             large_blocks=tuple((natural(block), natural(size)) for block, size in fields["large_blocks"]),
             sizes=tuple((natural(size, 2**46), natural(count)) for size, count in fields["sizes"]),
             layout=str(fields["layout"]),
+            borders=None,
             requires=tuple(map(str, fields.get("requires", ()))),
             **{
                 key: natural(fields[key], 2**46)

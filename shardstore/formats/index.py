@@ -5,6 +5,7 @@ unnoticed, and a reader loads only the pages that it needs.
 """
 
 import json
+import math
 import re
 import zlib
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from google_crc32c import value as crc32c
 
 from ..base.sizes import MIB
 from ..base.values import Array
-from ..columns.layout import POOLED, Layout, Structure
+from ..columns.layout import POOLED, ColumnSpec, Layout, Structure
 from ..errors import ShardstoreError
 from ..tree.nodes import compact_json
 from .base import DECODED, MAX_CHUNK_BYTES, OFFSET, START, Chunk, StoredArray
@@ -161,11 +162,17 @@ def decode_header(data: bytes, crc: int) -> tuple[Header, int]:
         or 0 in itemsizes
         or (layout.choices is not None and (layout.form is None or not arrays[layout.choices].shape))
         or any(array.shape is not None and len(array.shape) != spec.type.ndim for spec, array in pairs)
-        or any(array.pages and array.file not in files for array in arrays)
+        or any(array.pages and array.file not in files and not layout.tile(n) for n, array in enumerate(arrays))
+        or not all(_is_tiled(*pairs[natural(number)], tile) for number, tile in layout.tiles)
     ):
         raise ValueError("its arrays do not match its columns")
     shapes = tuple(array.shape for _, array in pairs)
     return Header(natural(fields["samples"]), layout, arrays, files, extent_columns, itemsizes, shapes), len(text)
+
+
+def _is_tiled(spec: ColumnSpec, array: ArrayIndex, tile: tuple[int, ...]) -> bool:
+    size = math.prod(map(natural, tile)) * spec.itemsize
+    return array.shape is None and 0 < len(tile) == spec.type.ndim and 0 < size == array.padded
 
 
 @lru_cache(maxsize=2)  # most shards have the layout of the one before, and then share its memory

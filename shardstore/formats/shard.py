@@ -15,7 +15,7 @@ from ..columns.gather import expand_runs
 from ..errors import CorruptStoreError
 from ..files import Folder, StoredFile
 from . import index
-from .base import MINOR_BYTES, OFFSET, SIZE, START, Decode
+from .base import MINOR_BYTES, OFFSET, SIZE, START, Decode, tile_file
 from .damage import checking, damaged
 from .entry import ShardEntry
 from .registry import find_format
@@ -118,6 +118,13 @@ class Shard:
         chunks = self._page(array, 0)
         is_minor = len(own.pages) == chunks.shape[1] == 1 and not chunks[OFFSET, 0] and chunks[SIZE, 0] == own.padded
         return None if is_minor else self._files[own.file]
+
+    def tile_file(self, array: int, sample: int) -> ChunkFile:
+        """Return the file with the tiles of one value."""
+        name = tile_file(self.header.arrays[array].file, sample, self.header.layout.columns[array].type.ndim)
+        if name not in self._files:
+            raise damaged(self.folder, self.index_name, "it lists no file for some tiles")
+        return self._files[name]
 
     def keep(self, array: int) -> ChunkFile:
         """Read a minor array: one small chunk that several blocks need."""

@@ -1,6 +1,8 @@
 """A table to one shard."""
 
 import hashlib
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,11 @@ from ..base.sizes import KIB, MIB
 from ..base.values import Array
 from ..columns.layout import Structure
 from ..columns.table import Table
+from ..errors import printable
 from ..files import Folder
 from ..tree.choices import has_one_shape
-from ..tree.leaves import MIXED, WORDS, LeafType
-from ..tree.nodes import compact_json
+from ..tree.leaves import MIXED, WORDS, LeafType, is_numeric
+from ..tree.nodes import compact_json, path_text
 from . import index
 from .base import Codec, Output
 from .entry import ShardEntry
@@ -26,6 +29,9 @@ _SMALLEST_CHUNK = 4 * KIB  # but a smaller chunk costs as much to find and read
 _FEW_COLUMNS = 8  # that may share a block of that size all the same
 _SMALLEST_APPENDED = 64 * KIB  # or each small append would add as many blocks again
 _LARGE_BLOCKS = 16
+_MAX_TILE_BYTES = 8 * MIB
+
+Chunks = tuple[tuple[str, tuple[int, ...]], ...]  # fields by their dotted paths, each with the shape of its tiles
 
 
 class Facts(NamedTuple):
@@ -37,8 +43,11 @@ class Facts(NamedTuple):
     block: int = 0  # the samples of each block, where those of another store are to be matched
 
 
-def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: str, codec: Codec) -> ShardEntry:
+def write_shard(
+    folder: Folder, name: str, table: Table, facts: Facts, format: str, codec: Codec, chunks: Chunks = ()
+) -> ShardEntry:
     """Write a shard durably, and return its entry for the manifest."""
+    table = _tiled(table, dict(chunks)) if chunks else table
     sizes = _sample_sizes(table)
     total = int(sizes.sum())
     target = min(max(_BLOCK_BYTES, _BYTES_PER_COLUMN * len(table.columns)), 2 * MIB, total // _MIN_BLOCKS)
@@ -72,8 +81,28 @@ def write_shard(folder: Folder, name: str, table: Table, facts: Facts, format: s
         sizes=_histogram(sizes),
         layout=hashlib.sha256(compact_json(table.layout.to_json()).encode()).hexdigest()[:12] if plain else "",
         nodes=facts.nodes,
-        requires=("choices",) * (table.layout.choices is not None) + ("lists",) * bool(facts.types & {WORDS, MIXED}),
+        requires=("choices",) * (table.layout.choices is not None)
+        + ("lists",) * bool(facts.types & {WORDS, MIXED})
+        + ("tiles",) * bool(table.layout.tiles),
     )
+
+
+def _tiled(table: Table, chunks: dict[str, tuple[int, ...]]) -> Table:
+    """Return a table whose layout has the tiles of these fields. The extents then hold their shapes."""
+    tiles, columns = [], dict(table.columns)
+    for number, spec in enumerate(table.layout.columns):
+        if spec.role == "field" and (tile := chunks.get(name := path_text(spec.path))):
+            if spec.type.ndim < len(tile) or not is_numeric(spec.type):
+                cause = f"has too few axes ({spec.type.ndim})" if is_numeric(spec.type) else "is no array of numbers"
+                raise ValueError(printable(f"chunks= gives {name!r} the tiles {tile}, but it {cause}"))
+            if math.prod(tile) * spec.itemsize > _MAX_TILE_BYTES:
+                raise ValueError(
+                    printable(f"chunks= gives {name!r} the tiles {tile}, of over {_MAX_TILE_BYTES // MIB} MiB each.")
+                    + " Some hundred KiB read fastest."
+                )
+            tiles.append((number, (1,) * (spec.type.ndim - len(tile)) + tile))
+            columns[number] = replace(columns[number], shape=None, shapes=columns[number].all_shapes())
+    return Table(replace(table.layout, tiles=tuple(tiles)), table.count, columns)
 
 
 def _sample_sizes(table: Table) -> Array:

@@ -4,7 +4,8 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,19 @@ from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec
 from ..columns.table import Table
 from ..tree.leaves import carrier
-from .base import CHUNK_BYTES, MINOR_BYTES, Chunk, Codec, Output, StoredArray, block_bounds, make_extents, unique_names
-from .blosc import choose_settings, decode_frame
+from .base import (
+    CHUNK_BYTES,
+    MINOR_BYTES,
+    Chunk,
+    Codec,
+    Output,
+    StoredArray,
+    block_bounds,
+    make_extents,
+    tile_file,
+    unique_names,
+)
+from .blosc import Settings, choose_settings, decode_frame
 
 CODECS = {name: (5, range(1, 10)) for name in ("lz4", "lz4hc", "blosclz", "zlib")}
 CODECS |= {"zstd": (3, range(1, 10)), "none": (0, range(1))}
@@ -59,13 +71,17 @@ def write(output: Output, table: Table, block: int, codec: Codec) -> list[Stored
     for number in sorted(range(len(columns)), key=lambda number: -len(columns[number].data)):
         name, spec, column = names[number], specs[number], columns[number]
         dtype, tail = _zarr_dtype(carrier(spec.type))
+        attributes = {"role": spec.role, "path": spec.path, **spec.type._asdict(), "ragged": column.shape is None}
+        if tile := table.layout.tile(number):
+            arrays[number], starts = _write_tiles(output, name, column, tile, dtype, codec, attributes)
+            ragged[number], left = (column, starts), left - len(column.data)
+            continue
         if column.shape is None:
             grid, starts = _ragged_grid(column, span(len(column.data)), dtype.itemsize)
             ragged[number] = (column, starts)
         else:
             grid = _fixed_grid((column.count, *column.shape, *tail), span(len(column.data)), dtype.itemsize)
         typesizes = (8, 4) if spec.role == "pool" else (column.itemsize if column.itemsize < 256 else 1,)
-        attributes = {"role": spec.role, "path": spec.path, **spec.type._asdict(), "ragged": column.shape is None}
         arrays[number] = _write_array(output, name, column, grid, dtype, codec, typesizes, attributes)
         left -= len(column.data)
     if ragged:
@@ -146,23 +162,70 @@ def _write_array(
     trials = [grid.ranges[i] for i in sorted({len(grid.ranges) * k // 6 for k in (1, 3, 5)}) if grid.ranges]
     settings = choose_settings(codec, typesizes, [column.data[a : min(b, a + _TRIAL_BYTES)] for a, b in trials])
     stored = StoredArray(f".zarr/{name}/c{'.0' * len(grid.shape)}", column.shape, padded=full)
+    parts = (column.data[start:stop] for start, stop in grid.ranges)
+    padded = (data if len(data) == full else np.pad(data, (0, full - len(data))) for data in parts)
+    frames = _write_chunks(output, stored.file, padded, settings) if grid.ranges else []
+    for number, (frame, (start, stop)) in enumerate(zip(frames, grid.ranges)):
+        stored.chunks.append(Chunk(*frame, *((number * full, full) if column.shape is None else (start, stop - start))))
+    _describe_array(output, name, grid, dtype, settings, attributes)
+    return stored
+
+
+def _write_tiles(
+    output: Output,
+    name: str,
+    column: Column,
+    tile: tuple[int, ...],
+    dtype: np.dtype[Any],
+    codec: Codec,
+    attributes: dict[str, Any],
+) -> tuple[StoredArray, Array]:
+    """Store each value as an array of its own. Return also the item at which each one's tiles start, end to end."""
+
+    def tiles(row: int) -> Iterator[Array]:
+        shape, data = column.value(row)
+        value = data.reshape(*shape, column.itemsize)
+        for corner in product(*(range(0, length, edge) for length, edge in zip(shape, tile))):
+            part, whole = value[tuple(map(slice, corner, np.add(corner, tile)))], np.zeros(full, np.uint8)
+            whole.reshape(*tile, -1)[tuple(map(slice, part.shape))] = part
+            yield whole
+
+    full, counts = math.prod(tile) * column.itemsize, (-(-column.all_shapes() // tile)).prod(axis=1)
+    trials = list(islice(tiles(counts.argmax()), 0, None, counts.max() // 7 + 1))
+    settings = choose_settings(codec, (column.itemsize if column.itemsize < 256 else 1,), trials)
+    stored, before = StoredArray(f".zarr/{name}", None, padded=full), 0
+    for row, shape in enumerate(column.all_shapes().tolist()):
+        # Offsets count through the files of all values, as if those lay end to end without their indexes.
+        file = tile_file(stored.file, row, len(tile))
+        for _, length, crc in _write_chunks(output, file, tiles(row), settings) if counts[row] else ():
+            stored.chunks.append(Chunk(before, length, crc, full * len(stored.chunks), full))
+            before += length
+        _describe_array(output, f"{name}/{row}", _Grid(tuple(shape), tile, []), dtype, settings, {})
+    _write_metadata(output, f"{name}/", {"node_type": "group", "attributes": attributes | {"tiles": tile}})
+    return stored, running_total(counts)[:-1] * math.prod(tile)
+
+
+def _write_chunks(output: Output, file: str, chunks: Iterable[Array], settings: Settings) -> list[tuple[int, int, int]]:
+    """Write an array's one file, and return each chunk's offset, length and checksum."""
+    frames: list[tuple[int, int, int]] = []
 
     def pieces() -> Iterator[bytes]:
         offset = 0
-        for number, (start, stop) in enumerate(grid.ranges):
-            data = column.data[start:stop]
-            frame = settings.compress(data if len(data) == full else np.pad(data, (0, full - len(data))))
-            crc = crc32c(frame)
-            place = (number * full, full) if column.shape is None else (start, stop - start)
-            stored.chunks.append(Chunk(offset, len(frame) + 4, crc, *place))
+        for frame in map(settings.compress, chunks):
+            frames.append((offset, len(frame) + 4, crc := crc32c(frame)))
             offset += len(frame) + 4
             yield frame
             yield struct.pack("<I", crc)
-        index = np.array([chunk[:2] for chunk in stored.chunks], "<u8").tobytes()
+        index = np.array([frame[:2] for frame in frames], "<u8").tobytes()
         yield index + struct.pack("<I", crc32c(index))
 
-    if grid.ranges:
-        output.write(stored.file, pieces())
+    output.write(file, pieces())
+    return frames
+
+
+def _describe_array(
+    output: Output, name: str, grid: _Grid, dtype: np.dtype[Any], settings: Settings, attributes: dict[str, Any]
+) -> None:
     little = {"name": "bytes", "configuration": {"endian": "little"}}
     sharding = {
         "chunk_shape": grid.chunk_shape,
@@ -182,7 +245,6 @@ def _write_array(
         "attributes": attributes,
     }
     _write_metadata(output, f"{name}/", metadata)
-    return stored
 
 
 def _write_metadata(output: Output, node: str, metadata: dict[str, Any]) -> None:

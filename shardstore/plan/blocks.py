@@ -35,7 +35,15 @@ class Blocks:
         self._block = column([entry.block for entry in entries])
         self._block_bytes = column([entry.block_bytes for entry in entries])
         self._largest = column([max(entry.sizes)[0] for entry in entries])
-        self._bounds, self._firsts = running_total(counts), running_total(-(-counts // self._block))
+        # The borders that entries list, end to end, and where each entry's begin among them.
+        listed = [column([]) if entry.borders is None else entry.borders for entry in entries]
+        self._borders, self._listed = (
+            np.concatenate([column([]), *listed]),
+            running_total(column(list(map(len, listed)))),
+        )
+        self._is_uneven = np.diff(self._listed) > 0
+        blocks = np.where(self._is_uneven, np.diff(self._listed) - 1, -(-counts // self._block))
+        self._bounds, self._firsts = running_total(counts), running_total(blocks)
         large = [
             (first + b, size) for first, entry in zip(self._firsts.tolist(), entries) for b, size in entry.large_blocks
         ]
@@ -48,7 +56,9 @@ class Blocks:
     def _block_of(self, position: int) -> int:
         sample = self._selection.at(np.array([position])).item()
         shard = self._bounds.searchsorted(sample, "right") - 1
-        return int(self._firsts[shard] + (sample - self._bounds[shard]) // self._block[shard])
+        own, borders = sample - self._bounds[shard], self._borders[self._listed[shard] : self._listed[shard + 1]]
+        number = borders.searchsorted(own, "right") - 1 if len(borders) else own // self._block[shard]
+        return int(self._firsts[shard] + number)
 
     def at(self, numbers: Array) -> tuple[Runs, Array]:
         """Return the samples of these blocks, and for each block a bound on its bytes in a window."""
@@ -58,6 +68,13 @@ class Blocks:
         shards = self._firsts.searchsorted(numbers, "right") - 1
         starts = self._bounds[shards] + (numbers - self._firsts[shards]) * self._block[shards]
         stops = np.minimum(starts + self._block[shards], self._bounds[shards + 1])
+        if len(self._borders):
+            uneven = self._is_uneven[shards]
+            places, firsts = (
+                (self._listed[shards] + numbers - self._firsts[shards])[uneven],
+                self._bounds[shards[uneven]],
+            )
+            starts[uneven], stops[uneven] = firsts + self._borders[places], firsts + self._borders[places + 1]
         starts, stops = self._selection.count_below(starts), self._selection.count_below(stops)
         sizes = (stops - starts) * self._largest[shards]
         if not self._selection.repeats:

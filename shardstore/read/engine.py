@@ -51,7 +51,7 @@ def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Work
     stored, decoded = max(_READ_BYTES, largest[LENGTH]), largest[DECODED]
     fitting = _ROOM_BYTES // space.readers // (stored + 2 * decoded)
     threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, fitting))
-    room, step = _buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
+    room, step = thread_buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
     for part in (slice(first, first + step) for first in range(0, len(rows), step)):
         read = engines.kernels.read_rows(rows[part], files, targets, done[part], room, stored, decoded, space.stop)
         space.count_read(read)
@@ -77,7 +77,7 @@ def _fetch_together(plan: ReadPlan, space: Workspace, at_once: int, requests: li
     left, done = [requests[0][:0]], 0
     while done < len(requests) and not space.stop[0]:
         folder, ranges, files = plan.files[requests[done].item(0, FILE)].folder, [], []
-        free = _buffer("stored", at_once * folder.request_bytes)
+        free = thread_buffer("stored", at_once * folder.request_bytes)
         for rows in requests[done:]:
             one, start = plan.files[rows.item(0, FILE)], rows.item(0, OFFSET)
             length = rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start
@@ -108,7 +108,7 @@ def _fetch(plan: ReadPlan, rows: Array) -> int:
         if kept is not None:
             _decode(plan, rows, kept, 0)
             return 0
-        data = _buffer("stored", rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start)
+        data = thread_buffer("stored", rows.item(-1, OFFSET) + rows.item(-1, LENGTH) - start)
         folder.fetch(file, start, data.data, partial(_decode, plan, rows, data, start))
     return len(data)
 
@@ -127,12 +127,12 @@ def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
             decode(stored, crc, skip, out)
             continue
         if (offset, size) != at_hand:
-            whole, at_hand = _buffer("room", size), (offset, size)
+            whole, at_hand = thread_buffer("room", size), (offset, size)
             decode(stored, crc, skip, whole)
         out.data[:] = whole.data[begin : begin + count]
 
 
-def _buffer(purpose: str, size: int) -> Array:
+def thread_buffer(purpose: str, size: int) -> Array:
     """Return this thread's reusable memory. It is mapped, so that it goes back to the system with the thread."""
     buffer = getattr(_scratch, purpose, None)
     if buffer is None or len(buffer) < size:

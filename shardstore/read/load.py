@@ -8,12 +8,14 @@ import numpy as np
 
 from ..base.values import Array
 from ..base.workspace import Workspace
-from ..columns.column import Column
+from ..columns.boxes import Boxes, crop_pool
+from ..columns.column import Column, column_of
 from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import MixedTable, Samples, Table
 from ..formats.damage import damaged
 from ..formats.shard import Shard
+from .boxes import StoredValues, read_rows, read_tiles
 from .engine import execute
 from .plan import Ranges, plan_reads
 
@@ -91,7 +93,8 @@ class _Reads:
 class _Loader:
     """Reads pieces of one layout: first the extents of their ragged columns, and then the values."""
 
-    def __init__(self, reads: _Reads, pieces: _Pieces, shards: list[int], choose: Choice) -> None:
+    def __init__(self, reads: _Reads, pieces: _Pieces, shards: list[int], choose: Choice, boxes: Boxes | None) -> None:
+        self._boxes = boxes
         self._reads, self._pieces, self._rows = reads, pieces, running_total(pieces.counts)
         self._header = reads.shards[shards[0]].header
         self._values, shapes = choose(self._header.layout)
@@ -142,7 +145,8 @@ class _Loader:
         columns = {n: Column(_UNREAD, header.itemsizes[n], count, header.shapes[n]) for n in self._wanted}
         is_ragged = dict.fromkeys(self._ragged, True)
         starts, bounds = np.empty((0, len(rows) - 1), np.int64), np.empty((0, len(rows)), np.int64)
-        numbers = [number for number in self._values if number not in is_ragged]
+        parted, items = self._parted(), {}
+        numbers = [number for number in self._values if number not in is_ragged and number not in parted]
         if numbers:
             widths = np.array([[min(columns[number].width, 2**62)] for number in numbers])
             self._reads.check(pieces, widths, pieces.counts)
@@ -155,17 +159,47 @@ class _Loader:
                 columns[number] = Column(
                     _UNREAD, header.itemsizes[number], count, None, extents[:, part.start + 1 : part.stop], own
                 )
-            read = len(self._values) - len(numbers)  # they come first
-            numbers += self._ragged[:read]
-            firsts = extents[rows[:-1]][:, [part.start for part in parts[:read]]].T * itemsizes[:read]
-            starts, bounds = np.concatenate([starts, firsts]), np.concatenate([bounds, ends[:read, rows]])
+            items = {number: extents[:, part.start] for number, part in zip(self._ragged, parts) if number in parted}
+            whole = set(self._values).difference(parted)
+            read = [at for at, number in enumerate(self._ragged) if number in whole]
+            numbers += [self._ragged[at] for at in read]
+            firsts = extents[rows[:-1]][:, [parts[at].start for at in read]].T * itemsizes[read]
+            starts, bounds = np.concatenate([starts, firsts]), np.concatenate([bounds, ends[:, rows][read]])
             self._reads.check(pieces, bounds[:, 1:] - bounds[:, :-1])
         if numbers:
             targets = list(map(self._reads.space.allocate, bounds[:, -1].tolist()))
             for number, data in zip(numbers, targets):
                 columns[number].data = data
             self._reads.add(pieces, numbers, starts, bounds, targets)
+        for number in parted:
+            columns[number] = self._read_boxes(number, columns[number], items.get(number))
         return Table(header.layout, count, columns)
+
+    def _parted(self) -> list[int]:
+        """Return the columns that are read box by box: those that are cut, and those in tiles."""
+        layout, boxes = self._header.layout, self._boxes
+        if boxes is None and not layout.tiles:
+            return []
+        return [n for n in self._wanted if layout.tile(n) or (boxes is not None and boxes.cuts(layout.columns[n]))]
+
+    def _read_boxes(self, number: int, stored: Column, items: Array | None) -> Column:
+        """`items` says where each value starts, unless all have one shape."""
+        layout, (owners, starts, counts), space = self._header.layout, self._pieces, self._reads.space
+        owners, rows, shapes = owners.repeat(counts), expand_runs(starts, counts), stored.all_shapes()
+        sizes = np.minimum(shapes.prod(axis=1, dtype=float) * stored.itemsize, 2**62)
+        self._reads.check(_Pieces(owners, rows, counts), sizes[None])
+        boxes = self._boxes if self._boxes is not None and self._boxes.cuts(layout.columns[number]) else None
+        corners, lengths = (np.zeros_like(shapes), shapes) if boxes is None else boxes.within(shapes)
+        column = column_of(_UNREAD, stored.itemsize, lengths)
+        if number in self._values:
+            column.data = space.allocate(column.bounds().item(-1))
+            firsts = rows * math.prod(stored.shape or ()) if items is None else items
+            values = StoredValues(self._reads.shards, number, owners, rows, firsts, shapes)
+            if tile := layout.tile(number):
+                read_tiles(values, tile, corners, column, space)
+            else:
+                read_rows(values, corners, column, space)
+        return column
 
 
 def _value_bounds(extents: Array, parts: list[slice], itemsizes: Array) -> Array:
@@ -179,8 +213,10 @@ def _value_bounds(extents: Array, parts: list[slice], itemsizes: Array) -> Array
     return bounds.cumsum(axis=1, out=bounds)
 
 
-def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
-    """Return the samples of these runs, in order, in memory that nothing else refers to."""
+def load_runs(
+    catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace, boxes: Boxes | None = None
+) -> Samples:
+    """Return the samples of these runs, in order, in memory that nothing else refers to. `boxes` cut some fields."""
     owners, starts, counts = catalog.pieces(starts, stops)
     numbers = sorted(set(owners.tolist()))
     opened = dict(zip(numbers, map(catalog.opened, numbers)))
@@ -197,12 +233,13 @@ def load_runs(catalog: Shards, starts: Array, stops: Array, choose: Choice, spac
         by_layout.setdefault(reads.shards[own[0]].header.layout if len(by_identity) > 1 else None, []).extend(own)
     groups = list(by_layout.values())
     masks = [np.isin(pieces.owners, own) for own in groups] if groups[1:] else []
-    loaders = [
-        _Loader(reads, part, own, choose) for part, own in zip(map(pieces.at, masks) if masks else [pieces], groups)
-    ]
+    parts = [(pieces.at(mask), boxes and boxes.at(mask.repeat(counts))) for mask in masks] or [(pieces, boxes)]
+    loaders = [_Loader(reads, part, own, choose, cut) for (part, cut), own in zip(parts, groups)]
     reads.run()
     tables = [loader.table() for loader in loaders]
     reads.run()
+    for table, (_, cut) in zip(tables, parts if boxes else ()):
+        crop_pool(table, cut)  # type: ignore[arg-type]
     if not masks:
         return tables[0]
     which, firsts = np.empty_like(counts), np.empty_like(counts)

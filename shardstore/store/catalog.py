@@ -12,6 +12,7 @@ import numpy as np
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
+from ..columns.boxes import Boxes, cropped
 from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.schema import Schema
@@ -77,6 +78,10 @@ class Catalog(ABC):
         """Return what `Store.indices` says of these samples."""
         return samples
 
+    def corners(self, samples: Array) -> Array:
+        """Return what `Store.corners` says of these samples."""
+        raise AttributeError("only what Store.patches() returned has corners")
+
     def layout_at(self, sample: int) -> Layout:
         table = self.load(np.array([sample]), np.array([sample + 1]), lambda _: ((), ()), PLAIN)
         return table.layout if isinstance(table, Table) else table.tables[table.which[0]].layout
@@ -107,6 +112,15 @@ class Catalog(ABC):
         places = np.empty(len(order), np.int64)
         places[order] = np.arange(len(order))
         return joined.take(places, space)
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        """Like `load`, but with some fields cut to a box for each sample. Override this to read no more than that."""
+
+        def with_values(layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
+            values, shapes = choose(layout)
+            return [*values, *shapes], ()
+
+        return cropped(self.load(starts, stops, with_values, space.scratch), boxes, space)
 
     def _block_starts(self, samples: Array) -> Array:
         """Return where each block begins among sorted samples, and where the last ends. Few samples are looked at."""
@@ -142,19 +156,31 @@ class Concatenation(Catalog):
     def seams(self) -> Array:
         return np.concatenate([np.append(0, part.seams) + first for part, first in zip(self._parts, self._firsts)])
 
+    def corners(self, samples: Array) -> Array:
+        owners = self._firsts.searchsorted(samples, "right") - 1
+        parts = [part.corners(samples[owners == n] - self._firsts[n]) for n, part in enumerate(self._parts)]
+        return np.concatenate(parts)[owners.argsort(kind="stable").argsort()]
+
     def rerouted(self, reroute: Reroute) -> Catalog:
         return Concatenation([part.rerouted(reroute) for part in self._parts])
 
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
-        starts, stops = starts[stops > starts], stops[stops > starts]
+        return self._by_part(starts, stops, lambda part, lows, highs, _: part.load(lows, highs, choose, space))
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        return self._by_part(starts, stops, lambda part, a, b, own: part.crop(a, b, boxes.at(own), choose, space))
+
+    def _by_part(self, starts: Array, stops: Array, load: Callable[[Catalog, Array, Array, Array], Samples]) -> Samples:
+        """`load` gets a part, its runs, and which of all the samples those are."""
         first, last = self._firsts.searchsorted([starts, stops - 1], "right") - 1
-        owners = expand_runs(first, counts := last - first + 1)
+        owners = expand_runs(first, counts := (last - first + 1) * (stops > starts))
         lows = np.maximum(starts.repeat(counts) - self._firsts[owners], 0)
         highs = np.minimum(stops.repeat(counts), self._firsts[owners + 1]) - self._firsts[owners]
         owners, lows, highs = (one[highs > lows] for one in (owners, lows, highs))  # a part may be empty
         used, which = np.unique(owners, return_inverse=True)
-        parts = [self._parts[n].load(lows[owners == n], highs[owners == n], choose, space) for n in used.tolist()]
-        return interleave_samples(parts, which.repeat(highs - lows))
+        each = which.repeat(highs - lows)
+        parts = [load(self._parts[n], lows[which == k], highs[which == k], each == k) for k, n in enumerate(used)]
+        return interleave_samples(parts, each)
 
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
         owners = self._firsts.searchsorted(samples, "right") - 1

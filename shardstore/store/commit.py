@@ -136,13 +136,14 @@ class Destination:
     ) -> None:
         """Make the new shards the store's, then remove what nothing refers to any more."""
         folder, base = self.folder, self.base or Manifest(options.format)
+        options.check_fields(base.schema + schema)
         records = base.records
         if record is not None:
             records += (FileRef(f"{RECORDS}/{self.prefix}.json", len(record), crc32c(record)),)
             folder.write(records[-1].name, [record])
             folder.flush([records[-1].name])
         everything = (*base.shards, *shards), base.schema + schema, records
-        data = Manifest(options.format, self._next, *everything, str(options.codec), made_from).encode()
+        data = Manifest(options.format, self._next, *everything, str(options.codec), made_from, options.chunks).encode()
         missing = {shard.name + index.SUFFIX for shard in shards} - own_files(folder, SHARDS).keys()
         try:
             folder.publish(self._claim, self.prefix.encode(), exclusive=True)

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
@@ -48,6 +49,25 @@ def owners_by(view: View, name: str, cuts: Array, key: int) -> Iterator[tuple[in
     for values in _parts(view, name) if view.ascending else [read_field(view, name)]:
         yield start, cuts.searchsorted((_hashes(values, name, key) >> np.uint64(11)) / 2**53, "right")
         start += len(values)
+
+
+def changes_of(view: View, name: str) -> Iterator[Array]:
+    """Yield the positions at which a field differs from the sample before. It need not be among the view's `fields`."""
+    start, last = 0, None
+    for values in _parts(replace(view, assembler=Assembler(None, view.assembler.classes, view.catalog.name)), name):
+        if isinstance(values, np.ndarray) and values.dtype.kind != "V":
+            now, before = values[1:], values[:-1]
+            differs = (now != before) & ((now == now) | (before == before))  # NaN follows NaN
+            inside = differs.any(axis=tuple(range(1, values.ndim)))
+        else:
+            inside = np.array(list(map(_differ, values[1:], values[:-1])), bool)
+        yield start + np.flatnonzero(np.append(start and _differ(values[0], last), inside))
+        start, last = start + len(values), values[-1]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    one, other = np.asarray(one), np.asarray(other)
+    return one.shape != other.shape or bool(((one != other) & ((one == one) | (other == other))).any())
 
 
 def _hashes(values: Values, name: str, key: int) -> Array:

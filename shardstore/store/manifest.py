@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from google_crc32c import value as crc32c
 
-from ..base.sizes import MIB
+from ..base.sizes import MIB, parse_shape
 from ..columns.layout import FEATURES
 from ..columns.schema import Schema
 from ..errors import NoStoreError, ShardstoreError
@@ -62,6 +62,7 @@ class Manifest:
     records: tuple[FileRef, ...] = ()  # of the conversions that made it
     codec: str | None = None  # of the last writer
     made_from: Lineage | None = None
+    chunks: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the tiles of the last writer
 
     @property
     def samples(self) -> int:
@@ -75,6 +76,7 @@ class Manifest:
                 "requires": [self.format, *sorted({name for shard in self.shards for name in shard.requires})],
                 "format": self.format,
                 "codec": self.codec,
+                **({"chunks": dict(self.chunks)} if self.chunks else {}),
                 "generation": self.generation,
                 "schema": self.schema.to_json(),
                 "records": self.records,
@@ -136,6 +138,7 @@ def read_manifest(folder: Folder) -> Manifest:
             tuple(FileRef(check_name(name), natural(size), natural(crc)) for name, size, crc in fields["records"]),
             fields.get("codec") and str(fields["codec"]),
             Lineage(*(str(fields["made_from"][name]) for name in Lineage._fields)) if "made_from" in fields else None,
+            tuple((name, parse_shape(tile, "a tile")) for name, tile in dict(fields.get("chunks", {})).items()),
         )
         natural(manifest.samples)
         if len({shard.name for shard in manifest.shards}) < len(manifest.shards):

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from ..columns.assemble import Assembler
 from ..columns.field import Field
 from ..columns.gather import running_total
 from ..columns.layout import ColumnSpec, Layout
+from ..columns.schema import Tally
 from ..columns.table import Samples, Table
 from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
@@ -39,6 +41,32 @@ def measure(view: View, names: Sequence[str], asker: str = "batch_limit") -> Arr
             f'of graphs, "bytes", or the length of a field: {fields[:30]}.'
         )
     return sizes
+
+
+def shapes(view: View, name: str) -> Array:
+    """Return a row for each sample, with the shape of a field."""
+    fields = view.catalog.schema.fields(view.assembler.fields)
+    if not len(view):
+        return np.empty((0, len(fields[name].shape) if name in fields else 0), np.int64)
+    if (known := fields.get(name)) and known.samples == len(view.catalog) and None not in known.shape:
+        return np.tile(np.array(known.shape, np.int64), (len(view), 1))
+    first = view.subset(range(1))
+    axes = range(-1, max(0, _scan(first, [partial(_AlikeRows.length, name=name, axis=-1)])[0].item() - 1))
+    rows, found = _scan(view, [partial(_AlikeRows.length, name=name, axis=axis) for axis in axes])
+    if not found and not known:
+        raise ValueError(printable(f"{view.catalog.name} has no field {name!r}. Its fields are {list(fields)[:50]}."))
+    if (wrong := (rows[0] != rows[0, 0]) | (rows[0] == 0)).any():
+        sample = wrong.argmax()
+        cause = (
+            f"has {rows[0, sample] - 1} axes there, and sample 0 has {rows[0, 0] - 1}"
+            if rows[0, sample]
+            else "has none"
+        )
+        raise ValueError(
+            printable(f"{view.catalog.name} has no table of shapes for {name!r}: sample {sample} {cause}.")
+            + " Leave such samples out with subset()."
+        )
+    return np.ascontiguousarray(rows[1:].T)
 
 
 def changes(
@@ -72,7 +100,7 @@ def changes(
     return found
 
 
-def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
+def _types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
     """Return the types that a view's own samples have at these stored paths."""
     numbers: dict[LeafType | None, int] = {None: 0}
     found: dict[Path, set[int]] = {path: set() for path in paths}
@@ -86,6 +114,21 @@ def types_in(view: View, paths: Sequence[Path]) -> dict[Path, list[LeafType]]:
         for path, row in zip(paths, _scan(part, [partial(number_of, path) for path in paths])[0]):
             found[path].update(np.flatnonzero(np.bincount(row)).tolist())
     return {path: [one for one, number in numbers.items() if one and number in found[path]] for path in paths}
+
+
+def with_types_in(view: View, tallies: Sequence[Tally]) -> list[Tally]:
+    """Count the tallies of types that the view lacks for one that it has."""
+    by_path: dict[Path, list[Tally]] = defaultdict(list)
+    for tally in tallies:
+        by_path[tally.path].append(tally)
+    found = _types_in(view, several) if (several := [path for path, own in by_path.items() if own[1:]]) else {}
+    for path, types in found.items():
+        kept = [tally for tally in by_path[path] if tally.type in types]
+        for other in [tally for tally in by_path[path] if tally.type not in types] if kept else ():
+            shape = other.shape if other.type.ndim == kept[0].type.ndim else kept[0].shape
+            kept[0] += replace(other, shape=shape, places="")
+        by_path[path] = kept
+    return [tally for own in by_path.values() for tally in own]
 
 
 def first_structure(view: View, fields: Fields | None) -> Nodes:
@@ -191,6 +234,20 @@ class _AlikeRows:
             return self.shapes(leaf)[:, 0]
         ends = np.flatnonzero(self.values(leaf) == 0).searchsorted(running_total(self.shapes(leaf)[:, 0]))
         return np.diff(ends) + 1
+
+    def length(self, name: str, axis: int) -> Array | int | None:
+        """Return each row's length along an axis of a field. For axis -1, return one more than its number of axes."""
+        number, path = next(((n, path) for n, path in self.paths.items() if path_text(path) == name), (None, ()))
+        if number is None:
+            return None
+        if (node := self.recipe.nodes[number]).kind == "list" or node.meta == WORDS:
+            return 2 if axis < 0 else self.measure(name)
+
+        def rate(field: Field) -> Array | int:
+            axes = -1 if field.type is None else 0 if field.type.family == "text" else field.type.ndim
+            return axes + 1 if axis < 0 else field.shapes()[:, axis] if axis < axes else 0
+
+        return self.by_type(self.recipe.paths.get(number, path), rate)
 
     def measure(self, name: str) -> Array | int | None:
         nodes = self.recipe.nodes

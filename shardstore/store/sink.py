@@ -2,20 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..base.sizes import parse_size
+from ..base.sizes import parse_shape, parse_size
 from ..columns.builder import TableBuilder
 from ..columns.schema import Schema
 from ..columns.slab import Slab
+from ..errors import printable
 from ..files import Folder, writing
 from ..formats.base import Codec
 from ..formats.entry import ShardEntry
 from ..formats.index import check_name
 from ..formats.registry import parse_codec
-from ..formats.write import Facts, write_shard
+from ..formats.write import Chunks, Facts, write_shard
 from ..tree.flatten import Flat
 from .manifest import MAX_BYTES, SHARDS, Manifest
 from .records import read_conversion
@@ -35,6 +36,7 @@ class ShardOptions(NamedTuple):
     format: str
     codec: Codec
     shard_size: int
+    chunks: Chunks = ()
 
     @classmethod
     def of(
@@ -42,10 +44,11 @@ class ShardOptions(NamedTuple):
         format: str,
         codec: str | None,
         shard_size: int | str,
+        chunks: Mapping[str, Sequence[int]] | None = None,
         base: Manifest | None = None,
         kept: str | None = None,
     ) -> "ShardOptions":
-        """Check the user's arguments. An append takes the format of its store. `kept` is the codec if none is given."""
+        """Check the user's arguments. An append takes its store's format and tiles. `kept` is the default codec."""
         if base is not None and base.format != format:
             if not isinstance(format, _Default):
                 raise ValueError(f"the store has the format {base.format!r}, so {format!r} cannot be appended to it")
@@ -54,7 +57,22 @@ class ShardOptions(NamedTuple):
         if codec is None:
             with contextlib.suppress(ValueError):  # it is one of the other format
                 parsed = parse_codec(kept, format)
-        return cls(str(format), parsed, parse_size(shard_size, "shard_size"))
+        tiles = base.chunks if chunks is None and base is not None else _parse_chunks(chunks or {})
+        if tiles and format != "zarr":
+            raise ValueError(f'chunks= stores tiles as Zarr arrays, so it does not go with format="{format}"')
+        return cls(str(format), parsed, parse_size(shard_size, "shard_size"), tiles)
+
+    def check_fields(self, schema: Schema) -> None:
+        """Raise if `chunks` names a field that a whole store lacks."""
+        known = schema.fields()
+        if known and schema.complete and (unknown := [name for name, _ in self.chunks if name not in known]):
+            raise ValueError(printable(f"chunks= names {unknown[0]!r}, but the fields are {list(known)[:50]}"))
+
+
+def _parse_chunks(chunks: Mapping[str, Sequence[int]]) -> Chunks:
+    if not isinstance(chunks, Mapping):
+        raise TypeError(f'chunks must give each field its tile, as in {{"image": (32, 32, 32)}}, not {chunks!r}')
+    return tuple(sorted((str(name), parse_shape(tile, f"chunks[{name!r}]")) for name, tile in chunks.items()))
 
 
 def codec_of(folder: Folder, manifest: Manifest) -> str | None:
@@ -131,11 +149,13 @@ class ShardSink:
         """Write what has been collected."""
         if not self._builder.count:
             return
-        table, schema, nodes = self._builder.finish()
+        table, schema, nodes = self._builder.finish(dict(self.options.chunks))
         facts = Facts(nodes, self._builder.leaf_types, self.appends, self.block)
         self._builder = TableBuilder()
         name = f"{SHARDS}/{self.prefix}-{len(self.written.shards):04d}"
         with writing(self.folder):
-            self.written.shards.append(write_shard(self.folder, name, table, facts, *self.options[:2]))
+            self.written.shards.append(
+                write_shard(self.folder, name, table, facts, *self.options[:2], self.options.chunks)
+            )
             self.written.schema += schema
             self.on_shard()

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..base.permutations import derive_key, parts_of_permutation
-from ..base.sizes import parse_size, whole_number
-from ..base.values import Array
+from ..base.sizes import parse_shape, parse_size, whole_number
+from ..base.values import Array, Fields
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
 from ..columns.unpack import build_samples, unpack
@@ -27,9 +27,12 @@ from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.skeleton import fields_are_in_values, skeleton
 from .catalog import Catalog
+from .cut.patches import Patches
+from .cut.rows import Rows
+from .cut.windows import Windows
 from .field import owners_by, read_field
 from .manifest import read_manifest
-from .measure import measure
+from .measure import measure, shapes
 from .records import Skipped
 from .stored import StoredCatalog, concatenated, damage_report
 from .versions import BETWEEN_STORES, as_it_was, version_of
@@ -99,6 +102,55 @@ class Store:
         """Return each sample's size, for any `name` that `batch_limit` takes. No values are read."""
         return measure(self._view, [name], "sizes")[0]
 
+    def shapes(self, path: str | int) -> Array:
+        """Return a row for each sample, with the shape of the field at a dotted `path`. No values are read."""
+        return shapes(self._view, str(path))
+
+    def windows(self, length: int, *, stride: int = 1, by: str | int | None = None) -> "Store":
+        """Return a store whose samples are `length` consecutive ones, stacked as a batch of them would be.
+
+        A window never crosses a change in the field `by`, a gap in a subset, or the border between two stores. In each
+        such run, windows start at 0, `stride`, and so on.
+        """
+        length, stride = whole_number(length, "length", 1), whole_number(stride, "stride", 1)
+        return self._cut(Windows(self._view, length, stride, None if by is None else str(by)))
+
+    def patches(
+        self,
+        size: int | Sequence[int],
+        *,
+        of: str | int | Iterable[str | int],
+        stride: int | Sequence[int] | None = None,
+        at: Any = None,
+    ) -> "Store":
+        """Return a store whose samples have the fields in `of` cut to `size` on their last axes, and the others whole.
+
+        `stride`, by default `size`, gives a grid whose last patch on each axis ends at the border. In its place, `at`
+        lists the patches as rows of (sample, corner...).
+        """
+        names = [str(name) for name in (of if isinstance(of, Iterable) and not isinstance(of, str) else [of])]
+        return self._cut(Patches(self._view, parse_shape(size, "size"), names, stride, at), self._view.assembler.fields)
+
+    @property
+    def corners(self) -> Array:
+        """Of patches: a row for each, with its corner in the sample that `indices` names."""
+        return self._view.catalog.corners(self._view.selection.numbers())
+
+    def packed(
+        self, length: int, *, of: str | int = "input_ids", cut: bool = False, labels: str | None = "labels"
+    ) -> "Store":
+        """Return a store whose samples are rows of `length` tokens from several documents, with their `position_ids`.
+
+        Documents stay whole, unless `cut` joins them in order and cuts every `length` tokens. The field `labels` is
+        -100 where a document starts and in the padding; if it is not stored, it is made from `of`.
+        """
+        if labels is not None and not isinstance(labels, str):
+            raise TypeError(f"labels must be a field's name or None, not {labels!r}")
+        return self._cut(Rows(self._view, whole_number(length, "length", 1), str(of), bool(cut), labels))
+
+    def _cut(self, catalog: Catalog, fields: Fields | None = None) -> "Store":
+        return Store(View.of(catalog, fields, self._view.assembler.classes))
+
     def subset(self, indices: Iterable[int] | slice) -> "Store":
         """Return these samples, in this order. `indices` may also be a slice or a mask."""
         count = len(self)
@@ -123,6 +175,11 @@ class Store:
         `lengths` are fractions that sum to 1, or counts. With `by`, a field's path, they are fractions, and samples
         with one value of that field land in one part, which depends only on the value, `seed` and the fractions.
         """
+        if self._view.catalog.is_cut:
+            raise ValueError(
+                "windows, patches and packed rows share data, so the parts of a random split would too. Split "
+                "first, and then cut each part."
+            )
         if not isinstance(lengths, Iterable):
             raise TypeError(f"lengths must give every part, as in [0.9, 0.1], not {lengths!r}")
         count, sizes = len(self), list(lengths)

@@ -11,6 +11,7 @@ from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import Workspace
+from ..columns.boxes import Boxes
 from ..columns.gather import expand_runs, running_total
 from ..columns.table import Samples
 from ..errors import CorruptStoreError
@@ -60,6 +61,9 @@ class StoredCatalog(Catalog):
 
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
         return load_runs(self, starts, stops, choose, space)
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        return load_runs(self, starts, stops, choose, space, boxes)
 
     def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
         """Cut runs of samples at the borders of blocks. Return each piece's shard, its start there, and its length."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..columns.rows import split_rows
@@ -48,6 +48,7 @@ class Writer:
         append: Add to a store that is there.
         overwrite: Replace a store that is there.
         storage_options: For fsspec.
+        chunks: For some fields, the tiles in which to store their last axes, so that patches of them read little.
 
     >>> import numpy as np, shardstore
     >>> with shardstore.Writer(tmp_path / "made.store") as writer:
@@ -67,10 +68,11 @@ class Writer:
         append: bool = False,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        chunks: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self._destination = Destination(folder_at(Location(dest, storage_options)), append=append, overwrite=overwrite)
-        self._arguments = (format, codec, shard_size)
-        ShardOptions.of(format, None if append else codec, shard_size)
+        self._arguments = (format, codec, shard_size, chunks)
+        ShardOptions.of(format, None if append else codec, shard_size, chunks)
         self._sink: ShardSink | None = None
         self._count = 0
         self._broken = False

@@ -92,6 +92,7 @@ class _Sizes:
         self.listed = sum(tally.largest for tally in tallies if tally.type.family == "list") - self.words
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
+        shapes *= not view.catalog.is_cut  # whose entries count them
         self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered + place_bytes
         self.mean = self.of(len(view) * order.most_copies) / max(1, len(view) * order.most_copies)
         self.blocks = [entry.block for entry in entries] or [1]

@@ -10,6 +10,7 @@ import numpy as np
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import Workspace
+from ..columns.pieces import Pieces
 from ..columns.table import Samples, Table, join_samples
 from ..plan.blocks import Runs
 from ..plan.orders.order import Span
@@ -79,6 +80,8 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
     It is all columns or none, since one order of rows serves them all.
     """
     columns = list(samples.columns.values()) if isinstance(samples, Table) else []
+    if any(isinstance(column, Pieces) for column in columns):
+        return []
     if any(column.shape is None or column.width > min(_NARROW_BYTES, _PILE_BYTES // pile) for column in columns):
         return []
     return [column.data.reshape(-1, column.width) for column in columns if column.width]

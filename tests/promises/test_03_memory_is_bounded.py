@@ -33,9 +33,12 @@ def status(name):
 
 
 def rise(path, subset, options):
-    """Return how far one epoch at the least budget raises the peak, and that budget."""
     store = shardstore.open(path)
-    store = store.random_split([0.9, 0.1])[0] if subset else store
+    return rise_of(store.random_split([0.9, 0.1])[0] if subset else store, options)
+
+
+def rise_of(store, options):
+    """Return how far one epoch at the least budget raises the peak, and that budget."""
     least = least_for(store, **options)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")

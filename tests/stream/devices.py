@@ -8,6 +8,7 @@ from torch_geometric.data import Data, HeteroData
 
 import shardstore
 from shardstore import Pad
+from tests.cut.stores import cut_store
 from tests.stores import write
 
 
@@ -86,6 +87,9 @@ CASES = {
     "large samples": ("large", {"shuffle": True, "with_index": True}),
     "batches of large samples": ("volumes", {"batch_size": 2, "shuffle": True}),
     "one load at a time": ("volumes", {"batch_size": 4, "memory": "2MiB"}),
+    "windows": ("windows", {"batch_size": 40, **_WINDOWS}),
+    "patches": ("patches", {"batch_size": 40, **_WINDOWS}),
+    "packed rows": ("cut rows", {"batch_size": 40, **_WINDOWS}),
     "untidy samples": ("untidy", {"batch_size": 16, "shuffle": True}),
 }
 
@@ -95,6 +99,7 @@ def stores_in(folder):
     for name, make in STORES.items():
         make(folder / name)
     opened = {name: shardstore.open(folder / name, classes=[Pair]) for name in STORES}
+    opened |= {kind: cut_store(kind, folder) for kind in ("windows", "patches", "cut rows")}
     return opened | {"tokens": shardstore.open(folder / "texts", fields=["t"])}
 
 

@@ -23,13 +23,14 @@ from .roster import ROSTER
 from .run import Run
 from .sections import SECTIONS, scaling
 
+_WORKLOADS = list(dict.fromkeys(workload for section in SECTIONS.values() for workload in section.WORKLOADS))
 _OUR_PACKAGES = "shardstore torch numpy numcodecs torch-geometric"
 _PEER_PACKAGES = "litdata mosaicml-streaming webdataset pylance zarr zarrs tensorstore atompack-db torch numpy"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
-    add, names, home = parser.add_argument, [*SECTIONS, *ROSTER], ROOT / "build" / "bench"
+    add, names, home = parser.add_argument, [*SECTIONS, *_WORKLOADS], ROOT / "build" / "bench"
     add("--scale", type=float, default=1.0, help="of the workloads (default: 1)")
     add("--rounds", type=int, default=5, help="the turns that each contender takes (default: 5)")
     add(
@@ -47,12 +48,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _chosen(only: list[str]) -> list[tuple[str, str]]:
-    sections, workloads = ([name for name in names if name in only] or names for names in (SECTIONS, ROSTER))
+    sections, workloads = ([name for name in names if name in only] or names for names in (SECTIONS, _WORKLOADS))
     return [(name, workload) for name in sections for workload in SECTIONS[name].WORKLOADS if workload in workloads]
 
 
 def _prepare(run: Run, section: str, workload: str) -> None:
-    for factor in scaling.FACTORS if section == "scaling" else [1]:
+    for factor in scaling.FACTORS if section == "scaling" else [1] * (workload in ROSTER):
         run.legacy(workload, factor)
     for entry in run.present(ROSTER[workload]) if section == "epochs" else []:
         if entry.kind == "peer":

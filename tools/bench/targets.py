@@ -24,6 +24,7 @@ from .roster import (
     Entry,
 )
 from .run import Results
+from .sections import cuts
 from .sections.calls import SMALL
 from .sections.closure import IN_RAM, KEPT, ONE_CORE, ONE_RANK, TWO_RANKS
 from .sections.orders import ORDERS, PLAIN
@@ -128,6 +129,21 @@ def _orders(_: str, results: Results) -> Iterator[Target]:
         yield Target(f"speed with {name} against the plain shuffle", _ratio(results, "later", PLAIN, name), least)
 
 
+def _cuts(workload: str, results: Results) -> Iterator[Target]:
+    def against(ours: str, other: str, least: float) -> Target:
+        return Target(f"speed of {ours} against {other}", _ratio(results, "later", other, ours), least)
+
+    if workload == "episodes":
+        yield against(cuts.WINDOWS, cuts.IN_RAM, 1)
+        yield Target("episodes in a batch of 256 windows", median(results[cuts.WINDOWS], "episodes"), 100, unit="")
+    elif workload == "scans":
+        yield against(cuts.PATCHES, cuts.TENSORSTORE, 1.5)
+        yield against(cuts.TILED, cuts.UNTILED, 0.6)
+    else:
+        yield against(cuts.PACKED, cuts.STORED, 0.7)
+        yield Target("tokens in packed rows", median(results[cuts.PACKED], "full"), 98, unit="%")
+
+
 def _calls(workload: str, results: Results) -> Iterator[Target]:
     yield Target("calls for each batch", median(results[OURS.name], "calls"), most=_CALLS[workload], unit="")
     if SMALL in results:
@@ -169,6 +185,7 @@ def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
         "closure": _closure,
         "busy": _busy,
         "orders": _orders,
+        "cuts": _cuts,
         "calls": _calls,
         "unshared": _unshared,
         "convert": _convert,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ...base.values import Array, Foreign
+from ...columns.dtypes import dtype_name
 from ...stream.batch.cut import Cut
-from ...stream.batch.dtypes import dtype_name
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import joined
 from ...tree.leaves import carrier

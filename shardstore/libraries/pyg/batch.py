@@ -12,10 +12,10 @@ import torch
 
 from ...base.extras import require
 from ...base.values import Array, FindClass
+from ...columns.dtypes import dtype_name
 from ...columns.field import Field
 from ...columns.gather import Gather, running_total
 from ...stream.batch.cut import Cut, Totals
-from ...stream.batch.dtypes import dtype_name
 from ...stream.batch.objects import ObjectBatcher
 from ...stream.batch.stacking import joined
 from ...tree.leaves import LeafType, carrier

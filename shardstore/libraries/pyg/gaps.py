@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...base.values import Path
-from ...stream.batch.dtypes import ragged
+from ...columns.dtypes import ragged
 from ...tree.nodes import key_label
 
 

@@ -13,13 +13,13 @@ from ...base.sizes import MIB
 from ...base.values import Array
 from ...base.workspace import PLAIN, Workspace
 from ...columns.assemble import Assembler, Recipe, nodes_under
+from ...columns.dtypes import dtype_name
 from ...columns.field import interleaved
 from ...columns.table import Samples
 from ...columns.unpack import Group, build, build_nodes, unpack
 from ...tree.leaves import is_numeric
 from ...tree.nodes import Node
 from .cut import Cut
-from .dtypes import dtype_name
 from .layout import BatchLayout
 from .padding import Padding
 from .structure import BatchStructure, has_own_moves

@@ -9,12 +9,12 @@ import numpy as np
 from ...base.library import is_batched
 from ...base.selection import Numbers
 from ...base.values import Array, Path
+from ...columns.dtypes import dtype_name, has_nan
 from ...columns.table import Samples
 from ...store.measure import changes, first_structure
 from ...store.view import View
 from ...tree.leaves import LeafType, is_numeric
 from ...tree.nodes import find_paths
-from .dtypes import dtype_name, has_nan
 from .layout import BatchLayout
 
 Stack = Callable[[Samples], Any]

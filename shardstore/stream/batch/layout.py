@@ -1,18 +1,18 @@
 """How each field is batched: its types, its ragged axes, its place. It is decided once, for all the samples in view."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...base.values import TORCH_CARRIERS, Path
+from ...columns.dtypes import common_dtype, dtype_name
 from ...columns.layout import Structure
 from ...columns.schema import Tally
-from ...store.measure import changes, first_structure, types_in
+from ...store.measure import changes, first_structure, with_types_in
 from ...store.view import View
 from ...tree.leaves import MAX_PLACES, MIXED, PLACE_DTYPES, ROW_LABEL, LeafType, is_numeric, widest_of
 from ...tree.nodes import Node, find_paths
-from .dtypes import common_dtype, dtype_name
 
 _LETTERS = {dtype: letter for letter, dtype in PLACE_DTYPES.items()}
 
@@ -91,7 +91,7 @@ class BatchLayout:
         forms = {"" if "choices" in entry.requires else entry.layout for entry in catalog.entries}
         is_varied = len(forms) > 1 or "" in forms
         if len(view) < len(catalog):  # a sample that was left out has no say in a field's type
-            tallies = _with_types_in(view, tallies)
+            tallies = with_types_in(view, tallies)
         layout = cls.of(tallies, len(catalog) * is_varied)
         layout.is_whole = catalog.schema.complete or all(entry.layout or entry.requires for entry in catalog.entries)
         if padded and len(view) and (unknown := [one for one in unlisted if is_sequence(one.type) and one in tallies]):
@@ -135,21 +135,6 @@ def _add_items(fields: dict[Path, FieldLayout], path: Path, items: list[LeafType
         places=widest_of(own.places, *letters),
         items=tuple(dict.fromkeys([*own.items, *items])),
     )
-
-
-def _with_types_in(view: View, tallies: Sequence[Tally]) -> list[Tally]:
-    """Count the tallies of types that the view lacks for one that it has."""
-    by_path: dict[Path, list[Tally]] = defaultdict(list)
-    for tally in tallies:
-        by_path[tally.path].append(tally)
-    found = types_in(view, several) if (several := [path for path, own in by_path.items() if own[1:]]) else {}
-    for path, types in found.items():
-        kept = [tally for tally in by_path[path] if tally.type in types]
-        for other in [tally for tally in by_path[path] if tally.type not in types] if kept else ():
-            shape = other.shape if other.type.ndim == kept[0].type.ndim else kept[0].shape
-            kept[0] += replace(other, shape=shape, places="")
-        by_path[path] = kept
-    return [tally for own in by_path.values() for tally in own]
 
 
 def _unlisted(view: View) -> Iterator[Tally]:

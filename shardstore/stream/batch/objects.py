@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...base.values import FindClass, Path
+from ...columns.dtypes import ragged, unified
 from ...columns.field import Field
 from ...columns.unpack import Cast, Group, build_nodes
 from ...tree.nodes import Nodes
 from .cut import Cut, Numbers
-from .dtypes import ragged, unified
 
 
 class ObjectBatcher(ABC):

@@ -9,6 +9,7 @@ import torch
 from ...base.values import Array, Path
 from ...columns.assemble import Unfit
 from ...columns.column import Column
+from ...columns.dtypes import common_dtype, dtype_name, has_gaps, has_nan, number_bytes, ragged, unified
 from ...columns.field import Field
 from ...columns.gather import Gather, expand_runs
 from ...columns.unpack import Group
@@ -16,7 +17,6 @@ from ...errors import printable
 from ...tree.leaves import MIXED, PLACE_DTYPES, LeafType, carrier
 from ...tree.nodes import Node, Nodes, branches, find_paths, path_text
 from .cut import Cut, Numbers, Shapes
-from .dtypes import common_dtype, dtype_name, has_gaps, has_nan, number_bytes, ragged, unified
 from .layout import FieldLayout, is_item, is_sequence
 
 
@@ -99,6 +99,7 @@ class Padder:
             return cut.tensors(field.column.gather(field.rows), leaf_type.dtype, _shapes(cut, widths), grad)
         depth = 1 + max((is_short | (shapes != shapes[0]).any(axis=0)).nonzero()[0], default=0)
         width = max(1, field.column.itemsize * int(shapes[0, depth:].prod()))
+        field = field.direct()
         owners, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
         sizes, bounds = shapes[:, :depth].prod(axis=1), field.column.bounds()
         firsts = bounds[slice(-1) if field.rows is None else field.rows] // width - (sizes.cumsum() - sizes)

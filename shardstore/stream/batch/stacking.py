@@ -12,12 +12,12 @@ import torch
 
 from ...base.values import Array, Path
 from ...columns.assemble import Unfit
+from ...columns.dtypes import common_dtype, dtype_name, has_gaps, has_nan, ragged, unified
 from ...columns.field import Field
 from ...columns.gather import Gather
 from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, WORDS, LeafType, carrier, decode, is_numeric
 from ...tree.nodes import Node
 from .cut import Cut, Numbers, Shapes
-from .dtypes import common_dtype, dtype_name, has_gaps, has_nan, ragged, unified
 from .layout import FieldLayout
 
 Maker = Callable[[Cut], Iterator[Any]]  # yields one value of each step's batch
@@ -91,7 +91,7 @@ def joined(cut: Cut, field: Field, last: bool, shifts: Array | None = None) -> t
 
     `shifts` has a number to add to each value, or a row of such for each row of the values.
     """
-    column = field.column
+    column = (field := field.direct()).column
     if column.shapes is None:
         shape = list(column.shape or (1,))
         lengths = np.array([shape.pop(-1 if last else 0)]).repeat(field.length)

@@ -8,6 +8,7 @@ from typing import Any
 from ...base.library import is_batched, plugins
 from ...base.values import Path
 from ...columns.assemble import Recipe, nodes_under
+from ...columns.dtypes import cast, ragged
 from ...columns.field import Field
 from ...columns.unpack import Group
 from ...tree.leaves import LeafType
@@ -15,7 +16,6 @@ from ...tree.nodes import Node, Nodes, branches, path_text
 from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
 from .cut import Cut, Numbers
-from .dtypes import cast, ragged
 from .layout import BatchLayout
 from .padding import Padder, Padding, can_be_padded, refuse_unknown
 from .stacking import Leaves, Maker, stack_lists, unlike

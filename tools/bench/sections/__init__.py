@@ -1,12 +1,13 @@
 """One module for each kind of measurement, with `WORKLOADS`, `measure(run, workload)` and `details(results)`."""
 
-from . import busy, calls, closure, convert, epochs, latency, orders, scaling, small, startup, unshared
+from . import busy, calls, closure, convert, cuts, epochs, latency, orders, scaling, small, startup, unshared
 
 SECTIONS = {
     "epochs": epochs,
     "closure": closure,
     "busy": busy,
     "orders": orders,
+    "cuts": cuts,
     "calls": calls,
     "unshared": unshared,
     "convert": convert,

@@ -5,15 +5,14 @@ from functools import cache, reduce
 from typing import Any
 
 import numpy as np
-import torch
 
-from ...base.values import TORCH_CARRIERS, Array, Path
-from ...columns.assemble import Unfit
-from ...columns.column import Column
-from ...columns.field import Field, merged
-from ...errors import printable
-from ...tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, is_numeric, to_tensor
-from ...tree.nodes import path_text
+from ..base.values import TORCH_CARRIERS, Array, Path
+from ..errors import printable
+from ..tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, is_numeric, to_tensor
+from ..tree.nodes import path_text
+from .assemble import Unfit
+from .column import Column
+from .field import Field, merged
 
 _FILL_ADVICE = (
     " Only floats have NaN for a missing value. Fill the gaps in a transform when you convert, or make them floats."
@@ -41,7 +40,10 @@ def dtype_name(leaf_type: LeafType) -> str:
 
 
 def common_dtype(names: Iterable[str]) -> str:
-    names = sorted(set(names))
+    if len(names := sorted(set(names))) == 1:
+        return names[0]
+    import torch
+
     try:
         return str(reduce(torch.promote_types, (getattr(torch, name) for name in names))).removeprefix("torch.")
     except RuntimeError:  # torch has no rule for its wide unsigned and its 8-bit float types
@@ -56,6 +58,8 @@ def number_bytes(number: Any, dtype: str) -> bytes:
     """Return a number as a tensor of a dtype holds it."""
     if dtype.startswith(("int", "uint", "bool")):
         return np.array(int(number), dtype).tobytes()
+    import torch
+
     return torch.tensor([float(number)], dtype=getattr(torch, dtype), device="cpu").view(torch.uint8).numpy().tobytes()
 
 
@@ -91,6 +95,8 @@ def cast(field: Field, leaf_type: LeafType, path: Path) -> Field:
 
 def _cast_numbers(array: Array, stored: str, common: str) -> tuple[Array, Array]:
     """Return values in the carrier of another dtype, and which of them that has changed."""
+    import torch
+
     own = to_tensor(array, stored)
     wider = own.to(getattr(torch, common))
     whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others

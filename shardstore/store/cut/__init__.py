@@ -1,0 +1,1 @@
+"""Samples that are cut from stored samples: windows, patches and packed rows."""

@@ -1,0 +1,150 @@
+"""What windows, patches and packed rows share: each sample is a list of pieces of a view's samples."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...base.values import Array, Path
+from ...base.workspace import Workspace
+from ...columns.assemble import Assembler
+from ...columns.boxes import Boxes
+from ...columns.field import Field, nones
+from ...columns.gather import expand_runs
+from ...columns.layout import ColumnSpec, Layout, Structure
+from ...columns.schema import Schema, Tally
+from ...columns.table import Samples
+from ...columns.unpack import unpack
+from ...errors import printable
+from ...formats.entry import ShardEntry
+from ...formats.index import IndexRef
+from ...read.load import Choice
+from ...tree.leaves import LeafType, carrier
+from ...tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
+from ...tree.objects import Classes
+from ..catalog import Catalog, Reroute, identity_of
+from ..measure import with_types_in
+from ..view import View
+
+
+class CutCatalog(Catalog):
+    """A kind says where its samples start and how to `pick` them. Orders see one entry, and nothing else of it."""
+
+    is_cut = True
+
+    def __init__(self, base: View, *arguments: object) -> None:
+        """It has no samples until it is described."""
+        super().__init__(base.catalog.stores, [], Schema())
+        # Pieces are read as leaves, so the user's classes have no part in it.
+        self.base = replace(base, assembler=Assembler(base.assembler.fields, Classes(), base.catalog.name))
+        self._identity = identity_of(type(self).__name__.lower(), base.identity, *arguments)
+
+    def describe(self, schema: Schema, like: ShardEntry) -> None:
+        """Give it the samples of an entry."""
+        stored = sum(entry.stored for entry in self.base.catalog.entries) * len(self.base) // len(self.base.catalog)
+        Catalog.__init__(self, self.stores, [replace(like, stored=stored)] * bool(like.samples), schema)
+
+    @property
+    def identity(self) -> str:
+        return self._identity
+
+    def rerouted(self, reroute: Reroute) -> Catalog:
+        other = copy.copy(self)
+        other.base = replace(self.base, catalog=self.base.catalog.rerouted(reroute))
+        other.stores = other.base.catalog.stores
+        return other
+
+    def origins(self, samples: Array) -> Array:
+        return self.base.indices(self.starts_at(samples)) if len(samples) else samples
+
+    def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
+        return self.pick(expand_runs(starts, stops - starts), choose, space)
+
+    @abstractmethod
+    def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples: ...
+
+    @abstractmethod
+    def starts_at(self, samples: Array) -> Array:
+        """Return the base's sample in which each of these starts."""
+
+    def refusal(self, cause: str) -> ValueError:
+        return ValueError(printable(f"cannot cut {self.name} into {type(self).__name__.lower()}: {cause}"))
+
+    def has_one_layout(self) -> bool:
+        layouts = {entry.layout for entry in self.base.catalog.entries}
+        return len(layouts) == 1 and "" not in layouts
+
+    def largest_sample(self) -> int:
+        return max(max(entry.sizes)[0] for entry in self.base.catalog.entries)
+
+    def tallies(self) -> list[Tally]:
+        """Return the base's tallies, without the types that only samples outside of its view have."""
+        tallies = self.base.catalog.schema.tallies
+        return list(tallies) if self.base.is_whole else with_types_in(self.base, tallies)
+
+    def base_types(self, nodes: Nodes) -> dict[Path, set[LeafType]]:
+        """Return the types that the base has at each leaf or None of a structure."""
+        paths = {path: nodes[n] for n, path in find_paths(nodes).items() if nodes[n].kind in ("leaf", "none")}
+        types = {path: {node.meta} - {None} for path, node in paths.items()}
+        for tally in self.tallies():
+            types.get(tally.path, set()).add(tally.type)
+        return types
+
+    def read(
+        self, positions: Array, values: Collection[Path], space: Workspace, boxes: Boxes | None = None
+    ) -> dict[Path, list[Field]]:
+        """Return every leaf of some of the base's samples, with the values of some. Where one lacks it, it is None."""
+        choose = partial(self._columns, values)
+        groups = unpack(self.base.assembler, self.read_samples(positions, choose, space, boxes))
+        found: dict[Path, list[Field]] = defaultdict(list)
+        leaves = [
+            {path: n for n, path in find_paths(nodes).items() if nodes[n].kind in ("leaf", "none")}
+            for nodes in (group.recipe.nodes for group in groups)
+        ]
+        for path in dict.fromkeys([*values, *(path for own in leaves for path in own)]):
+            for group, own in zip(groups, leaves):
+                found[path] += group.fields(own[path]) if path in own else [nones(group.count, group.samples)]
+        return found
+
+    def read_samples(self, positions: Array, choose: Choice, space: Workspace, boxes: Boxes | None) -> Samples:
+        numbers = self.base.selection.at(positions)
+        breaks = np.flatnonzero(np.diff(numbers) != 1)
+        runs, catalog = (numbers[np.append(0, breaks + 1)], numbers[np.append(breaks, -1)] + 1), self.base.catalog
+        return catalog.load(*runs, choose, space) if boxes is None else catalog.crop(*runs, boxes, choose, space)
+
+    def _columns(self, values: Collection[Path], layout: Layout) -> tuple[list[int], list[int]]:
+        needed = {n: layout.columns[n] for n in self.base.assembler.needed(layout)}
+        is_read = {n: spec.role != "field" or spec.path in values for n, spec in needed.items()}
+        return [n for n in needed if is_read[n]], [n for n in needed if not is_read[n]]
+
+
+def entry_of(samples: int, size: int, nodes: int, layout: str, borders: Array | int, block_bytes: int) -> ShardEntry:
+    """Return an entry for samples of at most one `size`. A number in place of `borders` is the length of each block."""
+    block = borders if isinstance(borders, int) else np.diff(borders).max(initial=1).item()
+    blocks = max(1, min(block, samples)), block_bytes, ()
+    entry = ShardEntry("", samples, samples * size, 0, IndexRef(0, 0, 0), *blocks, ((size, samples),), layout, nodes)
+    return entry if isinstance(borders, int) else replace(entry, borders=borders)
+
+
+def form_of(
+    nodes: Nodes, shapes: Sequence[tuple[int | None, ...]], largest: Sequence[int], samples: int
+) -> tuple[Layout, Schema]:
+    """Return the layout and the schema of samples with one structure, given each leaf's shape and its most bytes."""
+    paths, leaves = find_paths(nodes), leaf_numbers(nodes)
+    specs = tuple(ColumnSpec("field", paths[leaf], nodes[leaf].meta) for leaf in leaves)
+    tallies = (
+        Tally(*spec[1:], shape, samples, samples * size, size) for spec, shape, size in zip(specs, shapes, largest)
+    )
+    form = Structure(nodes, {leaf: number for number, leaf in enumerate(leaves)}).text()
+    return Layout(specs, form), Schema(
+        tuple(tallies), True, tuple(top_level_fields(nodes)), 0, tuple(class_names(nodes))
+    )
+
+
+def nbytes(leaf_type: LeafType, shape: Sequence[int]) -> int:
+    return math.prod(shape) * carrier(leaf_type).itemsize

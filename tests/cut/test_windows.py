@@ -1,0 +1,139 @@
+"""Windows against slices of plain arrays."""
+
+from collections import namedtuple
+from datetime import date
+
+import numpy as np
+import pytest
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+import shardstore
+from shardstore import ShardDataset
+from tests.stores import assert_same, numbered, write
+
+Point = namedtuple("Point", "x y")
+
+
+def series(path, episodes, first=0, **options):
+    ids = first + np.arange(len(episodes))
+    with shardstore.Writer(path, **options) as writer:
+        writer.add_rows({"id": ids, "episode": episodes, "x": (ids[:, None] + np.arange(14)).astype(np.float32)})
+    return shardstore.open(path)
+
+
+def expected(ids, runs, length, stride):
+    """Return the ids in each window. `runs` is equal for neighbours that may share one."""
+    parts = np.split(ids, np.flatnonzero(np.diff(runs) | (np.diff(ids) != 1)) + 1)
+    return [
+        row.tolist() for part in parts if len(part) >= length for row in sliding_window_view(part, length)[::stride]
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_windows_are_slices_that_stay_within_their_runs(tmp_path, format, engine, seed):
+    rng = np.random.default_rng(seed)
+    episodes = np.repeat(rng.integers(0, 3, 20), rng.integers(1, 60, 20))
+    count, length, stride = len(episodes), int(rng.integers(1, 12)), int(rng.choice([1, 2, 5, 17]))
+    half = count // 2
+    series(tmp_path / "a", episodes[:100], format=format, shard_size=4000)
+    stores = [
+        series(tmp_path / "a", episodes[100:half], 100, append=True),
+        series(tmp_path / "b", episodes[half:], half),
+    ]
+    ids = [np.arange(count), np.flatnonzero(rng.random(count) < 0.97), np.roll(np.arange(count), 99)][seed % 3]
+    windows = shardstore.open(stores).subset(ids).windows(length, stride=stride, by="episode")
+    rows = expected(ids, 2 * episodes[ids] + (ids >= half), length, stride)
+    assert [window["id"].tolist() for window in windows] == rows == windows.column("id").tolist()
+    assert windows.indices.tolist() == [row[0] for row in rows]
+    assert windows[-1]["x"].tolist() == (np.array(rows[-1])[:, None] + np.arange(14)).tolist()
+    for shuffle in (False, True):
+        batches = list(ShardDataset(windows, batch_size=7, shuffle=shuffle, shuffle_window=20_000, with_index=True))
+        assert sorted(torch.cat([index for index, _ in batches]).tolist()) == list(range(len(rows)))
+        for index, batch in batches:
+            assert batch["id"].tolist() == [rows[at] for at in index]
+            assert torch.equal(batch["x"][..., 3], batch["id"] + 3.0)
+
+
+def test_a_window_is_what_a_batch_of_its_samples_is(tmp_path, format):
+    samples = [
+        {
+            "number": n,
+            "widened": n if n % 2 else n / 4,
+            "gaps": None if n % 4 == 0 else n / 2,
+            "text": "é\0" * n,
+            "frame": bytes(n),
+            "day": date(2020, 1, n + 1),
+            "time": np.datetime64("2020-01-01") + n,
+            "list": [n, 2 * n, 7],
+            "inner": (Point(np.int16(n), torch.full((2, 0), n)), {"half": torch.full((2,), n, dtype=torch.bfloat16)}),
+            "nothing": None,
+        }
+        for n in range(9)
+    ]
+    write(tmp_path / "store", samples, format=format)
+    store = shardstore.open(tmp_path / "store", classes=[Point])
+    windows = store.windows(3, stride=3)
+    assert_same(list(windows), list(ShardDataset(store, batch_size=3)))
+    assert_same(list(shardstore.open(list(map(str, [copied(windows, tmp_path)])), classes=[Point])), list(windows))
+    (batch,) = ShardDataset(windows, batch_size=3)
+    assert batch["text"][1] == [samples[n]["text"] for n in (1, 4, 7)]
+
+
+def copied(store, folder):
+    shardstore.convert(store, folder / "copy", workers=0)
+    return folder / "copy"
+
+
+def test_shapes_may_change_between_runs_and_not_within_one(tmp_path):
+    store = write(tmp_path, ({"clip": f"c{n // 4}", "x": np.full((2 + n // 4, 3), n)} for n in range(12)))
+    windows = shardstore.open(store, fields=["x"]).windows(3, by="clip")
+    assert windows.shapes("x").tolist() == [[3, rows, 3] for rows in (2, 2, 3, 3, 4, 4)]
+    assert [window["x"][:, -1, 0].tolist() for window in windows][3:5] == [[5, 6, 7], [8, 9, 10]]
+    (batch,) = ShardDataset(windows, batch_size=6, collate=shardstore.Pad(values=-1))
+    assert batch["x"][:, 0, :, 0].tolist()[1:3] == [[1, 1, -1, -1], [4, 4, 4, -1]]
+    assert len(store.windows(2, stride=2)) == 6
+    with pytest.raises(ValueError, match="'x' changes its shape in the window that starts at sample 3"):
+        store.windows(3)
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([{"n": 1}, {"n": None}], "some samples have no 'n'"),
+        ([{"n": 1}, {"n": 1, "more": 2}], "only some samples have 'more'"),
+        ([{"n": 1}, {"n": "one"}], "'n' do not stack"),
+        ([{"n": [1]}, {"n": [1, 2]}], "differ in length"),
+        ([{"n": {1}}] * 2, "'n' is a set"),
+        ([{1: 0, "1": 0}] * 2, "cannot be told apart"),
+    ],
+)
+def test_what_does_not_stack_is_refused_at_once(tmp_path, samples, message):
+    with pytest.raises(ValueError, match=message):
+        write(tmp_path, samples).windows(2)
+
+
+def test_short_and_empty_stores_have_no_windows(tmp_path):
+    store = numbered(tmp_path, 5)
+    assert list(store.windows(6)) == list(ShardDataset(store[:0].windows(2), batch_size=2, shuffle=True)) == []
+    with pytest.raises(ValueError, match="stride must be at least 1"):
+        store.windows(2, stride=0)
+    with pytest.raises(ValueError, match="has no field 'run'"):
+        store.windows(2, by="run")
+
+
+def test_a_shuffled_epoch_reads_at_most_twice_the_rows_and_mixes_runs(tmp_path):
+    store = series(tmp_path, np.arange(100_000) // 500, codec="none")
+    plain = ShardDataset(store, batch_size=4096)
+    data = ShardDataset(store.windows(50, stride=5, by="episode"), batch_size=128, shuffle=True, shuffle_window="4MiB")
+    assert np.median([len(batch["episode"].unique()) for batch in data]) > 50
+    assert len(list(plain)) == 25
+    assert plain.stats["bytes_read"] < data.stats["bytes_read"] < 2 * plain.stats["bytes_read"]
+
+
+def test_overlapping_windows_are_each_the_callers_own(tmp_path):
+    windows = numbered(tmp_path, 20).windows(4)
+    for source in (windows, ShardDataset(windows), ShardDataset(windows, shuffle=True)):
+        for window in source:
+            assert window["x"].min() >= 0
+            window["x"].fill_(-1)
