@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .train.map import map
     from .train.moments import moments
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CorruptStoreError",

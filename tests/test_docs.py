@@ -17,7 +17,10 @@ BLOCK = re.compile(r"^(<!-- not run: \S.* -->\n)?```python\n((?s:.*?))^```", re.
 
 
 def code_of(page):
-    return "\n".join(code for reason, code in BLOCK.findall(page.read_text()) if not reason)
+    blocks = [code for reason, code in BLOCK.findall(page.read_text()) if not reason]
+    if page.name in ("README.md", "recipes.md"):  # each must be whole, so it gets no name from another
+        blocks = [f"exec({code!r}, dict(__name__='__main__'))" for code in blocks]
+    return "\n".join(blocks)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
