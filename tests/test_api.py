@@ -26,6 +26,7 @@ SIGNATURES = {
     "Store.windows": "(self, length, *, stride=1, by=None)",
     "Store.patches": "(self, size, *, of, stride=None, at=None)",
     "Store.packed": "(self, length, *, of='input_ids', cut=False, labels='labels')",
+    "Store.with_fields": "(self, fields)",
     "Store.verify": "(self)",
     "ShardDataset": "(store_or_url, *, batch_size=None, batch_limit=None, shuffle=False, seed=0, "
     "shuffle_window='64MiB', tail='even', memory=None, transform=None, collate=None, num_workers=0, device=None, "
@@ -43,7 +44,7 @@ SIGNATURES = {
     "FullBatch.minimize": "(self, max_iter=1000, until=None, *, options=None)",
     "gather": "(fn, dataset, *, group=None, lockstep=False)",
     "map": "(fn, dataset, dest, *, group=None, lockstep=False, resume=False, overwrite=False, progress=None, "
-    "format='zarr', codec=None, shard_size='128MiB', storage_options=None)",
+    "format='zarr', codec=None, shard_size='128MiB', storage_options=None, chunks=None)",
     "Record.to": "(self, *args, **kwargs)",
 }
 ATTRIBUTES = [

@@ -75,6 +75,8 @@ class Library:
     fields_in_values: Callable[[str, Sequence[Any]], Any] = _nothing  # whether a kind with these parts hides its fields
     also_read: Callable[[Sequence[Path], Fields], Iterable[Path]] = _empty  # what `keep` may keep, though not named
     also_listed: Callable[[Set[str]], Iterable[str]] = _empty  # of a store with these top-level parts, for its schema
+    # Takes an object's meta, and for each field to add its leaf's family, or "". Returns the new meta, or raises.
+    with_fields: Callable[[dict[str, Any], Mapping[str, str]], dict[str, Any]] | None = None
 
     # Splitting.
     # split="rows": a dict of columns, one column, or a light form whose parts are to be divided.

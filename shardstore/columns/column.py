@@ -112,7 +112,7 @@ def column_of(data: Array, itemsize: int, shapes: Array) -> Column:
 
 
 def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspace) -> list[Column]:
-    """Return a copy of the same rows of each column."""
+    """Return a copy of the same rows of each column. Of one that was loaded without values, that is its shapes."""
     if isinstance(rows, slice):
         columns, chosen, count = (
             [column.part(rows.start, rows.stop) for column in columns],
@@ -121,12 +121,14 @@ def take_columns(columns: Sequence[Column], rows: Array | slice, space: Workspac
         )
     else:
         chosen, count = np.ascontiguousarray(rows, np.int64), len(rows)
-    gathers, taken = [column.gather(chosen) for column in columns], []
+    gathers, taken = [column.gather(chosen) for column in columns if len(column.data)], []
     for column in columns:
         shapes = None if column.shapes is None else column.shapes.copy() if chosen is None else column.shapes[chosen]
         size = count * column.width if shapes is None else int(shapes.prod(axis=1).sum()) * column.itemsize
-        taken.append(Column(space.allocate(size), column.itemsize, count, column.shape, shapes))
-    run_gathers(gathers, [[column.data] for column in taken], space.cores)
+        taken.append(
+            Column(space.allocate(size * bool(len(column.data))), column.itemsize, count, column.shape, shapes)
+        )
+    run_gathers(gathers, [[new.data] for new, old in zip(taken, columns) if len(old.data)], space.cores)
     return taken
 
 

@@ -15,7 +15,8 @@ from .column import Column
 from .field import Field, merged
 
 _FILL_ADVICE = (
-    " Only floats have NaN for a missing value. Fill the gaps in a transform when you convert, or make them floats."
+    " Only floats have NaN for a missing value. Fill the gaps with store.column() and store.with_fields(), as "
+    '"Filling missing integers" in docs/fields.md shows, or make them floats.'
 )
 
 

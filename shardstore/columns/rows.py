@@ -39,6 +39,12 @@ def split_rows(tree: Any, room: int | None = None) -> Iterator[Slab | Flat]:
         yield from _some_rows(template, start, stop)
 
 
+def whole_slab(tree: Any) -> Slab | None:
+    """Return all of a tree's rows at once, in its arrays' own memory, or None if they need a look each."""
+    template = RowTemplate(tree)
+    return None if template.masks else _slab(template, 0, template.count)
+
+
 def _some_rows(template: RowTemplate, start: int, stop: int) -> Iterator[Slab | Flat]:
     is_short = template.masks and stop - start < _SHORT_RUN
     if not is_short and (slab := _slab(template, start, stop)) is not None:

@@ -48,8 +48,7 @@ def write_shard(
 ) -> ShardEntry:
     """Write a shard durably, and return its entry for the manifest."""
     table = _tiled(table, dict(chunks)) if chunks else table
-    sizes = _sample_sizes(table)
-    total = int(sizes.sum())
+    total = int(_sample_sizes(table).sum())
     target = min(max(_BLOCK_BYTES, _BYTES_PER_COLUMN * len(table.columns)), 2 * MIB, total // _MIN_BLOCKS)
     least = min(_SMALLEST_CHUNK * max(1, len(table.columns) + 1 - _FEW_COLUMNS), 8 * MIB)
     target = max(target, least, _SMALLEST_APPENDED * facts.is_appended)
@@ -62,7 +61,13 @@ def write_shard(
     data, reference = index.encode_index(table.count, table.layout, arrays, output.files)
     folder.write(name + index.SUFFIX, [data])
     folder.flush([name + file for file in (*output.files, index.SUFFIX)])
+    stored = len(data) + sum(size for size, _ in output.files.values())
+    return replace(describe(table, facts, block), name=name, stored=stored, index=reference)
 
+
+def describe(table: Table, facts: Facts, block: int) -> ShardEntry:
+    """Return the entry of a table that is in no file."""
+    sizes = _sample_sizes(table)
     blocks = np.add.reduceat(sizes, np.arange(0, table.count, block))
     # Listing the few giants apart keeps them from shrinking every shuffle window.
     usual = max(1.5 * float(np.median(blocks)), int(np.sort(blocks)[-_LARGE_BLOCKS - 1 :][0]))
@@ -70,12 +75,12 @@ def write_shard(
     if table.layout.choices is not None:
         plain = has_one_shape(Structure.parse(table.layout.form or "").nodes)
     return ShardEntry(
-        name=name,
+        name="",
         samples=table.count,
-        bytes=total,
-        stored=len(data) + sum(size for size, _ in output.files.values()),
-        index=reference,
-        block=block,
+        bytes=int(sizes.sum()),
+        stored=0,
+        index=index.IndexRef(0, 0, 0),
+        block=min(block, table.count),
         block_bytes=int(blocks[blocks <= usual].max()),
         large_blocks=tuple((number, int(blocks[number])) for number in np.flatnonzero(blocks > usual).tolist()),
         sizes=_histogram(sizes),

@@ -37,6 +37,7 @@ from .records import Skipped
 from .stored import StoredCatalog, concatenated, damage_report
 from .versions import BETWEEN_STORES, as_it_was, version_of
 from .view import View, joined
+from .with_fields import with_fields
 
 
 class Store:
@@ -150,6 +151,16 @@ class Store:
 
     def _cut(self, catalog: Catalog, fields: Fields | None = None) -> "Store":
         return Store(View.of(catalog, fields, self._view.assembler.classes))
+
+    def with_fields(self, fields: "Store | Mapping[str, Any]") -> "Store":
+        """Return a store whose samples have these `fields` too, in place of any of the same name. Nothing is copied.
+
+        They are the dicts of another store, such as `map` makes, or a mapping of names to arrays or lists with a value
+        for each sample.
+        """
+        if not isinstance(fields, Store | Mapping):
+            raise TypeError(f"fields must be a Store, or a dict of arrays or lists, not a {type(fields).__name__}")
+        return Store(with_fields(self._view, fields._view if isinstance(fields, Store) else fields), self._within)
 
     def subset(self, indices: Iterable[int] | slice) -> "Store":
         """Return these samples, in this order. `indices` may also be a slice or a mask."""

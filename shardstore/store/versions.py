@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,18 +72,19 @@ def version_of(stores: Stores) -> str:
 
 
 def earlier_version(stores: Stores, identity: str) -> str | None:
-    """Return the version in which these stores had the samples that an identity starts with, unless they still do."""
+    """Return the version in which the first of these stores had the samples that an identity starts with.
 
-    def combinations(done: int, before: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
-        if done == len(stores):
-            yield _name(before), ()
-            return
-        for digest, _, shards in reversed(list(_digests(stores[done][1], before))):
-            yield from ((name, (shards, *rest)) for name, rest in combinations(done + 1, digest))
-
-    found = (counts for name, counts in islice(combinations(0, None), 1, _MOST_TRIED) if identity.startswith(name))
-    cut = zip(stores, next(found, ()))
-    return version_of([(folder, replace(one, shards=one.shards[:count])) for (folder, one), count in cut]) or None
+    That is None if they still have them. Any later stores hold added fields.
+    """
+    tried, queue = 0, list[tuple[tuple[int, ...], Any]]([((), None)])
+    while queue and (tried := tried + 1) < _MOST_TRIED:
+        counts, digest = queue.pop()
+        if counts and identity.startswith(_name(digest)):
+            cut = [(folder, replace(one, shards=one.shards[:count])) for (folder, one), count in zip(stores, counts)]
+            return version_of(cut) if version_of(cut) != version_of(stores[: len(cut)]) else None
+        if len(counts) < len(stores):
+            queue += [((*counts, shards), own) for own, _, shards in _digests(stores[len(counts)][1], digest)]
+    return None
 
 
 def as_it_was(folder: Folder, manifest: Manifest, name: str) -> Manifest:

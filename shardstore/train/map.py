@@ -2,7 +2,7 @@
 
 import contextlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,7 @@ def map(
     codec: str | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     storage_options: Mapping[str, Any] | None = None,
+    chunks: Mapping[str, Sequence[int]] | None = None,
 ) -> Store:
     """Apply `fn` to each batch, with every sample in exactly one, and store the results in the store's order.
 
@@ -60,10 +61,11 @@ def map(
         codec: A compressor with an optional level, such as "zstd:5".
         shard_size: The most data in one shard, before compression.
         storage_options: For fsspec.
+        chunks: For some fields, the tiles in which to store their last axes, as with a `Writer`.
     """
     check_function(fn)
     data, folder = FullPass(dataset), folder_at(Location(dest, storage_options))
-    options, shares = ShardOptions.of(format, codec, shard_size), Shares(data, group, data.options.device)
+    options, shares = ShardOptions.of(format, codec, shard_size, chunks), Shares(data, group, data.options.device)
     shares.ranks.check_same("destinations or formats", (folder.url, options.format), "They write one store together.")
     ranks = ConversionGroup(*shares.ranks.rank, together=shares.ranks.together)
     result = ResultStore(folder, data.view, options, bool(resume), bool(overwrite))

@@ -94,6 +94,11 @@ def _label(nodes: Sequence[Node], key: int | str, position: int) -> str:
     return f"#{position}"
 
 
+def key_labels(nodes: Sequence[Node], node: Node) -> list[str]:
+    """Return the label of each of a node's keys."""
+    return [_label(nodes, key, position) for position, key in enumerate(node.keys)]
+
+
 def branches(nodes: Sequence[Node], node: Node) -> Iterator[tuple[str | None, int]]:
     """Yield a node's children other than keys, each with its label. None marks a wrapper that has no name."""
     names = node.meta[2] if node.kind == "object" else ("__dict__",) if node.kind == "ordereddict" else ()

@@ -16,6 +16,7 @@ from shardstore.files.local import LocalFolder
 from shardstore.store.store import view_of
 from tests import launch
 from tests.stores import assert_same, numbered, write
+from tests.test_docs import BLOCK
 
 COUNT = 1000
 
@@ -231,3 +232,15 @@ def test_ranks_share_the_work_and_fail_together(base, tmp_path):
     check(shardstore.map(fn := Doubling(), ShardDataset(base, batch_size=1), tmp_path / "left", resume=True))
     assert 400 in fn.seen
     assert len(fn.seen) < 280
+
+
+def test_the_manuals_recipe_for_several_ranks(tmp_path):
+    (code,) = (code for reason, code in BLOCK.findall((launch.ROOT / "docs/fields.md").read_text()) if reason)
+    (tmp_path / "embed.py").write_text(code)
+    images = write(tmp_path / "images.store", ({"image": torch.rand(3, 8, 8)} for _ in range(150)))
+    launch.python(*launch.torchrun_arguments(2), "embed.py", cwd=tmp_path, warm=launch.TORCH)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        expected = torch.nn.Linear(192, 16)(torch.from_numpy(images.column("image")).flatten(1))
+    found = images.with_fields(shardstore.open(tmp_path / "embeddings.store")).column("embedding")
+    torch.testing.assert_close(torch.from_numpy(found), expected)

@@ -12,6 +12,7 @@ LIBRARY = Library(
     inner_fields=parts.KINDS,
     fields=fields.field_keys,
     keep=fields.keep_fields,
+    with_fields=parts.with_attributes,
     also_read=fields.also_read,
     also_listed=lambda tops: ("batch", "ptr") if "__slices__" in tops else (),
     columns=datasets.columns,

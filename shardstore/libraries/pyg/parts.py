@@ -121,6 +121,14 @@ def graph_form(name: str, state: State, batch: bool = False, attributes_of: Call
     return Foreign("pyg.batch" if batch else kind, parts, meta)
 
 
+def with_attributes(meta: dict[str, Any], families: Mapping[str, str]) -> dict[str, Any]:
+    """Return the meta of a graph that gets new attributes."""
+    if taken := sorted(families.keys() & {*RESERVED, *meta.get("nodes", ())}):
+        raise ValueError(f"{taken[0]!r} is a node type or a part of its graphs, so an attribute needs another name")
+    like = {name: np.empty(0) if family.startswith(("torch", "numpy")) else None for name, family in families.items()}
+    return meta | {"irregular": True} if _hides_counts(like) else meta
+
+
 def graph_types(graph: Foreign) -> list[Any]:
     """Return the node and edge types of a PyG graph's light form: its parts that are dicts of attributes."""
     keys = [*graph.meta.get("nodes", ()), *map(tuple, graph.meta.get("edges", ()))]

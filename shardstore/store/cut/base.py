@@ -42,7 +42,10 @@ class CutCatalog(Catalog):
         super().__init__(base.catalog.stores, [], Schema())
         # Pieces are read as leaves, so the user's classes have no part in it.
         self.base = replace(base, assembler=Assembler(base.assembler.fields, Classes(), base.catalog.name))
-        self._identity = identity_of(type(self).__name__.lower(), base.identity, *arguments)
+        # It starts with the base's, by which a state that an append has spoiled finds the version to open.
+        self._identity = (
+            f"{base.catalog.identity}/{identity_of(type(self).__name__.lower(), base.identity, *arguments)}"
+        )
 
     def describe(self, schema: Schema, like: ShardEntry) -> None:
         """Give it the samples of an entry."""
