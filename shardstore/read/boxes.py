@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import cache
+from itertools import islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base.sizes import MIB
-from ..base.values import Array
+from ..base.values import Array, array_over
 from ..base.workspace import Workspace
 from ..columns.boxes import every_cell, flat, rows_in
 from ..columns.column import Column
@@ -54,12 +55,9 @@ def read_tiles(values: StoredValues, tile: tuple[int, ...], corners: Array, out:
     order, sizes, full = np.lexsort((values.rows, values.owners)), out.all_shapes(), math.prod(tile) * out.itemsize
     lows = corners // tile
     grids = (-(-(corners + sizes) // tile) - lows) * (sizes > 0)
-    # With each item's bytes on the last axis, numpy copies whole rows.
-    scale = np.array([*[1] * (len(tile) - 1), out.itemsize])
-    boxes = [out.value(row)[1].reshape(shape) for row, shape in enumerate((sizes * scale).tolist())]
     step = max(1, _TILES_BYTES // full)
     scratch = thread_buffer("tiles", step * full)
-    decoded = list(scratch.reshape(step, *(tile * scale)))
+    in_tile, in_box = _strides(np.array([tile]), out.itemsize)[0], _strides(sizes, out.itemsize)
     for own, _, cells in every_cell(grids[order], _TILES_AT_ONCE):
         own = order[own]
         cells += lows[own]
@@ -69,14 +67,30 @@ def read_tiles(values: StoredValues, tile: tuple[int, ...], corners: Array, out:
         is_new = np.append(True, (np.diff(numbers) != 0) | (np.diff(values.owners[own]) != 0))
         plan, slots = _plan_tiles(values, own[is_new], numbers[is_new] * full, out.itemsize), is_new.cumsum() - 1
         plan.rows[:, COUNT], plan.rows[:, AT] = full, np.arange(len(plan.rows)) % step * full
-        shared = np.stack([np.maximum(origins, corners[own]), np.minimum(origins + tile, corners[own] + sizes[own])], 1)
-        inside, outside = (((shared - at[:, None]) * scale).tolist() for at in (origins, corners[own]))
-        copies = list(zip(own.tolist(), (slots % step).tolist(), inside, outside))
+        starts = np.maximum(origins, corners[own])
+        shared = np.minimum(origins + tile, corners[own] + sizes[own]) - starts
+        sources = slots % step * full + (starts - origins) @ in_tile
+        targets = out.bounds()[own] + ((starts - corners[own]) * in_box[own]).sum(axis=1)
+        # A row counts as one item, which numpy copies in a third of the time.
+        shapes, rows = shared[:, :-1].tolist(), list(map(_row_dtype, (shared[:, -1] * out.itemsize).tolist()))
+        parts = map(array_over, shapes, rows, repeat(scratch), sources.tolist(), repeat(in_tile[:-1].tolist()))
+        places = map(array_over, shapes, rows, repeat(out.data), targets.tolist(), in_box[own, :-1].tolist())
         firsts = range(0, len(plan.rows) + step, step)
-        for first, (start, stop) in zip(firsts, pairwise(slots.searchsorted(firsts).tolist())):
+        for first, copies in zip(firsts, np.diff(slots.searchsorted(firsts)).tolist()):
             execute(plan._replace(rows=plan.rows[first : first + step], targets=(scratch,)), space)
-            for box, slot, source, target in copies[start:stop]:
-                boxes[box][tuple(map(slice, *target))] = decoded[slot][tuple(map(slice, *source))]
+            for place, part in islice(zip(places, parts), copies):
+                place[...] = part
+
+
+def _strides(shapes: Array, itemsize: int) -> Array:
+    strides = np.full(shapes.shape, itemsize)
+    strides[:, :-1] *= shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    return strides
+
+
+@cache
+def _row_dtype(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
 
 
 def _plan_tiles(values: StoredValues, own: Array, starts: Array, itemsize: int) -> ReadPlan:
