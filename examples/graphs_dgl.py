@@ -2,7 +2,8 @@
 
     python examples/graphs_dgl.py
 
-Needs dgl. Prints the largest step's nodes and memory with a fixed batch of 8, and with batch_limit.
+Needs dgl. Prints the largest step's nodes and memory with a few graphs that are far over batch_limit. With those
+cut up while converting, it prints the same for a fixed batch of 8, and for batch_limit.
 """
 
 import os
@@ -10,6 +11,7 @@ import pickle
 import sys
 import tempfile
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +24,33 @@ sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
 os.environ.setdefault("DGLBACKEND", "pytorch")
 import dgl  # noqa: E402
 
-FEATURES, LARGEST, GRAPHS_PER_UPDATE = 16, 2_000, 32
+FEATURES, LARGEST, GIANT, GRAPHS_PER_UPDATE = 16, 2_000, 20_000, 32
 
 
 def write_pickles(folder, rng):
     folder.mkdir()
     for number in range(5):
         pairs = []
-        for nodes in rng.lognormal(4.3, 1.4, 100).clip(4, 2 * LARGEST).astype(int).tolist():
-            graph = dgl.add_self_loop(dgl.graph(tuple(torch.randint(nodes, (2, 4 * nodes))), num_nodes=nodes))
+        for nodes in rng.lognormal(4.3, 1.4, 100).clip(4, LARGEST).astype(int).tolist() + [GIANT] * (number % 2):
+            sources = torch.randint(nodes, (4 * nodes,))
+            targets = (sources + torch.randint(50, sources.shape)) % nodes  # edges join nodes with near numbers
+            graph = dgl.add_self_loop(dgl.graph((sources, targets), num_nodes=nodes))
             label = int(rng.integers(2))
             graph.ndata["x"] = torch.randn(nodes, FEATURES) + 0.3 * (label - 0.5)
             pairs.append((graph, label))
         (folder / f"graphs_{number}.pkl").write_bytes(pickle.dumps(pairs))
+
+
+def cut_up(pairs):
+    """Cut each graph into parts within the limit, which keep its label. The few edges between parts are lost.
+
+    Where near nodes do not have near numbers, let dgl.metis_partition_assignment choose the parts.
+    """
+    return [
+        (dgl.node_subgraph(graph, nodes, store_ids=False), label)
+        for graph, label in pairs
+        for nodes in graph.nodes().tensor_split(-(-graph.num_nodes() // LARGEST))
+    ]
 
 
 class Classifier(torch.nn.Module):
@@ -88,12 +104,16 @@ def main():
     device = choose_device()
     with tempfile.TemporaryDirectory() as name:
         write_pickles(Path(name, "pickles"), np.random.default_rng(0))
-        store = shardstore.convert(Path(name, "pickles"), Path(name, "graphs.store"), split="items")
-        store = store.subset(store.sizes("nodes") <= LARGEST)  # a larger graph would be a batch over the limit
-        fixed = shardstore.ShardDataset(store, batch_size=8, shuffle=True, device=device)
-        limited = shardstore.ShardDataset(store, batch_limit={"nodes": LARGEST}, shuffle=True, device=device)
-        train("batch_size=8", fixed, device)
-        train("batch_limit", limited, device)
+        whole = shardstore.convert(Path(name, "pickles"), Path(name, "whole.store"), split="items")
+        parts = shardstore.convert(
+            Path(name, "pickles"), Path(name, "parts.store"), split="items", transform=cut_up, workers=0
+        )
+        limited = {"batch_limit": {"nodes": LARGEST}, "shuffle": True, "device": device}
+        with warnings.catch_warnings():  # that each giant is a batch of its own, far over the limit
+            warnings.filterwarnings("ignore", ".* exceed batch_limit")
+            train("batch_limit, whole graphs", shardstore.ShardDataset(whole, **limited), device)
+        train("batch_size=8, cut up", shardstore.ShardDataset(parts, batch_size=8, shuffle=True, device=device), device)
+        train("batch_limit, cut up", shardstore.ShardDataset(parts, **limited), device)
 
 
 if __name__ == "__main__":

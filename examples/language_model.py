@@ -1,8 +1,8 @@
-"""A small language model on a mix of two stores of token sequences. It stops on two ranks, and goes on with three.
+"""A small language model on two packed corpora, mixed by tokens. It stops on two ranks, and goes on with three.
 
     python examples/language_model.py
 
-Prints the loss and the share of real tokens, and checks that no sample was skipped or repeated.
+Prints the loss and the share of real tokens, and checks that no row was skipped or repeated.
 """
 
 import gc
@@ -18,66 +18,67 @@ from torch import nn
 
 import shardstore
 
-WORDS, WEB, BOOKS, EPOCH_SIZE, STOP_AFTER = 50, 6000, 500, 5000, 15
+WORDS, LENGTH, EPOCH_SIZE, STOP_AFTER = 50, 64, 1000, 15
 
 
-def write_store(path, count, stride, rng):
+def write_store(path, lengths, stride, rng):
     """Each token is mostly the one before plus `stride`."""
     with shardstore.Writer(path) as writer:
-        for length in rng.lognormal(3.3, 0.7, count).clip(4, 300).astype(int):
-            steps = np.where(rng.random(length + 1) < 0.9, stride, rng.integers(WORDS, size=length + 1))
-            text = (rng.integers(WORDS) + steps.cumsum()) % WORDS
-            writer.add({"tokens": text[:-1], "labels": text[1:]})
+        for length in lengths.astype(int):
+            steps = np.where(rng.random(length) < 0.9, stride, rng.integers(WORDS, size=length))
+            writer.add({"input_ids": ((rng.integers(WORDS) + steps.cumsum()) % WORDS + 1).astype(np.uint16)})
 
 
-def make_data(folder):
+def corpora(folder):
+    """Web pages may be cut at the end of a row. Chats stay whole."""
+    web, chats = (shardstore.open(folder / name) for name in ("web.store", "chats.store"))
+    return [web.packed(LENGTH, cut=True), chats.packed(LENGTH)]
+
+
+def make_data(rows):
+    """All rows are equally long, so the weights count tokens."""
     return shardstore.ShardDataset(
-        [folder / "web.store", folder / "books.store"],
-        weights=[0.7, 0.3],
-        epoch_size=EPOCH_SIZE,
-        batch_limit={"tokens": 1024},
-        collate=shardstore.Pad(values={"labels": -100}, masks={"mask": "tokens"}, bucket="tokens"),
-        shuffle=True,
-        with_index=True,
+        rows, weights=[0.7, 0.3], epoch_size=EPOCH_SIZE, batch_size=8, shuffle=True, with_index=True
     )
 
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.read, self.head = (
-            nn.Embedding(WORDS, 32),
-            nn.GRU(32, 32, batch_first=True),
-            nn.Linear(32, WORDS),
-        )
+        self.words, self.places = nn.Embedding(WORDS + 1, 32), nn.Embedding(LENGTH, 32)
+        self.attend, self.head = nn.Linear(32, 3 * 32), nn.Linear(32, WORDS + 1)
 
-    def forward(self, tokens):
-        return self.head(self.read(self.embed(tokens))[0])
+    def forward(self, tokens, positions):
+        documents = (positions == 0).cumsum(dim=1)
+        may_see = (documents[:, :, None] == documents[:, None]).tril()  # earlier tokens of the same document
+        hidden = self.words(tokens) + 0.1 * self.places(positions)
+        context = nn.functional.scaled_dot_product_attention(*self.attend(hidden).chunk(3, dim=2), attn_mask=may_see)
+        return self.head(hidden + context)
 
 
 def train(rank, world, folder, stop_after, device):
     torch.manual_seed(0)
-    model, data, checkpoint = Model().to(device), make_data(folder), folder / "checkpoint.pt"
+    model, data, checkpoint = Model().to(device), make_data(corpora(folder)), folder / "checkpoint.pt"
     parts = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.02), "data": data}
     if checkpoint.exists():
         for name, state in torch.load(checkpoint, map_location="cpu").items():
             parts[name].load_state_dict(state)
-    parallel, seen, real, padded = nn.parallel.DistributedDataParallel(model), [], 0, 0
+    parallel, seen, real = nn.parallel.DistributedDataParallel(model), [], 0
     for step, (indices, batch) in enumerate(data, 1):
-        logits = parallel(batch["tokens"].to(device))
-        loss = nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"].to(device))
+        logits = parallel(batch["input_ids"].to(device), batch["position_ids"].to(device))
+        # Each token predicts the next. The label is -100 where that is another document's, or padding.
+        loss = nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:].to(device))
         parts["optimizer"].zero_grad()
         loss.backward()
         parts["optimizer"].step()
-        seen, real, padded = seen + indices.tolist(), real + batch["mask"].sum(), padded + batch["mask"].numel()
+        seen, real = seen + indices.tolist(), real + batch["input_ids"].count_nonzero()
         if step == stop_after:
             break
     np.save(folder / f"seen-{world}-{rank}.npy", seen)
     if rank == 0:  # the data's state is the same on every rank
         torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
-        print(
-            f"{world} ranks: {step} steps, loss {loss.item():.2f}, {100 * real / padded:.0f}% real tokens", flush=True
-        )
+        full = 100 * real / (LENGTH * len(seen))
+        print(f"{world} ranks: {step} steps, loss {loss.item():.2f}, {full:.1f}% real tokens", flush=True)
 
 
 def run_rank(rank, world, folder, stop_after):
@@ -97,15 +98,15 @@ def main():
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_store(folder / "web.store", WEB, 1, rng)
-        write_store(folder / "books.store", BOOKS, 7, rng)
+        write_store(folder / "web.store", rng.lognormal(4, 1, 2000).clip(4), 1, rng)
+        write_store(folder / "chats.store", rng.lognormal(2.3, 0.7, 1000).clip(2, LENGTH), 7, rng)
         for world, stop_after in ((2, STOP_AFTER), (3, None)):
             torch.multiprocessing.spawn(run_rank, (world, folder, stop_after), nprocs=world)
         seen = Counter(index for path in folder.glob("seen-*.npy") for index in np.load(path).tolist())
-        unbroken = Counter(index for indices, _ in make_data(folder) for index in indices.tolist())
-    print(
-        f"{seen.total():,} samples, {sum(n for index, n in seen.items() if index < WEB):,} of them from the web store"
-    )
+        rows = corpora(folder)
+        unbroken = Counter(index for indices, _ in make_data(rows) for index in indices.tolist())
+    from_web = sum(count for index, count in seen.items() if index < len(rows[0]))
+    print(f"{seen.total():,} rows, {from_web:,} of them from the web store")
     print(f"against an unbroken epoch: {(unbroken - seen).total()} skipped, {(seen - unbroken).total()} repeated")
 
 

@@ -1,8 +1,8 @@
-"""A 3-D CNN with BatchNorm on large volumes: two ranks, two volumes each a step, and an uneven last step.
+"""A 3-D CNN with BatchNorm finds spots in scans. Two ranks train on patches that favour the foreground.
 
     python examples/volumes_cnn.py [--two-devices]
 
-Prints the bytes that each rank reads in an epoch (on Linux), and the validation AUC beside a single process's.
+Prints the bytes that each rank reads in an epoch, and the Dice score of scans that are stitched from their tiles.
 """
 
 import argparse
@@ -19,19 +19,20 @@ from torch import nn
 
 import shardstore
 
-RANKS, EPOCHS, EDGE, SCANS, SEED = 2, 5, 96, 39, 1
+RANKS, EPOCHS, SCANS, SEED = 2, 3, 16, 1
+SPOT, PATCH, TILE, FIELDS = 16, (32, 32, 32), (16, 16, 16), ["image", "mask"]
 
 
 def write_pickles(folder, count, rng):
-    """Two scans of noisy tissue for each patient. Each has a spot, which tends to be brighter where the label is 1."""
+    """Two scans of noisy tissue for each patient, of different depths. Each has a bright spot, which its mask marks."""
     folder.mkdir()
     for number in range(count):
-        image = rng.integers(-100, 100, (1, EDGE, EDGE, EDGE)).astype(np.float32)
-        z, y, x = rng.integers(0, EDGE - 24, 3)
-        image[0, z : z + 24, y : y + 24, x : x + 24] += rng.integers(0, 60) + 30 * (number % 2)
-        (folder / f"scan_{number}.pkl").write_bytes(
-            pickle.dumps({"image": image, "label": number % 2, "patient": f"p{number // 2}"})
-        )
+        mask = np.zeros((rng.integers(80, 112), 96, 96), bool)
+        z, y, x = rng.integers(np.subtract(mask.shape, SPOT))
+        mask[z : z + SPOT, y : y + SPOT, x : x + SPOT] = True
+        image = (rng.integers(-100, 100, (1, *mask.shape)) + 60 * mask).astype(np.float32)
+        sample = {"image": image, "mask": mask, "patient": f"p{number // 2}"}
+        (folder / f"scan_{number}.pkl").write_bytes(pickle.dumps(sample))
 
 
 class Network(nn.Module):
@@ -40,56 +41,69 @@ class Network(nn.Module):
     def __init__(self, first, second):
         super().__init__()
         self.second = second
-        self.front = nn.Sequential(nn.AvgPool3d(4), nn.Conv3d(1, 8, 3, 2), nn.BatchNorm3d(8), nn.ReLU()).to(first)
-        back = [nn.Conv3d(8, 8, 3), nn.ReLU(), nn.AdaptiveMaxPool3d(1), nn.Flatten(), nn.Linear(8, 1)]
-        self.back = nn.Sequential(*back).to(second)
+        front = [nn.AvgPool3d(2), nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ReLU()]
+        self.front = nn.Sequential(*front).to(first)
+        self.back = nn.Sequential(nn.Conv3d(4, 1, 3, padding=1), nn.Upsample(scale_factor=2)).to(second)
 
     def forward(self, image):
         return self.back(self.front(image).to(self.second))[:, 0]
 
 
-def auc(scores, labels):
-    """The chance that a positive scores above a negative."""
-    gaps = scores[labels == 1][:, None] - scores[labels == 0]
-    return float((gaps.sign() + 1).mean() / 2)
+def favouring_the_foreground(scans, rng):
+    """Return ten patches of each scan around voxels of its mask, and five from anywhere."""
+    at = []
+    for number, sample in enumerate(shardstore.open(scans, fields=["mask"])):
+        last = np.subtract(sample["mask"].shape, PATCH)
+        around = rng.choice(np.argwhere(sample["mask"]), 10) - rng.integers(PATCH, size=(10, 3))
+        at += [(number, *corner) for corner in (*around.clip(0, last), *rng.integers(last + 1, size=(5, 3)))]
+    return scans.patches(PATCH, of=FIELDS, at=at)
 
 
-def bytes_read():
-    counters = Path("/proc/self/io")
-    return int(counters.read_text().split()[1]) if counters.exists() else float("nan")
+def dice(scan, tiles, logits):
+    """Stitch a scan's tiles together, and compare with its mask. Where they overlap, their logits add up."""
+    whole = torch.zeros(*scan.shapes("mask")[0])
+    for corner, tile in zip(tiles.corners, logits):
+        whole[tuple(map(slice, corner, corner + PATCH))] += tile.cpu()
+    found, mask = whole > 0, torch.as_tensor(scan.column("mask")[0])
+    return float(2 * (found & mask).sum() / (found.sum() + mask.sum()))
 
 
 def train(rank, folder, first, second):
     torch.manual_seed(0)
     network = Network(first, second)
     model = nn.parallel.DistributedDataParallel(network)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
 
-    training, store = shardstore.open(folder / "scans.store").random_split([0.6, 0.4], seed=SEED, by="patient")
-    data = shardstore.ShardDataset(training, batch_size=2, shuffle=True, device=first)
-    for _ in range(EPOCHS):
-        before, sizes = bytes_read(), []
+    # Split the scans, and not their patches: those overlap.
+    training, validation = shardstore.open(folder / "scans.store").random_split([0.75, 0.25], seed=SEED, by="patient")
+    for epoch in range(EPOCHS):
+        patches = favouring_the_foreground(training, np.random.default_rng(epoch))  # the same on every rank
+        data, shares = shardstore.ShardDataset(patches, batch_size=4, shuffle=True, seed=epoch, device=first), []
         for batch in data:
-            sizes.append(len(batch["label"]))
-            together = torch.tensor(sizes[-1], device=first)
+            together = torch.tensor(len(batch["mask"]), device=first)  # the last batches are smaller
             dist.all_reduce(together)
-            labels = batch["label"].to(second, torch.float32)
-            loss = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), labels, reduction="sum")
+            mask = batch["mask"].to(second, torch.float32)
+            losses = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), mask, reduction="none")
             optimizer.zero_grad()
-            (loss * RANKS / together.item()).backward()  # DDP averages ranks; this makes it a mean over volumes
+            # DDP averages ranks; this makes it a mean over patches.
+            (losses.mean((1, 2, 3)).sum() * RANKS / together.item()).backward()
             optimizer.step()
-    print(f"rank {rank}: read {(bytes_read() - before) / 1e6:.1f} MB for batches of {sizes}\n", end="", flush=True)
+            shares += mask.mean((1, 2, 3)).tolist()
+    read = f"read {data.stats['bytes_read'] / 1e6:.1f} MB for {len(shares)} patches"
+    print(f"rank {rank}: {read}, {100 * np.mean(shares):.1f}% foreground\n", end="", flush=True)
 
     for buffer in network.buffers():  # each rank's BatchNorm has seen a last batch of its own
         dist.broadcast(buffer, 0)
     network.eval()
-    with torch.no_grad():
-        validation = shardstore.ShardDataset(store, batch_size=2, device=first)
-        scores, labels = shardstore.gather(lambda batch: (network(batch["image"]), batch["label"]), validation)
-        if rank == 0:
-            alone = [(network(torch.from_numpy(s["image"])[None].to(first)).item(), s["label"]) for s in store]
-            print(f"AUC of {len(scores)} volumes: {auc(scores, labels):.4f} through gather, ", end="")
-            print(f"{auc(*torch.tensor(alone).T):.4f} in a single process")
+    scores = []
+    for number in range(len(validation)):
+        scan = validation[number : number + 1]
+        tiles = scan.patches(PATCH, of=FIELDS, stride=28)
+        with torch.no_grad():  # the ranks share the tiles, and gather returns them in order
+            data = shardstore.ShardDataset(tiles, batch_size=4, device=first)
+            scores.append(dice(scan, tiles, shardstore.gather(lambda batch: network(batch["image"]), data)))
+    if rank == 0:
+        print(f"Dice of {len(scores)} stitched scans: {np.mean(scores):.3f}")
 
 
 def run_rank(rank, folder, devices_per_rank):
@@ -114,9 +128,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_pickles(folder / "pickles", SCANS, rng)
-        shardstore.convert(folder / "pickles", folder / "scans.store")
+        store = shardstore.convert(folder / "pickles", folder / "scans.store", chunks=dict.fromkeys(FIELDS, TILE))
         size = sum(path.stat().st_size for path in (folder / "scans.store").rglob("*") if path.is_file())
-        print(f"store: {size / 1e6:.1f} MB", flush=True)
+        share = len(store) * SPOT**3 / store.shapes("mask").prod(axis=1).sum()
+        print(f"each scan: {size / len(store) / 1e6:.1f} MB, {100 * share:.1f}% foreground", flush=True)
         torch.multiprocessing.spawn(run_rank, (folder, 2 if options.two_devices else 1), nprocs=RANKS)
 
 

@@ -48,6 +48,13 @@ def test_runs_merge_into_one_report_and_chart(tmp_path, capsys):
         main([*arguments, "--scale", "0.02"])
 
 
+def test_the_section_of_cut_samples_has_a_row_for_each_target(tmp_path):
+    main([*TINY, "--data", str(tmp_path / "data"), "--out", str(tmp_path), "--only", "episodes", "documents"])
+    rows = list(targets.rows(json.loads((tmp_path / "results.json").read_text())["sections"]))
+    assert [row[0] for row in rows] == ["episodes", "episodes", "documents", "documents"]
+    assert "**failed**" not in [row[-1] for row in rows]
+
+
 def test_wrong_content_and_a_crash_are_reported_as_failures(tmp_path):
     run = Run(0.01, 1, None, tmp_path, tmp_path, tmp_path)
     (path,) = run.legacy("fingerprints").iterdir()

@@ -1,7 +1,6 @@
 """Each example runs as a user would run it, and prints figures that show its problem solved."""
 
 import re
-import sys
 from itertools import pairwise
 
 import pytest
@@ -77,21 +76,19 @@ def test_graphs_lightning(run):
 
 def test_volumes_cnn(run):
     figures = run("volumes_cnn.py", "--two-devices")
-    store = figures("store: # MB")[0][0] * 23 / 39  # the training part
-    reads, last_sizes = zip(*figures(r"read # MB for batches of \[2, 2, 2, 2, \d, #\]"))
-    assert len(reads) == 2
-    assert 1 in last_sizes
-    if sys.platform == "linux":
-        assert all(0.4 * store < read < 0.6 * store for read in reads)
-    [[volumes, gathered, alone]] = figures("AUC of # volumes: # through gather, # in a single process")
-    assert volumes == 16
-    assert gathered == alone > 0.6
+    [[scan, usual]] = figures("each scan: # MB, #% foreground")
+    ranks = figures("read # MB for # patches, #% foreground")
+    assert len(ranks) == 2
+    assert all(read / patches < scan / 6 and share > 5 * usual for read, patches, share in ranks)
+    assert figures("Dice of # stitched scans: #")[0][1] > 0.7
 
 
 def test_graphs_dgl(run):
     figures = run("graphs_dgl.py", warm=launch.OPTIMIZERS)
-    fixed, limited = figures("largest step # nodes and # MB of activations; .* mean loss #")
+    whole, fixed, limited = figures("largest step # nodes and # MB of activations; .* mean loss #")
     assert limited[0] <= 2000 < 0.75 * fixed[0]
+    assert whole[0] == 20_000
+    assert whole[1] > 8 * limited[1]
     assert limited[1] / fixed[1] == pytest.approx(limited[0] / fixed[0], rel=0.05)  # memory follows the nodes
     assert max(fixed[2], limited[2]) < 0.5
 
@@ -114,11 +111,18 @@ def test_tall_table(run):
     figures("DataLoader: # rows/s")
 
 
+def test_forecasting(run):
+    figures = run("forecasting.py", warm=launch.OPTIMIZERS)
+    assert figures("ends at hour #, and validation starts at hour #") == [[2399, 2400]]
+    [[error, naive]] = figures("forecasts: #, against #")
+    assert error < 0.9 * naive
+
+
 def test_language_model(run):
     figures = run("language_model.py")
     before, after = figures("# ranks: # steps, loss #, #% real")
     assert (before[0], after[0]) == (2, 3)
     assert after[2] < 2
-    assert min(before[3], after[3]) >= 85
-    assert figures("# samples, # of them") == [[5000, 3500]]
+    assert min(before[3], after[3]) >= 98
+    assert figures("# rows, # of them") == [[1000, 700]]
     assert figures("# skipped, # repeated") == [[0, 0]]
