@@ -24,6 +24,8 @@ def paired(folder, xs, ys, listed=False, split=None):
         ("scan scan_b scan_z", "scan_mask scan_b_mask scan_z_mask"),
         ("case_1_0000 case_2_0000", "case_1 case_2"),
         ("t1_7 t1_8", "t2_7 t2_8"),
+        ("sub-01_T1w sub-02_T1w", "sub-01_T2w sub-02_T2w"),
+        ("im7_256 im8_256", "mask_7 mask_8"),
         ("a_img_1 b_img_1 b_img_2", "a_1 b_1 b_2"),
         ("x_1_2 x_2_1", "y_1_2 y_2_1"),
         ("x_a_b x_b_a", "y_a_b y_b_a"),
@@ -59,7 +61,17 @@ def test_a_file_without_a_partner_is_named(tmp_path, xs, ys, lone, listed, split
 
 
 @pytest.mark.parametrize(
-    ("xs", "ys"), [("zebra ant", "one two"), ("img_12", "mask_22"), ("case_12_a case_12_b", "case_22_a case_22_b")]
+    ("xs", "ys"),
+    [
+        ("zebra ant", "one two"),
+        ("img_12", "mask_22"),
+        ("case_12_a case_12_b", "case_22_a case_22_b"),
+        ("img_12_0 img_12_1", "mask_22_0 mask_22_1"),
+        ("2024-01-05_x 2024-01-06_x", "2024-02-05_y 2024-02-06_y"),
+        ("case_1_slice_2", "case_2_slice_1"),
+        ("case_2_slice_2", "case_2_slice_3"),
+        ("p1", "p2"),
+    ],
 )
 def test_only_files_that_are_listed_are_paired_by_hand(tmp_path, xs, ys):
     with pytest.raises(SourceError, match="no partner"):

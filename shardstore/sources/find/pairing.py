@@ -16,6 +16,7 @@ Name = tuple[str | int, ...]
 
 _EXTENSION = re.compile(rf"(\.[a-z][a-z0-9]*)??(\.(?:{'|'.join(sorted(COMPRESSED))}))?$", re.IGNORECASE)
 _PART = re.compile(r"(?<=[0-9])\.[0-9]+|[0-9]+|[^\W0-9_]+")  # after a point, zeros count: 0.5 is not 0.05
+_KIND = re.compile(r"(?<![a-z])[a-z]{1,2}[0-9]+", re.IGNORECASE)  # t1 and t2, or ch0 and ch1
 
 
 def split_name(path: str) -> Name:
@@ -69,6 +70,17 @@ def _is_named(source: Source) -> bool:
     return source.view is not None or key_of(source.given.url) == source.key
 
 
+def _numbers_agree(first: str, other: str) -> bool:
+    """Whether one name has all the numbers of the other, in their order.
+
+    >>> _numbers_agree("case_7_0000", "mask_07"), _numbers_agree("img_12_0", "mask_22_0")
+    (True, False)
+    """
+    numbers = ([part for part in split_name(path) if type(part) is int] for path in (first, other))
+    fewer, more = map(iter, sorted(numbers, key=len))
+    return all(number in more for number in fewer)
+
+
 def _contradict(first: str, other: str) -> bool:
     """Whether two names have other numbers after one word, as case_12 and case_22 do. t1 and t2 are kinds of file."""
     ours, theirs = (
@@ -85,28 +97,25 @@ def partners(first: Sequence[Source], other: Sequence[Source], keys: tuple[objec
     paths = _paths(first), _paths(other)
     is_listed = all(map(_is_named, (*first, *other)))
 
-    def lone(source: Source, side: int) -> SourceError:
+    def lone(source: Source, side: int, way_out: str) -> SourceError:
         return SourceError(
             f"it has no partner of its own among the files of {keys[1 - side]}, which are paired by name",
             place=source.name,
-            advice="Check that no file is missing. To pair files by hand, list them in order, under names that have "
-            "no word or number in common, or append one named pair at a time.",
+            advice=["Check that no file is missing.", way_out],
         )
 
-    if len(first) == 1:  # all that it has is shared, so only numbers can speak against it
-        numbers, others = ({part for part in split_name(path) if type(part) is int} for (path,) in paths)
-        if not (is_listed or numbers <= others or others <= numbers):
-            raise lone(first[0], 0)
-        return list(other)
     for key in _KEYS:
         names = key(paths[0]), key(paths[1])
         places = {name: place for place, name in enumerate(names[1])}
         if len(places) == len(other) and places.keys() == set(names[0]):
-            if not is_listed and all(
-                _contradict(path, paths[1][places[name]]) for path, name in zip(paths[0], names[0])
-            ):
-                raise lone(first[0], 0)
-            return [other[places[name]] for name in names[0]]
+            found = [places[name] for name in names[0]]
+            # A number that a whole side shares was dropped, but it may be that of a case or a month.
+            for source, path, place in () if is_listed else zip(first, paths[0], found):
+                pair = path, paths[1][place]
+                is_kind = len(found) > 1 and _numbers_agree(*(_KIND.sub("_", one) for one in pair))
+                if not (is_kind or _numbers_agree(*pair)):
+                    raise lone(source, 0, f"If {other[place].name} is it, despite its other numbers, list the files.")
+            return [other[place] for place in found]
     entries = [[list(own) for _, own in groupby(side, lambda one: id(one.given))] for side in (first, other)]
     says_nothing = not any(places.keys() & set(names[0])) and not any(map(_contradict, *paths))
     if says_nothing and len(entries[0]) > 1 and list(map(len, entries[0])) == list(map(len, entries[1])):
@@ -118,4 +127,9 @@ def partners(first: Sequence[Source], other: Sequence[Source], keys: tuple[objec
         for source, name in zip(sources, names[side])
         if (counts[0][name], counts[1][name]) != (1, 1)
     )
-    raise lone(source, side)
+    raise lone(
+        source,
+        side,
+        "To pair files by hand, list them in order, under names that have no word or number in common, or append one "
+        "named pair at a time.",
+    )
