@@ -7,7 +7,7 @@ import os
 import random
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from .sizes import MIB
 _FEW = 64  # a longer container is one setting
 _LARGE = 16 * MIB  # such an array is read only once
 _CONTAINERS = ("argparse", "collections", "types")  # their classes hold what the user put there
+_VIEWS = {MappingProxyType: dict, type({}.keys()): set, type({}.values()): list, type({}.items()): dict}
+_MEMBERS = {staticmethod: "__func__", classmethod: "__func__", property: "fget", functools.cached_property: "func"}
 # A conversion seeds the generators itself, and most of the environment has nothing to do with it.
 _NO_SETTINGS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, type(os.environ))
 _NO_SETTINGS_BY_NAME = ("numpy.random.bit_generator.SeedSequence", "torch._C.Generator")
@@ -97,8 +99,8 @@ class Settings:
         cls = type(value)
         if issubclass(cls, _NO_SETTINGS) or f"{cls.__module__}.{cls.__qualname__}" in _NO_SETTINGS_BY_NAME:
             return Setting.of(cls.__qualname__)
-        if cls in (list, tuple, set, frozenset, dict):
-            return self._container(value, in_library)
+        if cls in (list, tuple, set, frozenset, dict, *_VIEWS):
+            return self._container(_VIEWS[cls](value) if cls in _VIEWS else value, in_library)
         if issubclass(cls, np.number | np.bool_) or (cls in (np.ndarray, np.memmap) and not value.dtype.hasobject):
             return self._array(value, np.asarray(value))
         if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor) and value.layout is torch.strided:
@@ -142,6 +144,17 @@ def _is_users_class(cls: type) -> bool:
     return module is None or cls.__module__ == "__main__" or is_users(getattr(module, "__file__", None))
 
 
+def _written(members: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what Python adds to a class or a module, such as a dataclass's __init__: its versions differ there."""
+
+    def is_written(name: str, one: Any) -> bool:
+        if name in ("__call__", "__getitem__") or not name.startswith("__"):
+            return True
+        return type(one) is FunctionType and is_users(one.__code__.co_filename) and definition_of(one) is not None
+
+    return {name: one for name, one in members.items() if is_written(name, one)}
+
+
 def _taken_apart(value: Any) -> tuple[Any, dict[str, Any], bool]:
     """Return what a value is, its parts, and whether those are a library's. A script's name is no part of it."""
     if isinstance(value, FunctionType):
@@ -157,17 +170,17 @@ def _taken_apart(value: Any) -> tuple[Any, dict[str, Any], bool]:
         return "method", {"self": value.__self__, "function": value.__func__}, False
     if isinstance(value, functools.partial):
         return "partial", {"function": value.func, "arguments": value.args, **value.keywords}, False
-    if isinstance(value, staticmethod | classmethod | property):
-        return "member", {"function": value.fget if isinstance(value, property) else value.__func__}, False
+    for cls, name in _MEMBERS.items():
+        if isinstance(value, cls):
+            return "member", {"function": getattr(value, name)}, False
     if isinstance(value, ModuleType):
-        return "module" if is_users(getattr(value, "__file__", None)) else value.__name__, {}, False
+        if not is_users(getattr(value, "__file__", None)):
+            return value.__name__, {}, False
+        own = {name: one for name, one in vars(value).items() if not isinstance(one, ModuleType)}
+        return "module", _written(own), False
     if isinstance(value, type):
         members = {name: one for cls in value.__mro__[::-1] if _is_users_class(cls) for name, one in vars(cls).items()}
-        # The others with such names are made by Python and differ between its versions, as may a dataclass's __init__.
-        is_written = type(start := members.get("__init__")) is FunctionType and definition_of(start)
-        called = ("__call__", "__getitem__", is_written and "__init__")
-        parts = {name: one for name, one in members.items() if name in called or not name.startswith("__")}
-        return value.__qualname__, parts, False
+        return value.__qualname__, _written(members), False
     reducer = copyreg.dispatch_table.get(type(value))
     if isinstance(
         reduced := reducer(value) if reducer else value.__reduce_ex__(4), str

@@ -60,7 +60,8 @@ def text_of(code: Any) -> str | None:
 def syntax(node: Any) -> Any:
     """Return a tree as plain values. Unlike `ast.dump`, it leaves out the empty fields that each Python adds."""
     if isinstance(node, ast.AST):
-        return type(node).__name__, [(name, syntax(part)) for name, part in ast.iter_fields(node) if part]
+        fields = ast.iter_fields(node)
+        return type(node).__name__, [(name, syntax(part)) for name, part in fields if part not in (None, [])]
     return list(map(syntax, node)) if type(node) is list else node
 
 

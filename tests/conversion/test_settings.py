@@ -7,6 +7,7 @@ import re
 import runpy
 import shutil
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,8 @@ VALUES = {
     "list": lambda n: [0.5, n],
     "dict": lambda n: {"limits": {"upper": n}},
     "table": lambda n: {str(key): key * n for key in range(500)},
+    "view": lambda n: {"a": n}.items(),
+    "read-only dict": lambda n: types.MappingProxyType({"a": n}),
     "set": lambda n: {"a", n},
     "array": lambda n: np.arange(500.0) * n,
     "small array": lambda n: np.float32([n, 1]),
@@ -129,6 +132,24 @@ def test_what_a_function_names_counts_and_the_rest_of_its_script_does_not(source
         return
     with pytest.raises(ShardstoreError, match="other settings"):
         convert(sources, dest, transform=load("second.py", **{edited: -6 if edited == "low" else 6}))
+
+
+HELPERS = {
+    "empty literal": "def helper(): return {empty}",
+    "special method": "LIMIT = {n}\nclass helper:\n    def __iter__(self): yield LIMIT",
+    "cached property": "class helper:\n    @functools.cached_property\n    def limit(self): return {n}",
+    "whole module": "helper = types.ModuleType('config'); helper.__file__, helper.LIMIT = __file__, {n}",
+}
+
+
+@pytest.mark.parametrize("kind", HELPERS)
+def test_all_of_a_helper_counts(sources, dest, tmp_path, kind):
+    def make(n):
+        text = HELPERS[kind].format(n=n, empty=[None, 0][n - 1])
+        (tmp_path / f"job{n}.py").write_text(f"import functools, types\n{text}\n")
+        return closed_over(runpy.run_path(str(tmp_path / f"job{n}.py"))["helper"])
+
+    check(sources, dest, make)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
