@@ -170,7 +170,7 @@ class _Call:
             keys: list[tuple[Any, ...]] = [(content, "any", ""), (content, "name", name), ("base", _base(name))]
             keys += [(content, "end", end) for start, end in _cuts(name) if start]
             keys += [(content, "inode", record.inode)] if record.inode else []
-            keys += [("plain", _base(name))] if name == record.name else []
+            keys += [("plain",)] if name == record.name else []
             if record.checksum:
                 keys += [("crc" if record.checksum.startswith("crc") else "size", record.size), (record.kind,)]
             elif not record.error:
@@ -195,7 +195,7 @@ class _Call:
                 raise
         if there is not None and self._content[there] in found:
             return found
-        if there is not None or (name != _plain(name) and (("plain", _plain(name)) in index or ("base", "") in index)):
+        if there is not None or (name != _plain(name) and ("plain",) in index):
             found += unpacked_checksum(source)
         # A record has no checksum of what is inside a compressed file, and one of 0.1.0 none of a remote file.
         namesakes = index.get(("base", _plain(name)), ())

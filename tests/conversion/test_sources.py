@@ -348,6 +348,13 @@ def test_a_compressed_file_beside_its_original_is_not_new_and_one_with_other_con
     assert ids(append("tuesday")) == rows_of([0, 1])
 
 
+def test_a_file_that_was_compressed_under_another_name_is_not_taken_for_new(tmp_path):
+    convert(path := dump(tmp_path / "d/batch_0.pkl", batch(0)), tmp_path / "s")
+    compress(path.rename(path.with_name("monday.pkl")), "", ".gz")
+    with pytest.raises(SourceError, match=r"same bytes as batch_0\.pkl"):
+        convert(tmp_path / "d", tmp_path / "s", append=True)
+
+
 def test_compressing_anew_or_one_side_of_a_mapping_adds_nothing(tmp_path):
     for side in "xy":
         compress(dump(tmp_path / side / "0.pkl", Y), "", ".gz" if side == "x" else "")
