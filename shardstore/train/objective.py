@@ -85,7 +85,7 @@ class Objective:
         def intention() -> Any:
             optimized = None if step is None else step.parameters
             refuse_distributed(self.model, optimized or ())
-            refuse_batch_statistics(self.model, self.shares.data.options.single, self.ranks.rank.world)
+            self._refuse_batch_statistics()
             self.extra.begin(optimized, differentiate)
             forms = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in self.parameters()]
             return differentiate, step and step.calls, forms
@@ -99,6 +99,9 @@ class Objective:
                 )
         self.ranks.broadcast(*self.parameters())
         self._share_buffers()
+
+    def _refuse_batch_statistics(self) -> None:
+        refuse_batch_statistics(self.model, self.shares.data.options.single, self.ranks.rank.world)
 
     def _share_buffers(self) -> None:
         buffers = dict(self.model.named_buffers())
@@ -150,6 +153,7 @@ class Objective:
                 gradient = Vector(trained)
             torch.clear_autocast_cache()  # under autocast, it holds casts of the parameters as they were
             self.shares.visit(add_batch, epoch)
+            self._refuse_batch_statistics()  # loss_fn may have called train()
             if differentiate and self.penalty is not None:
                 self._renew_held_results(epoch)
 

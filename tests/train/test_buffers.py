@@ -68,3 +68,12 @@ def test_evaluate_changes_no_buffer_and_a_gradient_does_as_a_plain_loop(tmp_path
     got = outcome(closure, model)
     assert model[1].num_batches_tracked == model[-1].calls == 2
     assert_close(got, in_memory(sum(map(loss_fn, batches)), model))
+
+
+def test_batch_norm_is_refused_if_the_loss_turns_training_on(store):
+    model = network().insert(1, nn.BatchNorm1d(6).double()).eval()
+    closure = FullBatch(
+        model, lambda batch: mean_error(model.train(), batch), ShardDataset(store, batch_size=10), reduction="mean"
+    )
+    with pytest.raises(ValueError, match="BatchNorm layer 1"):
+        closure()
