@@ -52,6 +52,12 @@ def expand_runs(starts: Array, counts: Array) -> Array:
     return numbers
 
 
+def runs_of(numbers: Array) -> tuple[Array, Array]:
+    """Return where the runs of consecutive numbers start and stop. There must be one."""
+    breaks = np.flatnonzero(np.diff(numbers) != 1)
+    return numbers[np.append(0, breaks + 1)], numbers[np.append(breaks, -1)] + 1
+
+
 def run_gathers(gathers: Sequence[Gather], outs: Sequence[Sequence[Array]], cores: int = 1) -> None:
     """Carry out each gather, into its contiguous arrays.
 

@@ -1,6 +1,7 @@
 """What a store holds, field by field."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -59,6 +60,15 @@ class Tally:
         elif kind != "torch":
             dtype = str(parse_dtype(dtype))
         return Field(kind, dtype, shape, self.samples, self.nbytes, "+grad" in family)
+
+
+def scaled(tallies: Iterable[Tally], samples: int, counted: int) -> Iterator[Tally]:
+    """Yield the tallies of `counted` samples as if of another number. A field is in all of them only if it was."""
+    before: Counter[Path] = Counter()
+    for tally in tallies:
+        low, high = (count * samples // counted for count in (before[tally.path], before[tally.path] + tally.samples))
+        before[tally.path] += tally.samples
+        yield replace(tally, samples=high - low, nbytes=tally.nbytes * samples // counted)
 
 
 @dataclass(frozen=True)

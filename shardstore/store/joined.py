@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -13,10 +12,10 @@ from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.boxes import Boxes
-from ..columns.gather import expand_runs
+from ..columns.gather import expand_runs, runs_of
 from ..columns.graft import Graft
 from ..columns.layout import Layout
-from ..columns.schema import Schema, Tally
+from ..columns.schema import Schema, scaled
 from ..columns.table import Samples, Table, interleave_samples
 from ..formats.entry import ShardEntry
 from ..read.load import Choice
@@ -77,7 +76,9 @@ class Joined(Catalog):
         is_in_runs = True, is_inside and not self.added.scattered
 
         def read(side: int, catalog: Catalog, numbers: Array, _: Array, own: Choice) -> Samples:
-            return catalog.load(*_runs(numbers), own, space) if is_in_runs[side] else catalog.pick(numbers, own, space)
+            return (
+                catalog.load(*runs_of(numbers), own, space) if is_in_runs[side] else catalog.pick(numbers, own, space)
+            )
 
         return self._by_layout(expand_runs(starts, stops - starts), read, choose, space)
 
@@ -92,7 +93,7 @@ class Joined(Catalog):
         sides = boxes, boxes._replace(paths=paths)
 
         def read(side: int, catalog: Catalog, numbers: Array, which: Array, own: Choice) -> Samples:
-            return catalog.crop(*_runs(numbers), sides[side].at(which), own, space)
+            return catalog.crop(*runs_of(numbers), sides[side].at(which), own, space)
 
         return self._by_layout(expand_runs(starts, stops - starts), read, choose, space)
 
@@ -133,7 +134,7 @@ class Joined(Catalog):
     def _schema(self) -> Schema:
         ours, theirs, graft = self.base.schema, self.added.catalog.schema, self._graft
         moved = (replace(tally, path=graft.place + tally.path) for tally in theirs.tallies)
-        new = _scaled([one for one in moved if graft.is_replaced(one.path)], len(self.base), len(self.added.catalog))
+        new = scaled([one for one in moved if graft.is_replaced(one.path)], len(self.base), len(self.added.catalog))
         return Schema.of(
             [*(tally for tally in ours.tallies if not graft.is_replaced(tally.path)), *new],
             ours.keys if ours.keys is None or graft.place else ours.keys + graft.names,
@@ -206,15 +207,6 @@ def _added_up(ours: Histogram, theirs: Histogram) -> tuple[tuple[int, int], ...]
     return tuple(zip(sums.tolist(), np.diff(cuts, prepend=0).tolist()))
 
 
-def _scaled(tallies: Iterable[Tally], samples: int, counted: int) -> Iterator[Tally]:
-    """Yield the tallies of `counted` samples as if of another number. A field is in all of them only if it was."""
-    before: Counter[tuple[str, ...]] = Counter()
-    for tally in tallies:
-        low, high = (count * samples // counted for count in (before[tally.path], before[tally.path] + tally.samples))
-        before[tally.path] += tally.samples
-        yield replace(tally, samples=high - low, nbytes=tally.nbytes * samples // counted)
-
-
 def _kinds(catalog: Catalog) -> Array:
     """Return for each entry a number that it shares with those of its layout."""
     numbers: dict[str, int] = {}
@@ -230,8 +222,3 @@ def _columns(
         for numbers in chosen
     )
     return values + [n for n in (layout.choices, layout.structure, layout.pool) if n is not None], shapes
-
-
-def _runs(samples: Array) -> tuple[Array, Array]:
-    breaks = np.flatnonzero(np.diff(samples) != 1)
-    return samples[np.append(0, breaks + 1)], samples[np.append(breaks, -1)] + 1

@@ -43,8 +43,8 @@ def measure(view: View, names: Sequence[str], asker: str = "batch_limit") -> Arr
     return sizes
 
 
-def shapes(view: View, name: str) -> Array:
-    """Return a row for each sample, with the shape of a field."""
+def shapes(view: View, name: str, start: int = 0) -> Array:
+    """Return a row for each sample, with the shape of a field. An error counts the samples from `start`."""
     fields = view.catalog.schema.fields(view.assembler.fields)
     if not len(view):
         return np.empty((0, len(fields[name].shape) if name in fields else 0), np.int64)
@@ -58,12 +58,12 @@ def shapes(view: View, name: str) -> Array:
     if (wrong := (rows[0] != rows[0, 0]) | (rows[0] == 0)).any():
         sample = wrong.argmax()
         cause = (
-            f"has {rows[0, sample] - 1} axes there, and sample 0 has {rows[0, 0] - 1}"
+            f"has {rows[0, sample] - 1} axes there, and sample {start} has {rows[0, 0] - 1}"
             if rows[0, sample]
             else "has none"
         )
         raise ValueError(
-            printable(f"{view.catalog.name} has no table of shapes for {name!r}: sample {sample} {cause}.")
+            printable(f"{view.catalog.name} has no table of shapes for {name!r}: sample {start + sample} {cause}.")
             + " Leave such samples out with subset()."
         )
     return np.ascontiguousarray(rows[1:].T)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base.permutations import derive_key, parts_of_permutation
 from ..base.sizes import parse_shape, parse_size, whole_number
-from ..base.values import Array, Fields
+from ..base.values import Array
 from ..columns.assemble import Assembler
 from ..columns.schema import Field
 from ..columns.unpack import build_samples, unpack
@@ -27,6 +27,7 @@ from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
 from ..tree.skeleton import fields_are_in_values, skeleton
 from .catalog import Catalog
+from .cut.base import CutCatalog
 from .cut.patches import Patches
 from .cut.rows import Rows
 from .cut.windows import Windows
@@ -130,7 +131,7 @@ class Store:
         lists the patches as rows of (sample, corner...).
         """
         names = [str(name) for name in (of if isinstance(of, Iterable) and not isinstance(of, str) else [of])]
-        return self._cut(Patches(self._view, parse_shape(size, "size"), names, stride, at), self._view.assembler.fields)
+        return self._cut(Patches(self._view, parse_shape(size, "size"), names, stride, at))
 
     @property
     def corners(self) -> Array:
@@ -149,8 +150,8 @@ class Store:
             raise TypeError(f"labels must be a field's name or None, not {labels!r}")
         return self._cut(Rows(self._view, whole_number(length, "length", 1), str(of), bool(cut), labels))
 
-    def _cut(self, catalog: Catalog, fields: Fields | None = None) -> "Store":
-        return Store(View.of(catalog, fields, self._view.assembler.classes))
+    def _cut(self, catalog: CutCatalog) -> "Store":
+        return Store(View.of(catalog, catalog.fields, self._view.assembler.classes))
 
     def with_fields(self, fields: "Store | Mapping[str, Any]") -> "Store":
         """Return a store whose samples have these `fields` too, in place of any of the same name. Nothing is copied.

@@ -112,9 +112,10 @@ def test_rows_are_nearly_full(tmp_path):
     assert lengths.sum() / 2048 / len(rows) > 0.98
 
 
-def test_a_row_reads_little_of_a_long_document(tmp_path):
+@pytest.mark.parametrize("chunks", [None, {"input_ids": 3000}])
+def test_a_row_reads_little_of_a_long_document(tmp_path, chunks):
     tokens = np.random.default_rng(0).integers(0, 2**31, 4_000_000, np.int32)
-    rows = write(tmp_path, [{"input_ids": tokens}]).packed(1000, cut=True)
+    rows = write(tmp_path, [{"input_ids": tokens}], chunks=chunks).packed(1000, cut=True)
     data = ShardDataset(rows[2000:2004], batch_size=4, memory="12MiB")
     (batch,) = data
     assert np.array_equal(batch["input_ids"].ravel(), tokens[2_000_000:2_004_000])

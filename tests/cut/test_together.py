@@ -115,3 +115,19 @@ def test_the_least_budget_follows_what_is_read_and_holds(tmp_path):
     for risen, least in json.loads(launch.python("-c", script, timeout=200).stdout):
         assert risen <= least + 32 * MIB
         assert least <= 48 * MIB
+
+
+def test_fields_are_added_to_cut_samples(cut):
+    marked = cut.with_fields({"mark": -np.arange(len(cut))})
+    for index, batch in (batches := list(ShardDataset(marked, batch_size=16, **SHUFFLED))):
+        assert torch.equal(batch["mark"], -index)
+    assert sorted(checked(batches, cut)) == list(range(len(cut)))
+
+
+def test_added_fields_are_cut(tmp_path):
+    values = np.arange(30 * 8).reshape(30, 8)
+    store = numbered(tmp_path, 30).with_fields({"new": values})
+    assert np.array_equal(store.windows(2, stride=2).column("new"), values.reshape(15, 2, 8))
+    assert np.array_equal(store.patches(4, of=["x", "new"]).column("new"), values.reshape(60, 4))
+    rows = shardstore.open(store, fields=["x", "new"]).packed(5, of="new", cut=True)
+    assert np.array_equal(rows.column("new"), values.reshape(48, 5))

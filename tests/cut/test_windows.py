@@ -137,3 +137,10 @@ def test_overlapping_windows_are_each_the_callers_own(tmp_path):
         for window in source:
             assert window["x"].min() >= 0
             window["x"].fill_(-1)
+
+
+def test_the_chosen_columns_of_records_stay_chosen(tmp_path):
+    records = np.array([(n, n / 2, -n) for n in range(5)], [("a", "i4"), ("b", "f8"), ("c", "i2")])
+    write(tmp_path, records)
+    store = shardstore.open(tmp_path, fields=["c", "a"])
+    assert_same(store.windows(2)[0], next(iter(ShardDataset(store, batch_size=2))))

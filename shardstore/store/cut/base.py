@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from ...base.values import Array, Path
+from ...base.values import Array, Fields, Path
 from ...base.workspace import Workspace
 from ...columns.assemble import Assembler
 from ...columns.boxes import Boxes
 from ...columns.field import Field, nones
-from ...columns.gather import expand_runs
+from ...columns.gather import expand_runs, runs_of
 from ...columns.layout import ColumnSpec, Layout, Structure
 from ...columns.schema import Schema, Tally
 from ...columns.table import Samples
@@ -36,6 +36,7 @@ class CutCatalog(Catalog):
     """A kind says where its samples start and how to `pick` them. Orders see one entry, and nothing else of it."""
 
     is_cut = True
+    fields: Fields | None = None  # of the base's `fields=`, if its own samples are still to be narrowed to them
 
     def __init__(self, base: View, *arguments: object) -> None:
         """It has no samples until it is described."""
@@ -115,9 +116,7 @@ class CutCatalog(Catalog):
         return found
 
     def read_samples(self, positions: Array, choose: Choice, space: Workspace, boxes: Boxes | None) -> Samples:
-        numbers = self.base.selection.at(positions)
-        breaks = np.flatnonzero(np.diff(numbers) != 1)
-        runs, catalog = (numbers[np.append(0, breaks + 1)], numbers[np.append(breaks, -1)] + 1), self.base.catalog
+        runs, catalog = runs_of(self.base.selection.at(positions)), self.base.catalog
         return catalog.load(*runs, choose, space) if boxes is None else catalog.crop(*runs, boxes, choose, space)
 
     def _columns(self, values: Collection[Path], layout: Layout) -> tuple[list[int], list[int]]:

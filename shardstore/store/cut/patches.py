@@ -2,19 +2,18 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...base.sizes import parse_shape
-from ...base.values import Array, Path
+from ...base.values import Array
 from ...base.workspace import Workspace
 from ...columns.boxes import Boxes, cells
 from ...columns.gather import running_total
-from ...columns.schema import Tally
+from ...columns.schema import Tally, scaled
 from ...columns.table import Samples
 from ...read.load import Choice
 from ...tree.leaves import WORDS, carrier
@@ -37,6 +36,7 @@ class Patches(CutCatalog):
         stride, at = _parse_stride(stride, size), None if at is None else _parse_corners(at, len(size))
         where = stride if at is None else hashlib.sha256(at.tobytes()).hexdigest()
         super().__init__(base, size, sorted(of), where)
+        self.fields = base.assembler.fields
         self._size, self._stride, self._at = np.array(size), np.array(stride), at
         found = {name: shapes(base, name) for name in of} if len(base) else {}
         self._lengths = self._common_lengths(found) if found else np.empty((0, len(size)), np.int64)
@@ -95,7 +95,7 @@ class Patches(CutCatalog):
             path: math.prod(self._size.tolist()) * found[path_text(path)][:, :-axes].prod(axis=1).max().item()
             for path in leaves
         }
-        tallies = tuple(self._counted(items, count))
+        tallies = tuple(self._cut(one, items.get(one.path)) for one in scaled(self.tallies(), count, len(catalog)))
         schema = replace(catalog.schema, tallies=tallies, common_bytes=catalog.schema.common_bytes * (() not in leaves))
         size = self.largest_sample()
         if schema.complete:
@@ -110,18 +110,12 @@ class Patches(CutCatalog):
         requires = tuple({name for entry in catalog.entries for name in entry.requires})
         self.describe(schema, replace(entry, requires=requires))
 
-    def _counted(self, items: dict[Path, int], count: int) -> Iterator[Tally]:
-        """Yield the base's tallies, with the patches' sizes and in proportion to their number."""
-        total, before = len(self.base.catalog), Counter[Path]()
-        for tally in self.tallies():
-            # A field that every sample has is one that every patch has, whatever its types.
-            samples = (before[tally.path] + tally.samples) * count // total - before[tally.path] * count // total
-            before[tally.path] += tally.samples
-            mean = tally.nbytes // max(1, tally.samples)
-            if tally.path in items and tally.type.ndim >= len(self._size):
-                mean = items[tally.path] * carrier(tally.type).itemsize
-                tally = replace(tally, shape=(*tally.shape[: -len(self._size)], *self._size.tolist()), largest=mean)
-            yield replace(tally, samples=samples, nbytes=samples * mean)
+    def _cut(self, tally: Tally, items: int | None) -> Tally:
+        """Return the tally of a field whose patches have at most so many items, if it is cut."""
+        if items is None or tally.type.ndim < len(self._size):
+            return tally
+        size, shape = items * carrier(tally.type).itemsize, (*tally.shape[: -len(self._size)], *self._size.tolist())
+        return replace(tally, shape=shape, largest=size, nbytes=size * tally.samples)
 
     def starts_at(self, samples: Array) -> Array:
         return self._before.searchsorted(samples, "right") - 1 if self._at is None else self._at[samples, 0]

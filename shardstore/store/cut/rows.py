@@ -141,7 +141,7 @@ class Rows(CutCatalog):
         """Return each document's number of values in a field."""
         parts, count = [], len(self.base)
         for start in range(0, count, _DOCUMENTS_AT_ONCE):
-            found = shapes(self.base.subset(range(start, min(count, start + _DOCUMENTS_AT_ONCE))), name)
+            found = shapes(self.base.subset(range(start, min(count, start + _DOCUMENTS_AT_ONCE))), name, start)
             if not found.shape[1]:
                 raise self._not_for_tokens(name)
             parts.append(found[:, 0].astype(np.min_scalar_type(found[:, 0].max())))

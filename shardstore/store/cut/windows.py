@@ -19,6 +19,7 @@ from ...columns.table import MixedTable, Samples, Table
 from ...read.load import Choice
 from ...tree.leaves import MIXED, WORDS, LeafType, carrier, is_numeric
 from ...tree.nodes import Node, Nodes, find_paths, leaf_numbers, path_text
+from ...tree.skeleton import fields_are_in_values
 from ..field import changes_of
 from ..measure import changes, first_structure
 from ..view import View
@@ -68,6 +69,7 @@ class Windows(CutCatalog):
 
     def _describe_stacked(self, first: Nodes) -> None:
         self._check_structure(first)
+        self.fields = self.base.assembler.fields if fields_are_in_values(first) else None
         catalog, length, count, tallies = self.base.catalog, self._length, self._before.item(-1), self.tallies()
         types, nodes, found = self.base_types(first), list(first), dict[int, _Leaf]()
         row_bytes = _ROW_BYTES + catalog.schema.common_bytes
