@@ -90,7 +90,7 @@ class Store:
 
     @property
     def indices(self) -> Array:
-        """Each sample's position in the store that `open` returned."""
+        """Each sample's position in the store that `open` returned. Of a cut sample, that of the one it starts in."""
         return self._view.indices(np.arange(len(self)))
 
     def column(self, path: str | int) -> Array | list[Any]:

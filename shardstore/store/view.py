@@ -142,4 +142,5 @@ def joined(catalog: Catalog, parts: Sequence[View], assembler: Assembler) -> Vie
     elif count < len(catalog):
         selection = Chain([part.selection for part in parts], shifts) if parts[1:] else parts[0].selection
     is_whole = not selection.scattered and count == len(catalog)
-    return View(catalog, selection, assembler, None if is_whole else Run(0, count), tuple(parts))
+    is_one_cut = catalog.is_cut and not parts[1:]  # whose samples go on naming the stored ones
+    return View(catalog, selection, assembler, None if is_whole or is_one_cut else Run(0, count), tuple(parts))

@@ -72,7 +72,7 @@ def test_workers_a_cache_and_a_copy_give_the_same(cut, tmp_path):
     assert_same(list(shardstore.convert(cut, tmp_path / "copy", workers=0)), list(cut))
     order = np.random.default_rng(0).integers(len(cut), size=30)
     assert_same(list(cut.subset(order)), [cut[at] for at in order])
-    assert cut.subset(order).indices.tolist() == cut.indices[order].tolist()
+    assert shardstore.open(cut.subset(order)).indices.tolist() == cut.indices[order].tolist()
     assert cut.sizes("bytes")[5] == sum(torch.as_tensor(value).nbytes for value in cut[5].values())
 
 
