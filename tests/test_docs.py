@@ -5,12 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import shardstore
 from tests import launch
 from tests.cli.run import run
 from tests.conversion.legacy import batches
 from tests.test_api import FLAGS
+from tools.read_with_zarr import read_store
 
 PAGES = [launch.ROOT / "README.md", launch.ROOT / "CHANGELOG.md", *sorted((launch.ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: \S.* -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
@@ -67,3 +70,16 @@ def test_the_reference_lists_every_flag(command):
     [row] = re.findall(rf"^\| `{command} .*", (launch.ROOT / "docs/reference.md").read_text(), re.MULTILINE)
     listed = {*re.findall(r"--[a-z-]+", row.replace("[no-]", "")), "--storage-options"}
     assert listed == {flag for flag in FLAGS[command].split() if re.match("--(?!no-)", flag)}
+
+
+def test_the_format_can_be_read_with_zarr_alone(tmp_path):
+    samples = [
+        {"graph": {"x": np.arange(3.0 * n).reshape(n, 3), "pair": (n, f"no. {n}")}, "ids": [n] * n} for n in range(300)
+    ]
+    samples[7]["rare"] = [np.ones((2, 2), np.int16), None]
+    samples[8]["ids"] = [1, 0.5, None]
+    with shardstore.Writer(tmp_path, shard_size="500kB") as writer:
+        for sample in samples:
+            writer.add(sample)
+
+    np.testing.assert_equal(list(read_store(tmp_path)), samples)

@@ -1,4 +1,4 @@
-"""Whether a transform or a reader is the one that made a store. `RULES` is the manual's table."""
+"""Whether a transform or a reader is the one that made a store. `RULES` decides it."""
 
 import dis
 import functools

@@ -1,4 +1,4 @@
-"""Which of a call's sources a store has already. `RULES` is the manual's table. The time is linear in both."""
+"""Which of a call's sources a store has already. `RULES` decides it. The time is linear in both."""
 
 import contextlib
 import re
