@@ -13,7 +13,7 @@ from torch_geometric.data import Batch
 import shardstore
 from shardstore.base import engines
 from tools import workloads
-from tools.bench import targets
+from tools.bench import new_fields, targets
 from tools.bench.__main__ import main
 from tools.bench.calls import calls_per_batch
 from tools.bench.collate import collate
@@ -22,6 +22,7 @@ from tools.bench.report import report
 from tools.bench.roster import ANNBATCH, LITDATA, OURS, OURS_WHOLE, PICKLE, ZARRS
 from tools.bench.run import Contest, Run
 from tools.bench.samples import flatten, unpickle
+from tools.bench.sections import fields
 from tools.bench.sections.epochs import check_content
 from tools.bench.sections.unshared import KERNELS, timing_kernels
 
@@ -53,6 +54,30 @@ def test_the_section_of_cut_samples_has_a_row_for_each_target(tmp_path):
     rows = list(targets.rows(json.loads((tmp_path / "results.json").read_text())["sections"]))
     assert [row[0] for row in rows] == ["episodes", "episodes", "documents", "documents"]
     assert "**failed**" not in [row[-1] for row in rows]
+
+
+def test_the_ways_to_add_a_field_agree(tmp_path):
+    for name in fields.WORKLOADS:
+        with shardstore.Writer(tmp_path / name) as writer:
+            writer.add_rows(next(getattr(workloads, name)(0.001)))
+    table = {
+        fields.MAP: new_fields.Mapping(tmp_path / "table", tmp_path),
+        fields.BY_HAND: new_fields.Writing(tmp_path / "table", tmp_path),
+        fields.FIRST: new_fields.Indices(tmp_path / "rows", 5000, 0),
+        fields.LATE: new_fields.Indices(tmp_path / "rows", 5000, 0.9),
+    }
+    images = {
+        name: new_fields.Epochs(tmp_path / "images", tmp_path / name, name == fields.JOINED)
+        for name in (fields.JOINED, fields.ONE_STORE)
+    }
+    results = {
+        workload: {name: {figure: [value] for figure, value in one.turn().items()} for name, one in own.items()}
+        for workload, own in (("table", table), ("images", images))
+    }
+    assert results["table"][fields.MAP]["check"] == results["table"][fields.BY_HAND]["check"]
+    assert results["images"][fields.JOINED]["check"] == pytest.approx(results["images"][fields.ONE_STORE]["check"])
+    assert len(list(targets.rows({"fields": results}))) == 4
+    assert "failed" not in report({"scale": 0.001, "setup": {}, "sections": {"fields": results}})
 
 
 def test_wrong_content_and_a_crash_are_reported_as_failures(tmp_path):

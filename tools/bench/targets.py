@@ -24,7 +24,7 @@ from .roster import (
     Entry,
 )
 from .run import Results
-from .sections import cuts
+from .sections import cuts, fields
 from .sections.calls import SMALL
 from .sections.closure import IN_RAM, KEPT, ONE_CORE, ONE_RANK, TWO_RANKS
 from .sections.orders import ORDERS, PLAIN
@@ -160,6 +160,19 @@ def _convert(_: str, results: Results) -> Iterator[Target]:
         yield Target(f"speed of converting against {name}", _ratio(results, "seconds", name), 1)
 
 
+def _fields(workload: str, results: Results) -> Iterator[Target]:
+    speedup = partial(_ratio, results, "seconds")
+    if workload == "images":
+        yield Target("speed with a joined embedding against one store", speedup(fields.ONE_STORE, fields.JOINED), 0.85)
+        return
+    written = median(results[fields.MAP], "disk") / median(results[fields.MAP], "field")
+    yield Target("bytes that `map` writes against the new field's", written, most=1.05)
+    for name, least in ((fields.BY_HAND, 0.8), *((name, 2) for name in fields.DATASETS.values())):
+        if name in results:
+            yield Target(f"speed of `map` against {name}", speedup(name, fields.MAP), least)
+    yield Target("time of a late `indices` against planning one window", speedup(fields.LATE, fields.FIRST), most=2)
+
+
 def _startup(_: str, results: Results) -> Iterator[Target]:
     yield Target("`open` to first batch", median(results[OURS.name], "batch"), most=0.3, unit=" s")
     yield Target("`shardstore info`", median(results[OURS.name], "info"), most=0.5, unit=" s")
@@ -189,6 +202,7 @@ def rows(sections: dict[str, dict[str, Results]]) -> Iterator[list[str]]:
         "calls": _calls,
         "unshared": _unshared,
         "convert": _convert,
+        "fields": _fields,
         "startup": _startup,
         "scaling": _scaling,
     }

@@ -1,6 +1,6 @@
 """One module for each kind of measurement, with `WORKLOADS`, `measure(run, workload)` and `details(results)`."""
 
-from . import busy, calls, closure, convert, cuts, epochs, latency, orders, scaling, small, startup, unshared
+from . import busy, calls, closure, convert, cuts, epochs, fields, latency, orders, scaling, small, startup, unshared
 
 SECTIONS = {
     "epochs": epochs,
@@ -11,6 +11,7 @@ SECTIONS = {
     "calls": calls,
     "unshared": unshared,
     "convert": convert,
+    "fields": fields,
     "startup": startup,
     "scaling": scaling,
     "small": small,
