@@ -7,7 +7,7 @@ from collections import UserDict, UserList, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -169,41 +169,36 @@ def map_movable(tree: Any, move: Callable[[Any], Any], classes: Container[type] 
 
     It looks into containers, Records, dataclasses, namespaces and instances of `classes`.
     """
-    done: dict[int, Any] = {}
+    return _moved(move, classes, {}, tree)
 
-    def visit(value: Any) -> Any:
-        cls: type = type(value)
-        if id(value) in done:
-            return done[id(value)]
-        if cls is not Record and callable(getattr(cls, "to", None)):
-            for library in libraries_of_class(cls):
-                if (result := library.move(value, move, visit)) is not None:
-                    break
-            else:
-                result = move(value)
-            done[id(value)] = result
-        elif isinstance(value, tuple):
-            moved = [visit(item) for item in value]
-            result = (
-                tuple.__new__(type(value), moved) if any(new is not old for new, old in zip(moved, value)) else value
-            )
-        elif isinstance(value, dict | UserDict | list | UserList | deque):
-            result = done[id(value)] = copy.copy(value)
-            for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
-                result[key] = visit(item)
-            if isinstance(value, dict | list) and hasattr(value, "__dict__"):  # an attribute dict has its items twice
-                vars(result).update({name: visit(item) for name, item in vars(value).items()})
-        elif (cls in (Record, SimpleNamespace) or is_dataclass(cls) or cls in classes) and not isinstance(value, Enum):
-            result = done[id(value)] = copy.copy(value)
-            state: Any = object.__getstate__(value)
-            for part in state if isinstance(state, tuple) else [state]:
-                for name, item in (part or {}).items():
-                    object.__setattr__(result, name, visit(item))
+
+def _moved(move: Callable[[Any], Any], classes: Container[type], done: dict[int, Any], value: Any) -> Any:
+    cls: type = type(value)
+    if id(value) in done:
+        return done[id(value)]
+    visit = partial(_moved, move, classes, done)  # a nested function would refer to itself, and keep the trees alive
+    if cls is not Record and callable(getattr(cls, "to", None)):
+        for library in libraries_of_class(cls):
+            if (result := library.move(value, move, visit)) is not None:
+                break
         else:
-            result = value
-        return result
-
-    try:
-        return visit(tree)
-    finally:
-        done.clear()  # `visit` refers to itself, so this would keep the results alive until a collection
+            result = move(value)
+        done[id(value)] = result
+    elif isinstance(value, tuple):
+        moved = [visit(item) for item in value]
+        result = tuple.__new__(type(value), moved) if any(new is not old for new, old in zip(moved, value)) else value
+    elif isinstance(value, dict | UserDict | list | UserList | deque):
+        result = done[id(value)] = copy.copy(value)
+        for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
+            result[key] = visit(item)
+        if isinstance(value, dict | list) and hasattr(value, "__dict__"):  # an attribute dict has its items twice
+            vars(result).update({name: visit(item) for name, item in vars(value).items()})
+    elif (cls in (Record, SimpleNamespace) or is_dataclass(cls) or cls in classes) and not isinstance(value, Enum):
+        result = done[id(value)] = copy.copy(value)
+        state: Any = object.__getstate__(value)
+        for part in state if isinstance(state, tuple) else [state]:
+            for name, item in (part or {}).items():
+                object.__setattr__(result, name, visit(item))
+    else:
+        result = value
+    return result

@@ -1,6 +1,6 @@
 """The protocol behind which all that we know of a library sits, and the registry of the folders that implement it."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib import import_module
@@ -91,6 +91,9 @@ class Library:
     counts: Container[str] = ()  # the names that batch_limit takes for its objects
     count: Callable[[Stored, str], Array] = _nothing
     batched: Container[str] = ()  # a batch holds a plain list of the other kinds
+    in_columns: Container[str] = ()  # of those, the kinds whose parts are single values, and which it builds together
+    # Takes such a kind, and for each part an array with each object's value, or the one value that all have.
+    build_column: Callable[[str, Mapping[str, Any]], Iterator[Any]] = _nothing
     # Takes an object with a `to` method, what calls that method, and what moves any value inside of the object.
     move: Callable[[Any, Callable[[Any], Any], Callable[[Any], Any]], Any] = _nothing
 

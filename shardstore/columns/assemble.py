@@ -1,6 +1,8 @@
 """A stored form to the recipe by which its samples are built, with the fields and classes that were asked for."""
 
+import json
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -99,6 +101,22 @@ def _is_small(leaf_type: LeafType) -> bool:
     return leaf_type.family in ("text", "list") or not leaf_type.ndim
 
 
+def _unordered(form: bytes) -> str:
+    """Only dicts that lie in nothing but dicts count: anything else may be handed out as it is."""
+    fields = json.loads(form)
+    rows, columns = fields["nodes"], iter(fields["columns"])
+    leaves = [str(next(columns)) if row[0] == "leaf" else None for row in rows]
+
+    def describe(number: int, is_free: bool) -> str:
+        kind, meta, args, keys, values = Node(*rows[number])
+        is_free = is_free and kind == "dict"
+        names = [repr(key) if type(key) is str else leaves[key] or describe(key, False) for key in keys]
+        parts = [leaves[child] or describe(child, is_free) for child in (*args, *values)]
+        return repr(sorted(zip(names, parts)) if is_free else (kind, meta, names, parts))
+
+    return leaves[0] or describe(0, True)
+
+
 class Assembler:
     """Makes recipes, with the fields and classes that a store was opened with."""
 
@@ -109,6 +127,13 @@ class Assembler:
     def recipe(self, form: str | bytes, chosen: bytes | None = None) -> Recipe:
         """Return the recipe for a form. If it has choices, `chosen` has a sample's bytes for the `deciding` ones."""
         return self._recipes.peek((form, chosen)) or self._made((form, chosen), self._compile, form, chosen)
+
+    def unordered(self, form: bytes) -> str:
+        """Return what a form has in common with those whose dicts have the same keys in another order."""
+        if known := self._recipes.peek((form,)):
+            return known
+        with self.explaining:
+            return self._recipes.get((form,), lambda: (sys.intern(_unordered(form)), len(form) + 200))
 
     def deciding(self, form: str) -> Array:
         """Return the choices of a form that its recipes depend on."""

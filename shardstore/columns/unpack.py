@@ -99,8 +99,11 @@ def _chosen(table: Table) -> Array:
     return table.columns[table.layout.choices or 0].data.reshape(table.count, -1)
 
 
-def unpack(assembler: Assembler, samples: Samples, rows: Array | None = None) -> list[Group]:
-    """Return some rows, or all, in groups of one recipe. There is one group unless structures or layouts differ."""
+def unpack(assembler: Assembler, samples: Samples, rows: Array | None = None, any_order: bool = False) -> list[Group]:
+    """Return some rows, or all, in groups of one recipe. There is one group unless structures or layouts differ.
+
+    With `any_order`, a sample may get the recipe of another whose keys come in another order.
+    """
     if isinstance(samples, Table):
         parts: list[tuple[Table, Array | None, Array | None]] = [(samples, rows, None)]
     else:
@@ -109,7 +112,7 @@ def unpack(assembler: Assembler, samples: Samples, rows: Array | None = None) ->
     return [
         Group(assembler, table, recipe, _at(rows, which), _at(at, which))
         for table, rows, at in parts
-        for recipe, which in _by_recipe(assembler, table, rows)
+        for recipe, which in _by_recipe(assembler, table, rows, any_order)
     ]
 
 
@@ -121,12 +124,18 @@ def _equal(keys: Array) -> list[tuple[int, Array | None]]:
     return [(places[0], places) for places in np.split(order, (keys[order[1:]] != keys[order[:-1]]).nonzero()[0] + 1)]
 
 
-def _by_recipe(assembler: Assembler, table: Table, rows: Array | None) -> list[tuple[Recipe, Array | None]]:
+def _by_recipe(
+    assembler: Assembler, table: Table, rows: Array | None, any_order: bool
+) -> list[tuple[Recipe, Array | None]]:
     layout = table.layout
     if layout.form is None:
         found: dict[bytes, list[int]] = {}
         texts = Field(layout.columns[layout.structure or 0].type, table.columns[layout.structure or 0], rows, None)
-        for number, text in enumerate(map(np.ndarray.tobytes, texts.arrays())):
+        every: Iterator[bytes] = map(np.ndarray.tobytes, texts.arrays())
+        if any_order and layout.pool is None and not layout.linked:
+            firsts: dict[str, bytes] = {}
+            every = (firsts.setdefault(assembler.unordered(text), text) for text in every)
+        for number, text in enumerate(every):
             found.setdefault(text, []).append(number)
         return [(assembler.recipe(text), np.array(own) if len(found) > 1 else None) for text, own in found.items()]
     if layout.choices is None:

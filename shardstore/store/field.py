@@ -190,6 +190,14 @@ def _objects(values: list[Any]) -> Array:
     return np.fromiter(values, object, len(values))
 
 
+def _have_one_unit(times: list[Array]) -> bool:
+    try:
+        common = np.result_type(*times)
+        return all(np.array_equal(one.astype(common).astype(one.dtype), one, True) for one in times)
+    except OverflowError:  # before numpy 2.5, they wrap around
+        return False
+
+
 def _joined(parts: list[Values]) -> Values:
     """Arrays join as numpy promotes them, unless that would change a value."""
     arrays = [part for part in parts if isinstance(part, np.ndarray)]
@@ -200,12 +208,7 @@ def _joined(parts: list[Values]) -> Values:
     kinds = {array.dtype.kind for array in arrays}
     is_exact = all(array.dtype.kind not in "iu" or abs(array.astype(float)).max(initial=0) < 2**53 for array in arrays)
     if kinds <= set("mM") and len(kinds) == 1:  # a finer unit has a shorter range
-        common = np.result_type(*arrays)
-        kinds = (
-            kinds
-            if all(np.array_equal(one.astype(common).astype(one.dtype), one, True) for one in arrays)
-            else {"M", "O"}
-        )
+        kinds = kinds if _have_one_unit(arrays) else {"M", "O"}
     if len(kinds) == 1 or kinds <= set("bi") or (kinds <= set("biufc") and is_exact):
         return np.concatenate(arrays)
     return _objects([value for array in arrays for value in (array if array.dtype.kind in "mM" else array.tolist())])

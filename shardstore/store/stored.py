@@ -15,11 +15,21 @@ from ..columns.boxes import Boxes
 from ..columns.gather import expand_runs, running_total
 from ..columns.table import Samples
 from ..errors import CorruptStoreError
+from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
 from ..read.load import Choice, load_runs
 from .catalog import Catalog, Concatenation, Reroute, Stores
 from .manifest import read_manifest
 from .records import Conversion, Skipped, read_conversion, read_conversions
+
+_KEPT_OPEN = 16
+_COLUMN_BYTES = 3000  # in an open shard: its part of the header, and its chunks
+
+
+def wide_index_bytes(entries: Sequence[ShardEntry], opened: int = 0) -> int:
+    """Return what the open shards of wide tables take: so many, or the few that stay open. Narrow ones do not count."""
+    widest = max((entry.nodes for entry in entries if entry.layout), default=0)
+    return min(len(entries), max(opened, _KEPT_OPEN)) * max(0, widest - 100) * _COLUMN_BYTES
 
 
 class StoredCatalog(Catalog):
@@ -30,7 +40,7 @@ class StoredCatalog(Catalog):
         super().__init__(stores, entries, reduce(add, (manifest.schema for _, manifest in stores)))
         self._first_blocks = running_total(-(-np.diff(self.bounds) // self.block))
         self._homes = [store for store in stores for _ in store[1].shards]
-        self._cache = Lru(12 * MIB)
+        self._cache = Lru(12 * MIB + wide_index_bytes(entries))
 
     def __reduce__(self) -> tuple[object, ...]:
         return StoredCatalog, (self.stores,)

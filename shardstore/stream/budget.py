@@ -11,6 +11,7 @@ from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.orders.order import Order
 from ..store.catalog import GROUP_BYTES
+from ..store.stored import wide_index_bytes
 from ..store.view import View
 from ..tree.leaves import WORDS
 
@@ -29,7 +30,6 @@ _WORD_GROWTH, _LIST_GROWTH = 24, 4  # a list in Python over its stored bytes: of
 _REQUEST_COPIES = 4  # of its bytes that a remote request under way can hold
 _STRETCH_BYTES = 48 * MIB  # the most that several steps are read together
 _SHARD_BYTES = 2048  # the plan's share of one shard
-_HEADER_BYTES = 2000  # of one column in an open shard. Those of narrow shards fit beside the budget.
 _PIECE_BYTES = 512  # the bookkeeping to read one field of one block
 
 
@@ -146,7 +146,7 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
     samples, batch = _batch(sizes, demand)
     pieces = min(load.samples, load.samples // min(sizes.blocks) + 2, max(64, load.nbytes // (4 * KIB)))
     total = demand.plan_bytes + pieces * sizes.columns * _PIECE_BYTES + _SHARD_BYTES * len(sizes.blocks)
-    total += min(pieces, len(sizes.blocks)) * max(0, sizes.nodes - 100) * _HEADER_BYTES * (not sizes.structured)
+    total += wide_index_bytes(view.catalog.entries, pieces)
     if view.scattered:  # picked from whole blocks, joined, then perhaps put in order
         picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
         total += load.nbytes + picked_from * (max(sizes.blocks) > 1)

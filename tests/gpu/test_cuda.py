@@ -63,6 +63,7 @@ def test_the_batches_are_those_of_the_cpu_however_the_gpu_lags(stores, case):
     assert_same([plain(on_cpu(batch)) for batch in batches], list(map(plain, expected)))
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("case", ["riffled rows", "padding", "graphs", "a transform"])
 def test_no_operation_waits_for_the_gpu(stores, case):
     torch.cuda.set_sync_debug_mode("error")

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import shardstore
 from shardstore.base.permutations import derive_key
 from shardstore.plan.riffle import RIFFLED_FROM, Riffle
-from shardstore.store.catalog import Catalog
-from shardstore.stream import feed
+from shardstore.stream import loads
 from tests.stream.jobs import ranks
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -63,12 +62,11 @@ def streamed(data):
 @pytest.mark.parametrize("world", [1, 2])
 def test_narrow_rows_come_in_the_order_of_wide_ones(tall, world, monkeypatch):
     piled, shuffle_piles = [], Riffle.shuffle_piles
-    monkeypatch.setattr(Catalog, "has_small_blocks", property(lambda _: False))
     monkeypatch.setattr(Riffle, "shuffle_piles", lambda *arguments: piled.append(shuffle_piles(*arguments)))
     narrow = np.concatenate([streamed(data) for data in ranks(tall, world, batch_size=5000, shuffle=True)])
     assert piled
     piled.clear()
-    monkeypatch.setattr(feed, "_NARROW_BYTES", 0)
+    monkeypatch.setattr(loads, "_NARROW_BYTES", 0)
     wide = np.concatenate([streamed(data) for data in ranks(tall, world, batch_size=5000, shuffle=True)])
     assert not piled
     assert np.array_equal(narrow, wide)

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections import deque
 
 import numpy as np
 import pytest
@@ -71,12 +72,26 @@ class LateLink:
         return self.copies[-1]
 
 
+class Idle(deque):
+    """Another thread may take a buffer the moment that it is back."""
+
+    def __init__(self, link):
+        self.link, self.too_soon = link, 0
+
+    def append(self, buffer):
+        address = buffer.array().ctypes.data
+        self.too_soon += any(not one.query() and one.source.ctypes.data == address for one in self.link.copies[:])
+        super().append(buffer)
+
+
 @pytest.fixture
 def link(monkeypatch):
     monkeypatch.setattr(pipeline, "CudaLink", link := LateLink())
     monkeypatch.setattr(pinned, "_pools", {})
+    pinned.pinned_pool()._idle = idle = Idle(link)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     yield link
+    assert not idle.too_soon, "a buffer came back with a copy under way"
     assert link.threads <= {threading.get_ident()}
     assert all(copy.query() for copy in link.copies), "a pass has ended with a copy under way"
 

@@ -16,4 +16,6 @@ LIBRARY = Library(
     also_read=lambda paths, fields: paths if any(path[:1] == ("__columns__",) for path in paths) else (),
     columns=split.columns,
     check_rows=split.check_rows,
+    in_columns={"pandas.timestamp"},
+    build_column=parts.build_column,
 )

@@ -3,6 +3,7 @@
 import datetime
 import re
 import zoneinfo
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -55,10 +56,11 @@ def _index(index: Any) -> Foreign:
         return forms.index_form(range(index.start, index.stop, index.step), index.name)
     frequency = None
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
-        cls, arguments, *state = index.freq.__reduce__()
-        keywords = {}
-        if type(index.freq) is pd.DateOffset and "weekday" not in index.freq.kwds:
-            cls, arguments, state, keywords = pd.DateOffset, (index.freq.n, index.freq.normalize), [], index.freq.kwds
+        if type(index.freq) is pd.DateOffset:
+            cls, arguments, keywords = pd.DateOffset, (index.freq.n, index.freq.normalize), index.freq.kwds
+            state = ["weekday"] if "weekday" in keywords else []
+        else:
+            (cls, arguments, *state), keywords = index.freq.__reduce__(), {}
         if state or cls not in vars(pd.offsets).values():
             raise SourceError(
                 f"an index with the frequency {index.freq} cannot be stored", advice="Set its freq to None first."
@@ -96,6 +98,14 @@ def take_apart(value: Any) -> Any:
     if isinstance(value, pd.Period):
         return forms.period_form(value.ordinal, value.freqstr)
     return None
+
+
+def build_column(kind: str, parts: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield the timestamps of an array of instants in one zone."""
+    pd = require("pandas", "pandas", "reading a pandas object")
+    index = pd.DatetimeIndex(parts["value"], tz="UTC").tz_convert(parts["zone"])
+    for start in range(0, len(index), 512):  # many at once would have the garbage collector look at everything
+        yield from index[start : start + 512]
 
 
 def _string_dtype(pd: Any, meta: dict[str, Any]) -> Any:

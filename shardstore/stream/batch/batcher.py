@@ -62,7 +62,7 @@ class Batcher:
         if self.form == "table":
             own = samples if is_own else samples.take(slice(0, samples.count) if rows is None else rows, space)
             return Cut([], sizes, space, is_own, False), iter([own])
-        cut = Cut(unpack(self.assembler, samples, rows), sizes, space, is_own, for_device)
+        cut = Cut(unpack(self.assembler, samples, rows, self.form == "batch"), sizes, space, is_own, for_device)
         if self.form == "batch":
             recipes = tuple([group.recipe for group in cut.groups])
             if (structure := self._structures.peek(recipes)) is None:

@@ -3,11 +3,16 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
-from ...base.values import FindClass, Path
+import numpy as np
+
+from ...base.library import library_of
+from ...base.values import Array, FindClass, Path
 from ...columns.dtypes import ragged, unified
-from ...columns.field import Field
+from ...columns.field import Field, interleaved
 from ...columns.unpack import Cast, Group, build_nodes
 from ...tree.nodes import Nodes
 from .cut import Cut, Numbers
@@ -64,6 +69,42 @@ class ObjectBatcher(ABC):
         except Exception as error:
             said = f"{type(error).__name__}: {error}".strip().rstrip(".")
             raise ragged(self.path, f"{refusal} ({said})") from error
+
+
+def listed_objects(numbers: Numbers, cast: Cast, cut: Cut) -> Iterator[list[Any]]:
+    """Yield each step's list of objects that are not batched."""
+    columns = list(map(_built_together, cut.groups, numbers))
+    if any(column is None for column in columns):
+        return cut.objects(numbers, cast)
+    return map(list, map(islice, repeat(_in_order([group.samples for group in cut.groups], columns)), cut.sizes))
+
+
+def _in_order(parts: list[Array | None], columns: list[Any]) -> Iterator[Any]:
+    yield from interleaved(parts, [column() for column in columns])
+
+
+def _built_together(group: Group, number: int) -> Callable[[], Any] | None:
+    """Return what builds a node of all of a group's samples at once, if its library can."""
+    nodes = group.recipe.nodes
+    if (node := nodes[number]).kind == "none":
+        return partial(repeat, None, group.count)
+    if node.kind != "foreign" or node.meta[0] not in (library := library_of(node.meta[0])).in_columns:
+        return None
+    parts: dict[Any, Any] = {}
+    for name, leaf in zip(node.keys, node.values):
+        if nodes[leaf].kind != "leaf":
+            return None
+        field = group.field(leaf)
+        column = field.column.take(slice(0, field.length) if field.rows is None else field.rows)
+        if not nodes[leaf].meta.ndim:
+            parts[name] = column.data.view(field.dtype)
+        elif (shapes := field.shapes()).min() == shapes.max() and np.ptp(
+            column.data.reshape(group.count, -1), 0
+        ).sum() == 0:
+            parts[name] = next(field._replace(column=column.part(0, 1), rows=None).values())
+        else:
+            return None
+    return partial(library.build_column, node.meta[0], parts)
 
 
 def _twins(structures: Sequence[Nodes], tops: Numbers) -> dict[int, Numbers]:

@@ -17,6 +17,7 @@ from ...tree.objects import MAPPINGS, SEQUENCES, Classes
 from ...tree.rebuild import SampleBuilder
 from .cut import Cut, Numbers
 from .layout import BatchLayout
+from .objects import listed_objects
 from .padding import Padder, Padding, can_be_padded, refuse_unknown
 from .stacking import Leaves, Maker, stack_lists, unlike
 
@@ -175,14 +176,14 @@ class BatchStructure:
                 return Padder(self._padding, layout, numbers, path)
         if all(node.kind in ("leaf", "none") for node in nodes):
             return Leaves(numbers, path, layout)
-        objects = partial(Cut.objects, numbers=numbers, cast=self._cast)
         if all(_is_opaque(node, self._classes) for node in nodes):
             has_none = any(node.kind == "none" for node in nodes) and not layout.types
-            return (lambda cut: map(_unless_all_none, objects(cut))) if has_none else objects
+            listed = partial(listed_objects, numbers, self._cast)
+            return (lambda cut: map(_unless_all_none, listed(cut))) if has_none else listed
         if (batcher := _batcher(first)) and all(_batcher(node) is batcher for node in nodes):
             return batcher(self._structures, numbers, path, first_group, self._cast)
         if any(node.kind == "leaf" for node in nodes) and all(map(_is_plain_list, self._structures, nodes)):
-            return lambda cut: map(partial(stack_lists, path, layout.places), objects(cut))
+            return lambda cut: map(partial(stack_lists, path, layout.places), cut.objects(numbers, self._cast))
         if any(node.kind == "leaf" or (node.kind, node.meta) != (first.kind, first.meta) for node in nodes):
             raise unlike(nodes, path)
         return self._merge_children(nodes, path)

@@ -129,7 +129,8 @@ class DeviceFeed:
     def end_load(self, release: Callable[[], None]) -> None:
         """Say that nothing more is cut from the oldest load. `release` is called when its buffer is free."""
         self.catch_up()
-        self._loads.done(self._open[0], self._current())
+        (stream := self._current()).wait_event(self._open[0].copied)  # if nothing was cut from it, nothing has waited
+        self._loads.done(self._open[0], stream)
         self._ended.append((self._open.popleft(), release))
         self.catch_up()
 
@@ -151,7 +152,8 @@ class DeviceFeed:
             or size + sum(one.arena.used for one in staged) > most
             or staged[0].copied.query()
         ):
-            staged.popleft().copied.synchronize()
+            staged[0].copied.synchronize()
+            staged.popleft()  # only now, since another thread may take its buffer at once
 
     def send(self, batch: Any) -> Any:
         """Return a batch with all its tensors on the device, by one copy."""
