@@ -209,7 +209,7 @@ def test_numbers_that_no_tensor_holds_stay_a_list(tmp_path):
 @pytest.mark.parametrize(
     ("one", "other", "message"),
     [
-        (np.zeros(2), np.zeros(3), r"the shapes \[2\] and \[3\]"),
+        (np.zeros(2), np.zeros(3), r"the shapes \[2\] and \[3\]\. collate=shardstore\.Pad"),
         (np.zeros(2), np.zeros((2, 1)), "float64 with 1 axes in some samples and float64 with 2 axes in others"),
         (1, None, "None in some samples and int64"),
         (1, "one", "a str in some samples and int64"),

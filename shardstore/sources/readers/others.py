@@ -65,7 +65,7 @@ def not_data(head: bytes) -> SourceError | None:
 def unknown(head: bytes, name: str) -> SourceError:
     """Return the error for a file that no kind can read, with what it seems to be."""
     if not re.search(rb"[\0-\x08\x0e-\x1f]", head):
-        return _unread("text, such as CSV or JSON, and not a pickle")
+        return _unread("text, such as CSV or JSON")
     if re.search(r"\.(pkl|pickle|pth?|np[yz]|joblib|zip|tar|t?gz)$", name.lower()):
         start = (
             "starts with zero bytes"

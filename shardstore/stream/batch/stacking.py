@@ -82,7 +82,8 @@ def stacked(cut: Cut, field: Field, path: Path) -> tuple[Gather, Shapes]:
     firsts = shapes[cut.bounds[:-1]]
     if (odd := (shapes != firsts[cut.step_of]).any(axis=1)).any():
         one, other = sorted([shapes[odd.argmax()].tolist(), firsts[cut.step_of[odd.argmax()]].tolist()])
-        raise ragged(path, f"it has the shapes {one} and {other}")
+        advice = " collate=shardstore.Pad() pads it." if field.type and is_numeric(field.type) else ""
+        raise ragged(path, f"it has the shapes {one} and {other}", advice)
     return column.gather(field.rows), [(size, *shape) for size, shape in zip(cut.sizes, firsts.tolist())]
 
 
