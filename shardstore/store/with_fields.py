@@ -1,7 +1,7 @@
 """What `Store.with_fields` takes, and what it refuses."""
 
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -64,11 +64,12 @@ def _check_length(base: View, name: str, count: int) -> None:
 def _column(base: View, name: Any, values: Any) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"a field's name must be text, not {name!r}")
-    if not isinstance(values, Sized) or isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0:
+    shape = (len(values),) if type(values) in (list, tuple, range) else getattr(values, "shape", ())
+    if not shape:  # add_rows would give it to every sample
         raise TypeError(
             f"{name!r} must be an array or a list with a value for each sample, not a {type(values).__name__}"
         )
-    _check_length(base, repr(name), len(values))
+    _check_length(base, repr(name), shape[0])
     return np.asarray(values) if isinstance(values, np.memmap) else list(values) if type(values) is tuple else values
 
 

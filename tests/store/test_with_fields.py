@@ -1,7 +1,9 @@
 """A store with added fields behaves as one that was written with them."""
 
 import copy
+import json
 import pickle
+import sys
 import tracemalloc
 from collections import OrderedDict, UserDict, namedtuple
 from types import SimpleNamespace
@@ -15,7 +17,9 @@ from torch_geometric.data import Data, HeteroData
 import shardstore
 from shardstore import Pad, ShardDataset
 from shardstore.store.store import view_of
+from tests import launch
 from tests.golden.release_0_2 import stores
+from tests.promises.test_03_memory_is_bounded import MIB, rise_of
 from tests.store.test_versions import GOLDEN
 from tests.stores import assert_same, ids_of, numbered, write
 
@@ -218,6 +222,22 @@ def test_nothing_is_read_twice_or_in_vain(noise, tmp_path):
     assert read_by_an_epoch(base.with_fields({"x8000": np.zeros(4000)})) < 0.01 * alone
 
 
+def rises(folder):
+    wide, narrow = (shardstore.open(f"{folder}/{name}") for name in ("wide", "narrow"))
+    sides = wide, {"wide": np.zeros((2000, 100_000), np.uint8)}
+    return [rise_of(narrow.with_fields(added), {"batch_size": 32, "shuffle": True}) for added in sides]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_memory_is_bounded_where_the_new_fields_are_the_wider(tmp_path):
+    numbered(tmp_path / "narrow", 2000)
+    with shardstore.Writer(tmp_path / "wide") as writer:
+        writer.add_rows({"wide": np.zeros((2000, 100_000), np.uint8)})
+    script = f"import {__name__} as t; print(t.json.dumps(t.rises({str(tmp_path)!r})))"
+    for risen, least in json.loads(launch.python("-c", script, timeout=200).stdout):
+        assert risen <= least + 32 * MIB < 150 * MIB
+
+
 def test_fields_in_another_order_get_a_warning(noise, monkeypatch):
     monkeypatch.setattr("shardstore.store.with_fields._LOAD_BYTES", 100_000)
     with pytest.warns(UserWarning, match="another order"):
@@ -261,6 +281,7 @@ def test_a_result_of_map_joins_only_the_samples_that_it_was_made_from(tmp_path):
         ({"x": 1}, {"y": [1, 2]}, "'y' has 2 values"),
         ({"x": 1}, {"y": "a"}, "must be an array or a list"),
         ({"x": 1}, {"y": np.array(1)}, "must be an array or a list"),
+        ({"x": 1}, {"y": [1], "z": {1}}, "must be an array or a list"),
         ({"x": 1}, {0: [1]}, "must be text"),
         ({"x": 1}, [1], "must be a Store"),
         ({"obs": {"x": 1}}, {"obs.x": [1]}, "inside another field"),

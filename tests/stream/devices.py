@@ -90,6 +90,7 @@ CASES = {
     "windows": ("windows", {"batch_size": 40, **_WINDOWS}),
     "patches": ("patches", {"batch_size": 40, **_WINDOWS}),
     "packed rows": ("cut rows", {"batch_size": 40, **_WINDOWS}),
+    "added fields": ("added", {"batch_size": 3000, **_WINDOWS}),
     "untidy samples": ("untidy", {"batch_size": 16, "shuffle": True}),
 }
 
@@ -100,6 +101,7 @@ def stores_in(folder):
         make(folder / name)
     opened = {name: shardstore.open(folder / name, classes=[Pair]) for name in STORES}
     opened |= {kind: cut_store(kind, folder) for kind in ("windows", "patches", "cut rows")}
+    opened["added"] = opened["rows"][5:].with_fields({"x": torch.rand(69_995, 3), "w": [None, 0.5, 1.5, 2, 3] * 13_999})
     return opened | {"tokens": shardstore.open(folder / "texts", fields=["t"])}
 
 
