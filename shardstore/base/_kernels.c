@@ -187,7 +187,10 @@ static void lock_again(PyThreadState *state) {
 
 #define READ_AT_ONCE (256 << 10) /* of adjacent chunks: they are still in the cache when they are decoded */
 
-typedef struct { i64 offset, length, crc, skip, decoded, file, begin, count, target, at; } Row;
+#define MAX_AXES 64
+
+typedef struct { i64 length, in_chunk, in_target; } Axis;
+typedef struct { i64 offset, length, crc, skip, decoded, file, begin, count, target, at; Axis axes[]; } Row;
 
 typedef struct {
     const char *path; /* or else `fetched` has its bytes from `start` on */
@@ -197,10 +200,10 @@ typedef struct {
 } File;
 
 typedef struct {
-    const Row *rows;
+    const u8 *rows;
     File *files;
     Bytes *targets, done, room, stop;
-    i64 count, file_count, target_count;
+    i64 count, axes, file_count, target_count;
     long long stored_bytes, decoded_bytes; /* of each thread's part of `room` */
     _Atomic i64 next, bytes_read;
 } Load;
@@ -229,26 +232,68 @@ static int decode_deflate(const Row *row, const u8 *stored, u8 *out, z_stream *s
     return (status == Z_OK || status == Z_STREAM_END) && !stream->avail_out;
 }
 
+static const Row *row_at(const Load *load, i64 number) {
+    return (const Row *)(load->rows + number * (sizeof(Row) + load->axes * sizeof(Axis)));
+}
+
+/* Extend the bytes that a box spans by a further axis, along which its parts must not overlap. */
+static int repeat(i64 *span, i64 length, i64 step) {
+    i64 more;
+    return length == 1 || (length > 1 && step >= *span && !__builtin_mul_overflow(length - 1, step, &more) &&
+                           !__builtin_add_overflow(*span, more, span));
+}
+
 static int is_sound(const Load *load, const Row *row) {
+    i64 in_chunk = row->count, in_target = row->count;
+    for (const Axis *axis = row->axes + load->axes; axis-- > row->axes;)
+        if (row->count < 1 || !repeat(&in_chunk, axis->length, axis->in_chunk) || !repeat(&in_target, axis->length, axis->in_target))
+            return 0;
     return within(row->file, 1, load->file_count) && within(row->target, 1, load->target_count) &&
            within(row->offset, row->length, load->files[row->file].size) && row->length <= INT32_MAX &&
-           within(0, row->decoded, INT32_MAX) && within(row->begin, row->count, row->decoded) &&
-           within(row->at, row->count, load->targets[row->target].size);
+           within(0, row->decoded, INT32_MAX) && within(row->begin, in_chunk, row->decoded) &&
+           within(row->at, in_target, load->targets[row->target].size);
+}
+
+/* Copy `size` bytes as pieces of a constant size, which need no call. The last may overlap the one before. */
+#define COPY_ROWS(piece)                                                                   \
+    for (i64 number = 0; number < length; number++) {                                      \
+        u8 *out = to + number * in_target;                                                 \
+        const u8 *in = from + number * in_chunk;                                           \
+        for (i64 at = 0; at < size - (piece); at += (piece)) {                             \
+            __builtin_prefetch((void *)((uintptr_t)out + at + ahead), 1);                  \
+            memcpy(out + at, in + at, piece);                                              \
+        }                                                                                  \
+        __builtin_prefetch((void *)((uintptr_t)out + size - 1 + ahead), 1);                \
+        memcpy(out + size - (piece), in + size - (piece), piece);                          \
+    }
+
+/* The processor foresees no writes that are so scattered, so the next plane, `ahead` of this one, is asked for. */
+static void copy_box(u8 *to, const u8 *from, i64 size, const Axis *axes, i64 count, i64 ahead) {
+    i64 length = axes->length, in_chunk = axes->in_chunk, in_target = axes->in_target;
+    if (count > 1)
+        for (i64 number = 0; number < length; number++)
+            copy_box(to + number * in_target, from + number * in_chunk, size, axes + 1, count - 1, number + 1 < length ? in_target : 0);
+    else if (size >= 64) COPY_ROWS(64)
+    else if (size >= 16) COPY_ROWS(16)
+    else if (size >= 4) COPY_ROWS(4)
+    else COPY_ROWS(1)
 }
 
 /* Return the row after those that one read serves, and set where that read stops. */
 static i64 end_of_request(const Load *load, i64 first, i64 *stop) {
-    const Row *head = &load->rows[first], *row = head + 1;
-    if (!is_sound(load, head)) return first + 1;
+    const Row *head = row_at(load, first);
+    i64 last = first + 1;
+    if (!is_sound(load, head)) return last;
     i64 room = load->stored_bytes < READ_AT_ONCE ? load->stored_bytes : READ_AT_ONCE, decoded = head->decoded;
-    for (*stop = head->offset + head->length; row < load->rows + load->count; row++) {
+    for (*stop = head->offset + head->length; last < load->count; last++) {
+        const Row *row = row_at(load, last);
         if (row->file != head->file || !is_sound(load, row) || row->offset < head->offset || row->offset > *stop) break;
         if (row->offset + row->length > *stop) {
             if (row->offset + row->length - head->offset > room || decoded > 4 * READ_AT_ONCE) break;
             *stop = row->offset + row->length, decoded += row->decoded;
         }
     }
-    return row - load->rows;
+    return last;
 }
 
 static const u8 *fetch(Load *load, Reader *reader, i64 number, i64 start, i64 size) {
@@ -271,10 +316,11 @@ static const u8 *fetch(Load *load, Reader *reader, i64 number, i64 start, i64 si
     return reader->stored;
 }
 
-static void run_request(Load *load, Reader *reader, const Row *head, const Row *end, i64 stop) {
+static void run_request(Load *load, Reader *reader, i64 first, i64 last, i64 stop) {
+    const Row *head = row_at(load, first), *at_hand = NULL; /* whose chunk is in `decoded` */
     const u8 *stored = is_sound(load, head) ? fetch(load, reader, head->file, head->offset, stop - head->offset) : NULL;
-    const Row *at_hand = NULL; /* whose chunk is in `decoded` */
-    for (const Row *row = head; stored && row < end; row++) {
+    for (i64 number = first; stored && number < last; number++) {
+        const Row *row = row_at(load, number);
         const u8 *chunk = stored + (row->offset - head->offset);
         u8 *place = load->targets[row->target].at + row->at;
         int is_whole = row->count == row->decoded;
@@ -285,8 +331,9 @@ static void run_request(Load *load, Reader *reader, const Row *head, const Row *
             if (!(is_deflated ? decode_deflate(row, chunk, out, &reader->stream) : decode_blosc(row, chunk, out))) return;
             if (!is_whole) at_hand = row;
         }
-        if (!is_whole) memcpy(place, reader->decoded + row->begin, row->count);
-        load->done.at[row - load->rows] = 1;
+        if (!is_whole && load->axes) copy_box(place, reader->decoded + row->begin, row->count, row->axes, load->axes, 0);
+        else if (!is_whole) memcpy(place, reader->decoded + row->begin, row->count);
+        load->done.at[number] = 1;
     }
 }
 
@@ -296,8 +343,7 @@ static void run_load(void *task, int seat) {
     Reader reader = {.stored = room, .decoded = room + load->stored_bytes, .file = -1, .descriptor = -1};
     for (i64 first; (first = load->next) < load->count && !*(volatile u8 *)load->stop.at;) {
         i64 stop = 0, last = end_of_request(load, first, &stop);
-        if (atomic_compare_exchange_strong(&load->next, &first, last))
-            run_request(load, &reader, load->rows + first, load->rows + last, stop);
+        if (atomic_compare_exchange_strong(&load->next, &first, last)) run_request(load, &reader, first, last, stop);
     }
     if (reader.descriptor >= 0) close(reader.descriptor);
     if (reader.stream.state) inflateEnd(&reader.stream);
@@ -309,6 +355,13 @@ static int hold_file(Held *held, PyObject *facts, File *file) {
     if (!PyArg_ParseTuple(facts, "OLLp", &source, &file->start, &file->size, &file->is_deflated)) return 0;
     if (PyBytes_Check(source)) return !!(file->path = PyBytes_AsString(source));
     return check(file->start >= 0) && hold(held, source, PyBUF_SIMPLE, &file->fetched);
+}
+
+/* The width of the table says how many axes its rows have. */
+static int find_rows(Load *load, Numbers cells) {
+    load->rows = (const u8 *)cells.at, load->count = load->done.size;
+    load->axes = load->count ? (8 * cells.count / load->count - (i64)sizeof(Row)) / (i64)sizeof(Axis) : 0;
+    return within(0, load->axes, MAX_AXES) && 8 * cells.count == load->count * (i64)(sizeof(Row) + load->axes * sizeof(Axis));
 }
 
 static PyObject *read_rows(PyObject *module, PyObject *arguments) {
@@ -326,14 +379,13 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
     int ok = ((load.files && load.targets) || PyErr_NoMemory()) && hold_numbers(&held, rows, &cells) &&
              hold(&held, done, PyBUF_WRITABLE, &load.done) && hold(&held, room, PyBUF_WRITABLE, &load.room) &&
              hold(&held, stop, PyBUF_SIMPLE, &load.stop) &&
-             check(cells.count == load.done.size * (i64)(sizeof(Row) / 8) && load.stop.size && load.stored_bytes > 0 &&
+             check(find_rows(&load, cells) && load.stop.size && load.stored_bytes > 0 &&
                    within(load.stored_bytes, load.decoded_bytes, load.room.size));
     for (i64 number = 0; ok && number < load.file_count; number++)
         ok = hold_file(&held, PyTuple_GetItem(files, number), &load.files[number]);
     for (i64 number = 0; ok && number < load.target_count; number++)
         ok = hold(&held, PyTuple_GetItem(targets, number), PyBUF_WRITABLE, &load.targets[number]);
     if (ok) {
-        load.rows = (const Row *)cells.at, load.count = load.done.size;
         Py_BEGIN_ALLOW_THREADS
         share(run_load, &load, load.room.size / (load.stored_bytes + load.decoded_bytes));
         Py_END_ALLOW_THREADS
@@ -347,6 +399,28 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
 
 #define LOOK_AHEAD 64
 #define SHARE_BYTES (128 << 10) /* that a thread fills at a time */
+#define LONG_RUN 1024           /* bytes */
+#define NEXT_BYTES (16 << 10)   /* of a run, after which the processor asks for the rest by itself */
+#define STREAMED_FROM (8 << 20) /* bytes of one call, which have left the cache by the time that they are used */
+
+#if defined(__x86_64__)
+#define STREAM(to, from) _mm_stream_si128((__m128i *)(to), _mm_loadu_si128((const __m128i *)(from)))
+#define END_STREAM() _mm_sfence()
+#else
+#define STREAM(to, from) memcpy(to, from, 16)
+#define END_STREAM()
+#endif
+
+/* Copy a long run past the cache, which spares reading what is overwritten, and meanwhile ask for the next run. */
+static void stream_run(u8 *to, const u8 *from, i64 size, uintptr_t next, i64 next_size) {
+    i64 at = -(uintptr_t)to % 64;
+    memcpy(to, from, at);
+    for (; at + 64 <= size; at += 64) {
+        if (at < next_size) __builtin_prefetch((void *)(next + at));
+        for (int part = 0; part < 64; part += 16) STREAM(to + at + part, from + at + part);
+    }
+    memcpy(to + at, from + at, size - at);
+}
 
 /* A copy of `width` bytes as two of `piece`, which may overlap. A constant size needs no call. */
 #define TAKE_BY(piece)                                                                                  \
@@ -383,7 +457,7 @@ typedef struct {
 } Gather;
 
 typedef struct { const Gather *gather; u8 *out; i64 first, last; } Share; /* its items from `first` go to `out` */
-typedef struct { Share *shares; i64 count; _Atomic i64 next; _Atomic int failed; } Gathering;
+typedef struct { Share *shares; i64 count; int is_streamed; _Atomic i64 next; _Atomic int failed; } Gathering;
 
 static void fill_with(Bytes pattern, u8 *out, i64 size) {
     if (!pattern.size || size <= 0) return;
@@ -406,7 +480,7 @@ static void copy_shifted(u8 *restrict to, const u8 *restrict from, i64 size, i64
     else SHIFT_AS(u8)
 }
 
-static int run_share(const Share *share) {
+static int run_share(const Share *share, int is_streamed) {
     const Gather *g = share->gather;
     i64 width = g->width, runs = g->starts.count, done = share->first, run = 0, height = g->source.size / width;
     if (!g->has_runs)
@@ -424,8 +498,12 @@ static int run_share(const Share *share) {
         if (low >= high) continue;
         if (low > done && !g->fill.size) return 0;
         fill_with(g->fill, share->out + (done - share->first) * width, (low - done) * width);
-        copy_shifted(share->out + (low - share->first) * width, g->has_source ? g->source.at + (start + low - place) * width : NULL,
-                     (high - low) * width, width, g->shifts.count ? g->shifts.at[run] : 0);
+        u8 *to = share->out + (low - share->first) * width;
+        const u8 *from = g->has_source ? g->source.at + (start + low - place) * width : NULL;
+        i64 size = (high - low) * width, shift = g->shifts.count ? g->shifts.at[run] : 0, next = run + (run + 1 < runs);
+        if (is_streamed && from && !shift && size >= LONG_RUN)
+            stream_run(to, from, size, (uintptr_t)g->source.at + (uintptr_t)g->starts.at[next] * width, high - place == count ? NEXT_BYTES : 0);
+        else copy_shifted(to, from, size, width, shift);
         done = high;
     }
     fill_with(g->fill, share->out + (done - share->first) * width, (share->last - done) * width);
@@ -435,7 +513,8 @@ static int run_share(const Share *share) {
 static void run_gathering(void *task, int seat) {
     Gathering *all = task;
     for (i64 number; (number = all->next++) < all->count;)
-        if (!run_share(&all->shares[number])) all->failed = 1;
+        if (!run_share(&all->shares[number], all->is_streamed)) all->failed = 1;
+    END_STREAM();
 }
 
 static int hold_gather(Held *held, PyObject *facts, Gather *g) {
@@ -488,6 +567,7 @@ static PyObject *gather(PyObject *module, PyObject *arguments) {
              hold_outs(&held, PyTuple_GetItem(outs, number), &gathers[number], &all, &room, &bytes);
     if (ok) {
         PyThreadState *state = unlock_for(bytes);
+        all.is_streamed = bytes >= STREAMED_FROM;
         share(run_gathering, &all, bytes / (4 * SHARE_BYTES) < threads ? bytes / (4 * SHARE_BYTES) : threads);
         lock_again(state);
         check(!all.failed);

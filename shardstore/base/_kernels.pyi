@@ -17,6 +17,7 @@ def read_rows(
 ) -> int:
     """Run the rows of a read plan, set the byte in `done` of each that succeeds, and return the bytes read from paths.
 
+    The width of `rows` says how many axes their boxes have. Along each, the parts of a box must not overlap.
     A file is its path or some of its bytes, where those start, its size, and whether its chunks are deflated. A thread
     takes `stored_bytes + decoded_bytes` of `room`, and as many run as fit. They give up once `stop[0]` is set.
     """

@@ -82,6 +82,40 @@ def read(rng, path):
     return "read" if done.all() else "refused"
 
 
+def read_boxes(rng):
+    """Decode boxes of one chunk into a larger array, perhaps with a wrong number."""
+    draws, axes = np.random.default_rng(rng.getrandbits(32)), rng.randrange(1, 4)
+    raw = draws.integers(0, 256, (*draws.integers(1, 6, axes), rng.choice([1, 3, 9, 40, 200])), np.uint8)
+    stored, crc = chunk(rng, raw.ravel(), False, False)
+    target = np.zeros((2, *np.add(raw.shape, 2)), np.uint8)
+    expected, rows = target.copy(), []
+    for number, own in enumerate(expected):
+        sizes = draws.integers(1, np.add(raw.shape, 1))
+        begin, at = draws.integers(np.subtract(raw.shape, sizes) + 1), draws.integers(3, size=raw.ndim)
+        own[tuple(map(slice, at, at + sizes))] = raw[tuple(map(slice, begin, begin + sizes))]
+        box = np.column_stack([sizes, raw.strides, own.strides])[:-1].ravel()
+        place = number * own.size + at @ own.strides
+        rows.append([0, len(stored), crc, 0, raw.size, 0, begin @ raw.strides, sizes[-1], 0, place, *box])
+    rows, done, is_spoilt = np.array(rows), np.zeros(2, bool), rng.random() < 0.7
+    file, room = (np.frombuffer(stored, np.uint8).copy(), 0, len(stored), False), np.zeros(1 + raw.size, np.uint8)
+    kernels.read_rows(
+        spoil(rng, rows) if is_spoilt else rows, (file,), (target,), done, room, 1, raw.size, bytearray(1)
+    )
+    assert is_spoilt or (done.all() and np.array_equal(target, expected))
+    return "read" if done.all() else "refused"
+
+
+def long_runs(rng):
+    """Gather so much that it is written past the cache."""
+    draws = np.random.default_rng(rng.getrandbits(32))
+    source, counts = draws.integers(0, 256, 50_000, np.uint8), draws.integers(0, 30_000, 700)
+    starts, out = draws.integers(len(source) - counts + 1), np.empty(counts.sum() + 63, np.uint8)[rng.randrange(64) :]
+    out = out[: counts.sum()]
+    kernels.gather(((source, 1, starts, counts, counts.cumsum() - counts, None, b""),), ((out,),), 2)
+    assert np.array_equal(out, np.concatenate([source[start:][:count] for start, count in zip(starts, counts)]))
+    return "gathered"
+
+
 def gather(rng):
     """Call a kernel with arguments that fit, and then with one that may not."""
     draws, count, width = np.random.default_rng(rng.getrandbits(32)), rng.randrange(1, 40), rng.randrange(1, 80)
@@ -126,7 +160,9 @@ def main(folder, rounds, seed=0):
     for number in range(seed, seed + rounds):
         rng = random.Random(number)
         try:
-            outcomes.update([read(rng, Path(folder, "chunks")), gather(rng)])
+            outcomes.update([read(rng, Path(folder, "chunks")), read_boxes(rng), gather(rng)])
+            if number % 100 == 0:
+                outcomes[long_runs(rng)] += 1
         except Exception as error:
             raise AssertionError(f"seed {number}") from error
     return outcomes
