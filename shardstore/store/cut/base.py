@@ -100,11 +100,16 @@ class CutCatalog(Catalog):
         return types
 
     def read(
-        self, positions: Array, values: Collection[Path], space: Workspace, boxes: Boxes | None = None
+        self, starts: Array, stops: Array, values: Collection[Path], space: Workspace, boxes: Boxes | None = None
     ) -> dict[Path, list[Field]]:
-        """Return every leaf of some of the base's samples, with the values of some. Where one lacks it, it is None."""
-        choose = partial(self._columns, values)
-        groups = unpack(self.base.assembler, self.read_samples(positions, choose, space, boxes))
+        """Return every leaf of runs of the base's catalog, with the values of some. It is None where it is lacking."""
+        catalog, choose = self.base.catalog, partial(self._columns, values)
+        samples = (
+            catalog.load(starts, stops, choose, space)
+            if boxes is None
+            else catalog.crop(starts, stops, boxes, choose, space)
+        )
+        groups = unpack(self.base.assembler, samples)
         found: dict[Path, list[Field]] = defaultdict(list)
         leaves = [
             {path: n for n, path in find_paths(nodes).items() if nodes[n].kind in ("leaf", "none")}
@@ -115,9 +120,9 @@ class CutCatalog(Catalog):
                 found[path] += group.fields(own[path]) if path in own else [nones(group.count, group.samples)]
         return found
 
-    def read_samples(self, positions: Array, choose: Choice, space: Workspace, boxes: Boxes | None) -> Samples:
-        runs, catalog = runs_of(self.base.selection.at(positions)), self.base.catalog
-        return catalog.load(*runs, choose, space) if boxes is None else catalog.crop(*runs, boxes, choose, space)
+    def runs_at(self, positions: Array) -> tuple[Array, Array]:
+        """Return some of the base's samples as runs of its catalog."""
+        return runs_of(self.base.selection.at(positions))
 
     def _columns(self, values: Collection[Path], layout: Layout) -> tuple[list[int], list[int]]:
         needed = {n: layout.columns[n] for n in self.base.assembler.needed(layout)}

@@ -130,7 +130,7 @@ class Patches(CutCatalog):
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
         corners = self.corners(samples)
         boxes = Boxes(self._paths, corners, np.broadcast_to(self._size, corners.shape))
-        return self.read_samples(self.starts_at(samples), choose, space, boxes)
+        return self.base.catalog.crop(*self.runs_at(self.starts_at(samples)), boxes, choose, space)
 
 
 def _parse_stride(stride: Any, size: tuple[int, ...]) -> tuple[int, ...]:

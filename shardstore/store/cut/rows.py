@@ -244,7 +244,7 @@ class Rows(CutCatalog):
         starts[order] = lengths.cumsum() - lengths
         paths = frozenset([*types, *filter(None, [self._mask])])
         boxes = Boxes(paths, parts.offsets[order, None], lengths[:, None], is_leading=True)
-        fields = self.read(documents, paths, space.scratch, boxes)
+        fields = self.read(*self.runs_at(documents), paths, space.scratch, boxes)
         if extra := [path for path, own in fields.items() if path not in self._stored and any(one.type for one in own)]:
             raise self._not_for_tokens(path_text(extra[0]))
         for field in fields[self._mask] if self._mask else ():

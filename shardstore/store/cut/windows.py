@@ -12,7 +12,7 @@ from ...columns.assemble import Unfit
 from ...columns.column import Column, column_of
 from ...columns.dtypes import common_dtype, dtype_name, has_nan, unified
 from ...columns.field import Field, places_of
-from ...columns.gather import expand_runs, running_total
+from ...columns.gather import running_total
 from ...columns.pieces import Pieces
 from ...columns.schema import Tally
 from ...columns.table import MixedTable, Samples, Table
@@ -146,13 +146,14 @@ class Windows(CutCatalog):
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
         """Read each row once. The table has a window at every row that was read, and the samples are some of those."""
         starts, (values, shapes), length = self.starts_at(samples), choose(self._layout), self._length
-        ordered = np.sort(starts)
+        numbers = self.base.selection.at(starts)  # in the catalog too, the rows of a window are consecutive
+        ordered = np.sort(numbers)
         heads = np.flatnonzero(np.append(True, np.diff(ordered) > length))
         lows, highs = ordered[heads], ordered[np.append(heads[1:], 0) - 1] + length
-        runs, before = lows.searchsorted(starts, "right") - 1, running_total(highs - lows)
-        firsts, count = starts - lows[runs] + before[runs], before.item(-1) - length + 1
+        runs, before = lows.searchsorted(numbers, "right") - 1, running_total(highs - lows)
+        firsts, count = numbers - lows[runs] + before[runs], before.item(-1) - length + 1
         paths = {self._leaves[number].path for number in values}
-        fields = self.read(expand_runs(lows, highs - lows), paths, space) if values or shapes else {}
+        fields = self.read(lows, highs, paths, space) if values or shapes else {}
         known = {leaf.path for leaf in self._leaves}
         if extra := [path for path, own in fields.items() if path not in known and any(one.type for one in own)]:
             raise self.refusal(f"only some samples have {path_text(extra[0])!r}. {_LEAVE_OUT}")
