@@ -165,7 +165,10 @@ class Graft:
 
     def _extended(self, nodes: Sequence[Node], holder: Node, added: Node) -> Node:
         if added.kind not in _DICTS:
-            raise Unfit("each sample of the new fields must be a dict, so have map's fn return one")
+            raise Unfit(
+                "each sample of the new fields must be a dict. Have map's fn return one, or map its result once more, "
+                'with `lambda batch: {"name": batch}`'
+            )
         entries = zip(key_labels(nodes, added), added.keys, added.values)
         new = {label: (key, value) for label, key, value in entries if label in self.names}
         if holder.kind not in _DICTS and not all(isinstance(key, str) for key, _ in new.values()):

@@ -30,10 +30,7 @@ _MANY_TIMES = 3
 def with_fields(base: View, fields: View | Mapping[str, Any]) -> View:
     """Return a view whose samples have these fields too."""
     if isinstance(fields, View):
-        stored = fields
-        while isinstance(stored.catalog, Joined):
-            stored = replace(stored, catalog=stored.catalog.base)
-        check_lineage(base, stored)
+        check_lineage(base, fields)
         _check_length(base, fields.catalog.name, len(fields))
     else:
         fields = {name: _column(base, name, values) for name, values in fields.items()}

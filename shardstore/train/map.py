@@ -23,6 +23,7 @@ from ..store.writer import own_advice
 from ..stream.dataset import ShardDataset
 from ..stream.full_pass import FullPass
 from ..tree.flatten import Flat, flatten
+from ..tree.objects import MAPPINGS
 from .results import check_function, plain_tensor
 from .shares import Shares
 
@@ -166,6 +167,8 @@ class _Work:
 
 
 def _detached(result: Any) -> Any:
+    if isinstance(result, Mapping) and type(result) not in MAPPINGS:
+        result = dict(result)  # a tokenizer's or a model's output, whose items are the fields
     if type(result) is not dict:
         return map_movable(result, _detach)
     return {key: value if _is_tokens(value) else map_movable(value, _detach) for key, value in result.items()}

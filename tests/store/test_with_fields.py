@@ -257,7 +257,15 @@ def test_a_result_of_map_joins_only_the_samples_that_it_was_made_from(tmp_path):
     check(train.with_fields(whole.subset(train.indices)))
     check(train.with_fields({"z": range(20)}).with_fields(of_train))
     check(shardstore.open([train, other]).with_fields(shardstore.open([of_train, of_other])))
+    check(whole.with_fields(base))
+    check(whole.with_fields(shardstore.map(dict, _batches(base), tmp_path / "second")))
+    check(train.with_fields(shardstore.map(dict, _batches(of_train), tmp_path / "of a result")))
+    check(base.windows(2).with_fields(whole.windows(2)))
     for store, fields in [
+        (of_train, test),
+        (of_other, whole),
+        (other.windows(2), whole.windows(2)),
+        (shardstore.open([base, other]), shardstore.open([of_other.with_fields({"z": range(40)}), whole])),
         (other, whole),
         (base[::-1], whole),
         (test, of_train),

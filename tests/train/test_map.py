@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -89,6 +90,11 @@ def test_results_are_what_add_rows_takes_and_are_detached(base, tmp_path, capsys
     assert "mapping" in capsys.readouterr().err
 
 
+def test_a_mapping_of_any_class_is_stored_as_its_items(base, tmp_path):
+    result = shardstore.map(lambda batch: UserDict(y=batch["id"]), ShardDataset(base[:9], batch_size=4), tmp_path)
+    assert base[:9].with_fields(result)[7]["y"] == 7
+
+
 def test_without_a_batch_size_each_result_is_one_sample(base, tmp_path):
     store = shardstore.map(lambda sample: {"x": sample["x"][:2]}, ShardDataset(base[:4]), tmp_path)
     assert_same(list(store), [{"x": torch.full((2,), float(number))} for number in range(4)])
@@ -115,8 +121,9 @@ def test_a_taken_destination(base, tmp_path):
     with pytest.raises(FileExistsError, match="already holds a store"):
         shardstore.map(fn, data, tmp_path)
     assert shardstore.map(fn, data, tmp_path, resume=True).version == first.version
-    with pytest.raises(FileExistsError, match="not of these samples"):
-        shardstore.map(fn, ShardDataset(base[::-1], batch_size=64), tmp_path, resume=True)
+    for other in (base[::-1], base.with_fields({"id": [0] * COUNT}), shardstore.open(base, fields=["id"])):
+        with pytest.raises(FileExistsError, match="not of these samples"):
+            shardstore.map(fn, ShardDataset(other, batch_size=64), tmp_path, resume=True)
     with pytest.raises(FileExistsError, match="that the dataset reads"):
         shardstore.map(fn, ShardDataset(first, batch_size=64), tmp_path, overwrite=True)
     assert not fn.calls
