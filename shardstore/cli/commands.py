@@ -13,6 +13,8 @@ from ..store.stored import damage_report
 from .info import describe, render
 from .user_code import load_user_code
 
+_NAMED = 10  # the sources that one error lists
+
 
 def _sources(arguments: list[str]) -> list[str] | dict[str, list[str]]:
     """Take `x=X.npy y=y.npy` for a mapping, unless files have such names, as those in `year=2024/` do."""
@@ -92,7 +94,11 @@ def verify(options: Namespace) -> None:
     if options.against:
         comparison = Comparison(store, transform, options.trust, reader)
         if problems := list(comparison.problems(_sources(options.against), options.storage_options)):
-            raise ShardstoreError(f"keep the sources: the store differs from {len(problems)} of them.", *problems)
+            cause, named = f"keep the sources: the store differs from {len(problems):,} of them.", problems[:_NAMED]
+            if problems[_NAMED:]:  # the whole list is a result, and would bury the verdict if it followed it
+                print(printable(*problems), flush=True)
+                named.append(f"... and {len(problems) - _NAMED:,} more. Standard output lists them all.")
+            raise ShardstoreError(cause, *named)
         others = len(store) - comparison.samples
         print(f"Every value of {counted(comparison.sources, 'source')} is in the store, bit for bit.")
         notes = [*comparison.caveats, *([f"{counted(others, 'sample')} came from elsewhere."] if others else [])]

@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
         if flag := next((word for word in left if word.startswith("-")), None):  # any word after it may be a secret
             self._refuse(command, f"unrecognized arguments: {flag.partition('=')[0]}")
         if left:
-            words = " ".join(left[:3]) + " ..." * (len(left) > 3)
+            words = " ".join(left[:3]) + f" and {len(left) - 3:,} more" * (len(left) > 3)
             self._refuse(command, f"unrecognized arguments: {words}", _TOO_MANY_PATHS.get(options.command))
         return options
 
@@ -175,7 +175,7 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--distributed", action="store_true", help="share the work among the ranks that torchrun started")
     flag("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: on a terminal)")
 
-    info = command("info", "show a store's size and schema")
+    info = command("info", "show a store's size, schema and versions")
     info.add_argument("store", type=_path, metavar="STORE", help="a store's folder or URL")
     info.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
@@ -202,7 +202,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     flag("--shuffle", action=argparse.BooleanOptionalAction, default=True, help="shuffle, as training does (default)")
     flag("--memory", type=_size, metavar="SIZE", help="the memory budget (default: 256MiB, or the least that works)")
-    flag("--seconds", type=_seconds, default=10, metavar="S", help="stop each pass after this long (default: 10)")
+    flag("--seconds", type=_seconds, default=10, metavar="S", help="stop after this long (default: 10)")
 
     for reading in (convert, verify):
         reading.add_argument(

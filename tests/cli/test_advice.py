@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from shardstore import ShardstoreError, Writer
+from shardstore import ShardstoreError, Writer, convert
+from shardstore.cli import main
 
 from .run import run
 
@@ -42,3 +43,13 @@ def test_a_command_says_whose_flag_it_advises(tmp_path):
     (tmp_path / "a.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(700))
     assert re.search(r"With `shardstore convert`: .*--reader", run("peek", tmp_path / "a.h5", status=1))
     assert "With `" not in run("convert", tmp_path / "a.h5", tmp_path / "s", status=1)
+
+
+def test_many_differing_sources_are_a_result_and_a_short_error(tmp_path, capsys):
+    for number in range(30):
+        np.save(tmp_path / f"{number}.npy", np.full(2, number))
+    convert(tmp_path / "0.npy", tmp_path / "s")
+    assert main(["verify", str(tmp_path / "s"), "--against", str(tmp_path / "*.npy")]) == 1
+    out, err = capsys.readouterr()
+    assert (out.count(".npy"), err.count(".npy")) == (29, 10)
+    assert re.search(r"keep the sources: .* 29 of them(?s:.*)and 19 more", err)
