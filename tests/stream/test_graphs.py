@@ -313,3 +313,10 @@ def test_graphs_that_do_not_fit_together_are_refused_with_the_way_out(tmp_path, 
     _, store = stored(tmp_path / "s", make)
     with pytest.raises(ValueError, match=r"(?s)refuses these graphs.*collate="):
         list(ShardDataset(store, batch_size=100))
+
+
+def test_graphs_of_several_widths_come_one_by_one_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardstore.stream.budget._CUT_STEPS", 4)
+    graphs = [Data(x=torch.randn(1 + n % 2, 2 if n else 3)) for n in range(20)]
+    data = ShardDataset(write(tmp_path, graphs), batch_size=1, shuffle=True, with_index=True)
+    assert all(batch.x.equal(graphs[index].x) for index, batch in data)

@@ -152,3 +152,14 @@ def test_any_ragged_axes_are_padded_as_by_hand(tmp_path_factory, data, rank, siz
             place = (row, *map(slice, shapes[n]))
             values[place], mask[place[: depth + 1]] = arrays[n], True
         assert_same(batch, {"a": torch.from_numpy(values), "m": torch.from_numpy(mask)})
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_shuffled_batch_of_one_width_is_right_among_other_widths(tmp_path, size):
+    shapes = np.random.default_rng(0).integers([0, 2], [5, 4], (60, 2))
+    arrays = [torch.arange(n, n + h * w).view(h, w) for n, (h, w) in enumerate(shapes.tolist())]
+    data = ShardDataset(write(tmp_path, arrays), batch_size=size, collate=Pad(), shuffle=True, with_index=True)
+    for indices, batch in data:
+        for n, padded in zip(indices, batch):
+            assert padded[: shapes[n, 0], : shapes[n, 1]].equal(arrays[n])
+            assert padded.sum() == arrays[n].sum()

@@ -18,6 +18,7 @@ from ...tree.leaves import MIXED, PLACE_DTYPES, LeafType, carrier
 from ...tree.nodes import Node, Nodes, branches, find_paths, path_text
 from .cut import Cut, Numbers, Shapes
 from .layout import FieldLayout, is_item, is_sequence
+from .stacking import item_bytes
 
 
 class Padding(NamedTuple):
@@ -98,10 +99,10 @@ class Padder:
         if not is_short.any():
             return cut.tensors(field.column.gather(field.rows), leaf_type.dtype, _shapes(cut, widths), grad)
         depth = 1 + max((is_short | (shapes != shapes[0]).any(axis=0)).nonzero()[0], default=0)
-        width = max(1, field.column.itemsize * int(shapes[0, depth:].prod()))
-        field = field.direct()
+        field, row = field.direct(), field.column.itemsize * int(shapes[0, depth:].prod())
+        width, bounds = item_bytes(field, row), field.column.bounds()
         owners, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
-        sizes, bounds = shapes[:, :depth].prod(axis=1), field.column.bounds()
+        counts, places, sizes = (row // width * one for one in (counts, places, shapes[:, :depth].prod(axis=1)))
         firsts = bounds[slice(-1) if field.rows is None else field.rows] // width - (sizes.cumsum() - sizes)
         gather = Gather(field.column.data, width, firsts[owners] + counts.cumsum() - counts, counts, places, None, fill)
         return cut.tensors(gather, leaf_type.dtype, _shapes(cut, widths), grad)

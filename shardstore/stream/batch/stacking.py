@@ -87,6 +87,17 @@ def stacked(cut: Cut, field: Field, path: Path) -> tuple[Gather, Shapes]:
     return column.gather(field.rows), [(size, *shape) for size, shape in zip(cut.sizes, firsts.tolist())]
 
 
+def item_bytes(field: Field, row: int) -> int:
+    """Return the widest item in which to copy values whose rows have so many bytes.
+
+    That may be less than a row: between the values, their column may hold others with rows of another length.
+    """
+    column = field.column
+    if column.shapes is not None and field.rows is not None and row > column.itemsize:
+        return math.gcd(row, np.gcd.reduce(column.bounds()[field.rows]))
+    return row or column.itemsize
+
+
 def joined(cut: Cut, field: Field, last: bool, shifts: Array | None = None) -> tuple[Gather, Shapes, Array] | None:
     """Return what joins each step's values along their first or last axis, and their lengths. None if they do not fit.
 
@@ -105,7 +116,7 @@ def joined(cut: Cut, field: Field, last: bool, shifts: Array | None = None) -> t
     rows = math.prod(shape)
     sums = np.add.reduceat(lengths, cut.bounds[:-1]).tolist()
     if shifts is None and not (last and rows > 1):
-        gather = column.gather(field.rows, rows * column.itemsize)
+        gather = column.gather(field.rows, item_bytes(field, rows * column.itemsize))
     else:
         firsts = column.bounds()[slice(-1) if field.rows is None else field.rows] // column.itemsize
         samples, row = cut.by_step_and_row(rows)
