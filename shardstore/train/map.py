@@ -1,14 +1,17 @@
 """A function's results over every sample, into a new store."""
 
 import contextlib
+import marshal
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 
 from ..columns.rows import split_rows
 from ..columns.slab import Slab, count_of
+from ..columns.template import RowTemplate
 from ..conversion.progress import is_sound
 from ..conversion.ranks import ConversionGroup
 from ..conversion.results import Finished, Plan, ResultStore, RowWriter, missing_rows
@@ -149,7 +152,7 @@ class _Work:
             return self._writer.finished
 
         steps = sum(len(stretch.steps) for stretch in self._stretches)
-        return self._shares.run(lambda batch: _detached(fn(batch)), visit, steps, total, lockstep)
+        return self._shares.run(lambda batch: _stored(fn(batch)), visit, steps, total, lockstep)
 
     def _visit(self, stretch: _Stretch, call: Callable[[Any], Any], epoch: int, report: Callable[[int], None]) -> None:
         number, first = divmod(stretch.steps.start, self._length)
@@ -166,17 +169,28 @@ class _Work:
                 report(count)
 
 
-def _detached(result: Any) -> Any:
-    if isinstance(result, Mapping) and type(result) not in MAPPINGS:
-        result = dict(result)  # a tokenizer's or a model's output, whose items are the fields
-    if type(result) is not dict:
-        return map_movable(result, _detach)
-    return {key: value if _is_tokens(value) else map_movable(value, _detach) for key, value in result.items()}
+def _stored(result: Any) -> Any:
+    """A mapping of another class is a tokenizer's or a model's output, whose items are the fields."""
+    return _detached(dict(result) if isinstance(result, Mapping) and type(result) not in MAPPINGS else result)
 
 
-def _is_tokens(value: Any) -> bool:
-    """Whether this is a list of lists of integers, which would take longer to look through than to store."""
-    return type(value) is list and all(type(row) is list and (not row or type(row[0]) is int) for row in value)
+def _detached(value: Any, levels: int = 3) -> Any:
+    """Lists of numbers would take far longer to look through than to store, so those near the top are passed by."""
+    if type(value) is list and _is_plain(value):
+        return value
+    if levels and type(value) is dict:
+        return {key: _detached(one, levels - 1) for key, one in value.items()}
+    if levels and type(value) in (list, tuple):
+        return type(value)([_detached(one, levels - 1) for one in value])
+    return map_movable(value, _detach)
+
+
+def _is_plain(values: list[Any]) -> bool:
+    """Whether it holds only Python's own values and numpy's arrays. `marshal` finds that out at the speed of C."""
+    try:
+        return bool(marshal.dumps(values, 2))
+    except ValueError:
+        return False
 
 
 def _detach(value: Any) -> Any:
@@ -185,16 +199,18 @@ def _detach(value: Any) -> Any:
     return value.detach() if hasattr(value, "detach") else value
 
 
-def _rows_of(result: Any, first: int, count: int, single: bool) -> list[Flat | Slab]:
-    place = f"map's fn, for the sample at {first}" if single else f"map's fn, for the {count} samples from {first} on"
-    if result is None:
-        raise SourceError("it returned None", place=place, advice="It must return what to store.")
+def _rows_of(result: Any, first: int, count: int, single: bool) -> Iterator[Flat | Slab]:
+    """Yield a result's rows, but none unless they are `count`: what is written outlasts an error."""
     try:
-        items: list[Flat | Slab] = [flatten(result)] if single else list(split_rows(result))
+        if result is None:
+            raise SourceError("it returned None", advice="It must return what to store.")
+        items = iter([flatten(result)]) if single else split_rows(result)
+        head = list(islice(items, 2))
+        if (rows := RowTemplate(result).count if head[1:] else sum(count_of(item) for item in head)) != count:
+            advice = "It must return a row for each sample. To leave some out, store a mask and take a subset() by it."
+            raise SourceError(f"it returned {rows:,} rows", advice=advice)
+        yield from chain(head, items)
     except SourceError as error:
+        place = f"for the sample at {first}" if single else f"for the {count} samples from {first} on"
         with own_advice():
-            raise amended(error, place=place) from error.__cause__
-    if (rows := sum(count_of(item) for item in items)) != count:
-        advice = "It must return a row for each sample. To leave samples out, store a mask and take a subset() by it."
-        raise SourceError(f"it returned {rows:,} rows", place=place, advice=advice)
-    return items
+            raise amended(error, place=f"map's fn, {place}") from error.__cause__

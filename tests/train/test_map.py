@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+import sys
 from collections import UserDict
 
 import numpy as np
@@ -90,6 +91,12 @@ def test_results_are_what_add_rows_takes_and_are_detached(base, tmp_path, capsys
     assert "mapping" in capsys.readouterr().err
 
 
+def test_lists_of_numbers_are_not_looked_through(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[shardstore.map.__module__], "map_movable", None)
+    rows = [{"scores": [0.5, 1.5], "words": ["a"], "spans": [(0, 1)]}] * 3
+    assert list(shardstore.map(lambda _: rows, ShardDataset(base[:3], batch_size=3), tmp_path)) == rows
+
+
 def test_a_mapping_of_any_class_is_stored_as_its_items(base, tmp_path):
     result = shardstore.map(lambda batch: UserDict(y=batch["id"]), ShardDataset(base[:9], batch_size=4), tmp_path)
     assert base[:9].with_fields(result)[7]["y"] == 7
@@ -104,6 +111,7 @@ def test_without_a_batch_size_each_result_is_one_sample(base, tmp_path):
     ("fn", "message"),
     [
         (lambda batch: batch["id"][1:], "from 0 on: it returned 4 rows"),
+        (lambda batch: [{"a": 1}] * 6, "it returned 6 rows"),
         (lambda batch: {"a": batch["id"], "b": batch["id"][1:]}, "add_rows needs one length"),
         (lambda batch: batch["id"].sum(), "no array"),
         (lambda batch: None, "returned None"),
