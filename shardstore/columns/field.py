@@ -1,14 +1,13 @@
 """The one form in which a field's values are read, however they were stored."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base.values import Array, array_over
-from ..tree.leaves import LeafType, carrier, decode
+from ..tree.leaves import LeafType, carrier, decoder
 from ..tree.plain import READERS
 from .column import Column, join_columns
 from .pieces import Pieces
@@ -57,14 +56,17 @@ class Field(NamedTuple):
 
     def arrays(self, copy: bool = False) -> Iterator[Array]:
         """Yield each value as an array: a view of the column, or a copy."""
-        column, rows = self.direct()[1:3]
-        if column.shapes is None:
-            shapes: Any = repeat(column.shape)
-            starts = (np.arange(column.count) if rows is None else rows) * column.width
+        leaf_type, column, rows, _ = self if type(self.column) is Column else self.direct()
+        shapes: Iterable[Any]
+        if rows is None and column.count == 1:  # as a pre-made batch is
+            shapes, starts = [column.shape] if column.shapes is None else column.shapes.tolist(), [0]
+        elif column.shapes is None:
+            shapes = repeat(column.shape)
+            starts = ((np.arange(column.count) if rows is None else rows) * column.width).tolist()
         else:
             own = slice(column.count) if rows is None else rows
-            shapes, starts = column.shapes[own].tolist(), column.bounds()[own]
-        views = map(array_over, shapes, repeat(self.dtype), repeat(column.data), starts.tolist())
+            shapes, starts = column.shapes[own].tolist(), column.bounds()[own].tolist()
+        views = map(array_over, shapes, repeat(carrier(leaf_type)), repeat(column.data), starts)
         return map(np.ndarray.copy, views) if copy else views
 
     def values(self, tensors: bool = False, copy: bool = False) -> Iterator[Any]:
@@ -76,7 +78,7 @@ class Field(NamedTuple):
             return iter(self.items().tolist())
         if family == "text":
             return map(READERS[self.type.dtype], map(np.ndarray.tobytes, self.arrays()))
-        return map(partial(decode, self.type, tensors=tensors), self.arrays(copy and family != "list"))
+        return map(decoder(self.type, tensors), self.arrays(copy and family != "list"))
 
 
 def nones(count: int, samples: Array | None) -> Field:

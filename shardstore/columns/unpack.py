@@ -76,7 +76,10 @@ class Group:
 
     def values(self, leaf: int, tensors: bool, copy: bool, cast: Cast | None = None) -> Iterator[Any]:
         """Yield each row's value of a leaf. The arrays inside of a library's object never become tensors."""
-        fields, tensors = self.fields(leaf), tensors and leaf not in self.recipe.foreign
+        tensors = tensors and leaf not in self.recipe.foreign
+        if cast is None and leaf not in self.recipe.choices:
+            return self.field(leaf).values(tensors, copy)
+        fields = self.fields(leaf)
         values = [(cast(self.recipe, leaf, one) if cast else one).values(tensors, copy) for one in fields]
         return interleaved([one.samples for one in fields], values) if values[1:] else values[0]
 

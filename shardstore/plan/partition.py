@@ -91,6 +91,10 @@ class CountedShares(_Contiguous):
     def __init__(self, samples: int, world: int, batch: int, drop: bool) -> None:
         super().__init__(samples, world, samples // (world * batch) if drop else -(-samples // (world * batch)))
         self._batch, self._full = batch, self.steps if drop else max(0, self.steps - 2)
+        late = self.steps - self._full
+        size, larger = divmod(samples - self._full * world * batch, late * world or 1)
+        # The larger batches go to the earlier step, then to the lower ranks.
+        self._late = [(self._full + number, size, max(0, larger - number * world)) for number in range(late)]
 
     def size(self, rank: int, step: int) -> int:
         return self._batch if step < self._full else super().size(rank, step)
@@ -100,13 +104,10 @@ class CountedShares(_Contiguous):
         return [self._batch] * full + [self.size(rank, step) for step in steps[full:]]
 
     def start(self, rank: int, step: int) -> int:
-        steps, full, world = self.steps, self._full, self._world
-        start = (rank * full + min(step, full)) * self._batch
-        # The larger batches go to the earlier step, then to the lower ranks.
-        for late in range(steps - full):
-            size, larger = divmod(self._samples - full * world * self._batch, (steps - full) * world)
-            ranks = rank + (full + late < step)
-            start += ranks * size + min(ranks, max(0, larger - late * world))
+        start = (rank * self._full + min(step, self._full)) * self._batch
+        for late, size, larger in self._late:
+            ranks = rank + (late < step)
+            start += ranks * size + min(ranks, larger)
         return start
 
 

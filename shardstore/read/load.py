@@ -17,7 +17,7 @@ from ..formats.damage import damaged
 from ..formats.shard import Shard
 from .boxes import StoredValues, read_rows, read_tiles
 from .engine import execute
-from .plan import Ranges, plan_reads
+from .plan import Ranges, ReadPlan, plan_reads
 
 # Returns the columns whose values to read, and those of which only the shapes are wanted.
 Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
@@ -57,7 +57,7 @@ class _Reads:
         self._density = np.array([shard.chunks_per_sample for shard in shards])
         self._targets: list[Array] = []
         self._waiting: list[Array] = []
-        self._chunks = 0
+        self._chunks = self._plans = 0
 
     def check(self, pieces: _Pieces, sizes: Array, times: Array | int = 1) -> None:
         """Raise unless sizes, with a column for each piece, can be true."""
@@ -81,13 +81,22 @@ class _Reads:
             self._waiting.append(ranges[:, :, order[first:last]].reshape(len(ranges), -1))
             self._chunks, first = self._chunks + chunks.item(last - 1) - before, last
             if first < len(order) or self._chunks >= _CHUNKS_AT_ONCE:
-                self.run()
+                self._run()
 
-    def run(self) -> None:
-        if self._waiting:
-            ranges, self._waiting, self._chunks = np.concatenate(self._waiting, axis=1), [], 0
-            if (ranges := ranges[:, ranges[3] > 0]).size:
-                execute(plan_reads(self.shards, Ranges(*ranges), tuple(self._targets), self.space), self.space)
+    def _run(self) -> ReadPlan | None:
+        if not self._waiting:
+            return None
+        ranges, self._waiting, self._chunks = np.concatenate(self._waiting, axis=1), [], 0
+        if not (ranges := ranges[:, ranges[3] > 0]).size:
+            return None
+        execute(plan := plan_reads(self.shards, Ranges(*ranges), tuple(self._targets), self.space), self.space)
+        self._plans += 1
+        return plan
+
+    def finish(self) -> ReadPlan | None:
+        """Fill all targets so far. Return the plan, if one did it all."""
+        plan, plans, self._plans, self._targets = self._run(), self._plans, 0, []
+        return plan if plans == 1 else None
 
 
 class _Loader:
@@ -215,8 +224,11 @@ def _value_bounds(extents: Array, parts: list[slice], itemsizes: Array) -> Array
 
 def load_runs(
     catalog: Shards, starts: Array, stops: Array, choose: Choice, space: Workspace, boxes: Boxes | None = None
-) -> Samples:
-    """Return the samples of these runs, in order, in memory that nothing else refers to. `boxes` cut some fields."""
+) -> tuple[Samples, ReadPlan | None]:
+    """Return the samples of these runs, in order, in memory that nothing else refers to. `boxes` cut some fields.
+
+    With them comes the plan, if they are one table and it read all their values.
+    """
     owners, starts, counts = catalog.pieces(starts, stops)
     numbers = sorted(set(owners.tolist()))
     opened = dict(zip(numbers, map(catalog.opened, numbers)))
@@ -235,14 +247,14 @@ def load_runs(
     masks = [np.isin(pieces.owners, own) for own in groups] if groups[1:] else []
     parts = [(pieces.at(mask), boxes and boxes.at(mask.repeat(counts))) for mask in masks] or [(pieces, boxes)]
     loaders = [_Loader(reads, part, own, choose, cut) for (part, cut), own in zip(parts, groups)]
-    reads.run()
+    reads.finish()
     tables = [loader.table() for loader in loaders]
-    reads.run()
+    plan = reads.finish()
     for table, (_, cut) in zip(tables, parts if boxes else ()):
         crop_pool(table, cut)  # type: ignore[arg-type]
     if not masks:
-        return tables[0]
+        return tables[0], None if boxes or tables[0].layout.tiles else plan
     which, firsts = np.empty_like(counts), np.empty_like(counts)
     for number, mask in enumerate(masks):
         which[mask], firsts[mask] = number, running_total(counts[mask])[:-1]
-    return MixedTable(tables, which.repeat(counts), expand_runs(firsts, counts))
+    return MixedTable(tables, which.repeat(counts), expand_runs(firsts, counts)), None

@@ -13,16 +13,18 @@ from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.boxes import Boxes
 from ..columns.gather import expand_runs, running_total
-from ..columns.table import Samples
+from ..columns.table import Samples, Table
 from ..errors import CorruptStoreError
 from ..formats.entry import ShardEntry
 from ..formats.shard import Shard
 from ..read.load import Choice, load_runs
+from ..read.replay import Replay
 from .catalog import Catalog, Concatenation, Reroute, Stores
 from .manifest import read_manifest
 from .records import Conversion, Skipped, read_conversion, read_conversions
 
 _KEPT_OPEN = 16
+_WORTH_REPLAYING = 128  # times as many bytes in a load as it takes to remember its plan
 _COLUMN_BYTES = 3000  # in an open shard: its part of the header, and its chunks
 
 
@@ -70,10 +72,18 @@ class StoredCatalog(Catalog):
         return StoredCatalog([(reroute(folder), manifest) for folder, manifest in self.stores])
 
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
-        return load_runs(self, starts, stops, choose, space)
+        run = (starts.item(), stops.item()) if starts.size == 1 else None  # several hardly ever meet again
+        if run and (known := self._cache.peek(run)) and known.chosen == choose(known.layout):
+            return known.read(space)
+        samples, plan = load_runs(self, starts, stops, choose, space)
+        if run and plan and isinstance(samples, Table) and sum(map(len, plan.targets)) >= MIB:
+            replay = Replay(samples, plan, choose(samples.layout))
+            if replay.nbytes >= _WORTH_REPLAYING * replay.weight:
+                self._cache.get(run, lambda: (replay, replay.weight))
+        return samples
 
     def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
-        return load_runs(self, starts, stops, choose, space, boxes)
+        return load_runs(self, starts, stops, choose, space, boxes)[0]
 
     def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
         """Cut runs of samples at the borders of blocks. Return each piece's shard, its start there, and its length."""

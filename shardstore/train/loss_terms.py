@@ -26,7 +26,10 @@ class Part:
             raise ValueError(f'loss_fn must return the loss, or a dict with the key "loss", not one with {list(terms)}')
         for name, term in terms.items():
             value = scalar(term, f"loss_fn's {name!r}")
-            self.sums[name] = self.sums.get(name, 0.0) + value * weight
+            if isinstance(total := self.sums.get(name, 0.0), torch.Tensor):
+                total.add_(value, alpha=weight)
+            else:
+                self.sums[name] = total + (value.double() if isinstance(value, torch.Tensor) else value) * weight
             self.weights[name] = self.weights.get(name, 0.0) + weight
         return terms["loss"]
 
@@ -40,7 +43,7 @@ def scalar(value: Any, what: str) -> Any:
             raise TypeError(f"{what} must be a number or a tensor, not a {type(value).__name__}") from None
     if value.numel() != 1:
         raise ValueError(f"{what} must be one number, but has the shape {list(value.shape)}: sum or average it")
-    return value.detach().reshape(()).double() if value.is_cuda else float(value.detach())
+    return value.detach().reshape(()) if value.is_cuda else float(value.detach())
 
 
 def global_terms(parts: list[Part], mean: bool) -> dict[str, float]:

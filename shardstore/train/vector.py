@@ -26,10 +26,14 @@ class Vector:
     def add(self, values: Sequence[torch.Tensor | None], weight: float = 1.0) -> None:
         if values:
             self.untouched = {number for number in self.untouched if values[number] is None}
+        parts, addends = [], []
         for part, value in zip(self.parts, values):
             if value is not None:
                 moved = value if value.device == part.device else value.to(part.device)  # first: MPS has no float64
-                part.add_(moved.to(part.dtype), alpha=weight)
+                parts.append(part)
+                addends.append(moved.to(part.dtype) if moved.is_sparse else moved)
+        if parts:
+            torch._foreach_add_(parts, addends, alpha=weight)  # one call, as in torch's own optimizers
 
     def is_finite(self) -> bool:
         """Return whether all values are, in their parameters' dtypes."""

@@ -2,8 +2,9 @@
 
 import math
 import struct
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -165,25 +166,36 @@ def to_tensor(array: Array, dtype: str, requires_grad: bool = False, parameter: 
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def decode(leaf_type: LeafType, array: Array, tensors: bool = False) -> Any:
-    """Undo `encode`, sharing the writable array's memory. With `tensors`, numpy's numbers become tensors."""
-    family = leaf_type.family
-    if family.startswith("torch"):
-        return to_tensor(array, leaf_type.dtype, "+grad" in family, "+parameter" in family)
+def decode(leaf_type: LeafType, array: Array) -> Any:
+    """Undo `encode`, sharing the writable array's memory."""
+    return decoder(leaf_type)(array)
+
+
+@lru_cache(maxsize=1024)
+def decoder(leaf_type: LeafType, tensors: bool = False) -> Callable[[Array], Any]:
+    """Return what decodes the leaves of a type. With `tensors`, numpy's numbers become tensors."""
+    family, name, _ = leaf_type
     if family == "text":
-        return READERS[leaf_type.dtype](array.tobytes())
+        return lambda array: READERS[name](array.tobytes())
     if leaf_type == WORDS:
-        return array.tobytes().decode("utf-8", "surrogatepass").split("\0")
+        return lambda array: array.tobytes().decode("utf-8", "surrogatepass").split("\0")
     if family in ("python", "list"):
-        return _mixed_list(array) if leaf_type == MIXED else array.tolist()
-    if tensors and _torch_has(array.dtype):
-        return to_tensor(array, array.dtype.name)
-    dtype = parse_dtype(leaf_type.dtype)
+        return _mixed_list if leaf_type == MIXED else np.ndarray.tolist
+    if family.startswith("torch") and (family != "torch" or name in _CARRIED):
+        return partial(to_tensor, dtype=name, requires_grad="+grad" in family, parameter="+parameter" in family)
+    if family == "torch" or (tensors and _torch_has(carrier(leaf_type))):
+        import torch
+
+        return torch.from_numpy
+    return partial(_as_numpy, parse_dtype(name), family == "scalar")
+
+
+def _as_numpy(dtype: np.dtype[Any], is_scalar: bool, array: Array) -> Any:
     if dtype.byteorder == ">":
         array = array.astype(dtype)
     elif dtype.metadata or dtype.names:
         array = array.view(dtype)
-    return array[()] if family == "scalar" else array
+    return array[()] if is_scalar else array
 
 
 def widest_by_place(items: Array, lengths: Array) -> str:

@@ -29,7 +29,7 @@ def calls(store, **options):
         ("table", 0.2, 128_000, 250),
         ("table", 0.02, 32, 15),
         ("graphs", 0.1, 250, 200),
-        ("fingerprints", 0.1, None, 1200),
+        ("fingerprints", 0.1, None, 500),
     ],
 )
 def test_a_batch_takes_few_calls(tmp_path, workload, scale, batch_size, most):

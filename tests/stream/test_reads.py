@@ -5,6 +5,7 @@ import pytest
 
 import shardstore
 from shardstore import ShardDataset
+from tests.stores import assert_same, write
 from tests.stream.jobs import ranks, take
 from tools.bench.plan import bytes_read, counting_reads, index_only, peak_bytes, plan_epoch
 
@@ -74,3 +75,23 @@ def test_planning_a_billion_rows_takes_little_memory(tmp_path):
     huge = index_only(tmp_path / "huge", tmp_path / "model", 1000)
     assert plan_epoch(huge, 1023) == 10**9 // 1024
     assert peak_bytes(plan_epoch, huge, 700) < 100e6
+
+
+def test_a_load_that_comes_again_is_not_planned_again_and_is_still_checked(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    samples = [{"big": rng.random((150_000 + n, 1)), "none": np.zeros((0, n)), "n": n} for n in range(3)]
+    store = write(tmp_path, samples)
+    assert_same(list(store), samples)
+    assert_same([store[1], shardstore.open(tmp_path, fields=["n"])[1]], [samples[1], {"n": 1}])
+    assert store.column("n").tolist() == [0, 1, 2]
+    first = [store[n] for n in range(3)]
+    first[1]["big"][:] = 0
+
+    monkeypatch.setattr("shardstore.read.load.plan_reads", None)
+    assert_same([store[n] for n in range(3)], samples)
+    damaged = max(tmp_path.rglob("*"), key=lambda file: file.stat().st_size)
+    data = bytearray(damaged.read_bytes())
+    data[100] ^= 1
+    damaged.write_bytes(data)
+    with pytest.raises(shardstore.CorruptStoreError, match="checksum"):
+        store[0]
