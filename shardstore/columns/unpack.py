@@ -121,7 +121,7 @@ def unpack(assembler: Assembler, samples: Samples, rows: Array | None = None, an
 
 def _equal(keys: Array) -> list[tuple[int, Array | None]]:
     """Return the first place of each key, with all its places: None if it is the only key."""
-    if (keys == keys[0]).all():
+    if len(keys) == 1 or (keys == keys[0]).all():
         return [(0, None)]
     order = keys.argsort(kind="stable")
     return [(places[0], places) for places in np.split(order, (keys[order[1:]] != keys[order[:-1]]).nonzero()[0] + 1)]

@@ -21,6 +21,7 @@ _LOADS_AHEAD, _STEPS_AHEAD = 4, 6  # where a load is one step, it is often small
 _CUTS_AHEAD = 4
 # Steps are cut together up to these sizes. Tiny ones always are, within the 64 MiB that the promise allows besides.
 _CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 16 * MIB, 512, 256 * KIB
+_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD = 64 * MIB, 2  # there, a cut's cost is the loop's, and its size matters little
 _ARRAY_BYTES = 150  # of an array in a batch, besides its values
 _FREE_STAGING_BYTES = 16 * MIB
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
@@ -46,6 +47,7 @@ class Demand(NamedTuple):
     padded_bytes: int | None = None  # of a batch that is padded; 0 where only its count of samples bounds it
     limits_bytes: int = 0  # the part of `plan_bytes` that a batch_limit takes
     is_staged: bool = False  # finished batches are copied to pinned memory
+    on_device: bool = False  # a GPU cuts them
     by_step: bool = False  # each step must be cut by itself
     on_demand: bool = False  # and only when it is asked for, since nothing bounds its size
 
@@ -185,7 +187,8 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int
     growth = 1 if sizes.uniform else 3
     besides = _ARRAY_BYTES * sizes.columns + _objects(sizes, demand, samples, batch) + sizes.overhead * samples
     largest = besides + growth * _made(sizes, demand)  # of one step
-    share = max(_FREE_CUT_BYTES, min(_CUT_BYTES, max(spare // _CUTS_AHEAD, min(spare, largest))))
+    most, depth = (_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD) if demand.on_device else (_CUT_BYTES, _CUTS_AHEAD)
+    share = max(_FREE_CUT_BYTES, min(most, max(spare // _CUTS_AHEAD, min(spare, largest))))
     if sizes.ragged and demand.padded_bytes is None:  # the bytes that each cut really has are counted
         steps = max(1, min(_CUT_STEPS, share // 4 // besides))
         nbytes = (share - steps * besides) // growth
@@ -194,7 +197,7 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int
         nbytes = steps * batch
     steps = 1 if demand.by_step else steps
     held = largest if steps == 1 else max(share, largest)
-    ahead = min(_CUTS_AHEAD, 1 + (spare + _FREE_CUT_BYTES * _CUTS_AHEAD) // held)
+    ahead = min(depth, 1 + (spare + _FREE_CUT_BYTES * _CUTS_AHEAD) // held)
     return steps, nbytes, ahead, max(0, (ahead - (steps == 1)) * held - _FREE_CUT_BYTES * _CUTS_AHEAD)
 
 

@@ -136,14 +136,14 @@ class Pipeline:
             padded = self._sizes.most_padded_bytes() if options.padding else 0
         places = _LABEL_BYTES * options.labelled + bucketed.PLACE_BYTES * bool(order.options.bucket)
         layout, form = self._batcher.layout, self._batcher.form
-        is_padded, on_gpu = (
-            form == "batch" and bool(options.padding),
-            bool(options.device and options.device.type == "cuda"),
-        )
+        is_padded = form == "batch" and bool(options.padding)
+        on_gpu = bool(options.device and options.device.type == "cuda")
+        is_made_here = self.has_functions or bool(options.workers)
         return Demand(samples, size, options.single, form == "list", 3 * bool(options.workers), fixed, places)._replace(
             padded_bytes=padded if options.padding else None,
             limits_bytes=self._sizes.nbytes,
-            is_staged=on_gpu and (self.has_functions or bool(options.workers)),
+            is_staged=on_gpu and is_made_here,
+            on_device=on_gpu and not is_made_here,
             by_step=bool(options.workers) or not layout.is_whole,
             on_demand=is_padded and any(len(own.ragged) > 1 for own in layout.fields.values()),
         )
