@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base import engines
 from ..base.sizes import KIB, MIB
-from ..base.values import Array
+from ..base.values import Array, array_over
 from ..base.workspace import PLAIN, Workspace
 from ..formats.base import DECODED, LENGTH, OFFSET
 from ..formats.damage import checking
@@ -52,7 +52,10 @@ def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Work
     fitting = _ROOM_BYTES // space.readers // (stored + 2 * decoded)
     threads = max(1, min(space.cores, len(rows) * decoded // _SHARED_BYTES, fitting))
     room, step = thread_buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
-    for part in (slice(first, first + step) for first in range(0, len(rows), step)):
+    firsts = [0]
+    if len(rows) > step:  # a call ends with a chunk, or the next would read that again
+        firsts = np.diff(rows[:, [FILE, OFFSET]], axis=0, prepend=-1).any(axis=1).nonzero()[0][::step].tolist()
+    for part in map(slice, firsts, [*firsts[1:], None]):
         read = engines.kernels.read_rows(rows[part], files, targets, done[part], room, stored, decoded, space.stop)
         space.count_read(read)
     return rows[:0] if 0 not in done.tobytes() else rows[~done]
@@ -121,7 +124,7 @@ def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
         plan = plan._replace(targets=tuple(plan.targets[number] for number in used))
         rows = _natively(rows, ((data, start, file.size, is_deflated),), plan.targets, PLAIN)
     at_hand = None
-    for offset, length, crc, skip, size, _, begin, count, target, at in rows.tolist():
+    for offset, length, crc, skip, size, _, begin, count, target, at, *axes in rows.tolist():
         stored, out = data[offset - start :][:length], plan.targets[target][at : at + count]
         if count == size:
             decode(stored, crc, skip, out)
@@ -129,7 +132,11 @@ def _decode(plan: ReadPlan, rows: Array, data: Array, start: int) -> None:
         if (offset, size) != at_hand:
             whole, at_hand = thread_buffer("room", size), (offset, size)
             decode(stored, crc, skip, whole)
-        out.data[:] = whole.data[begin : begin + count]
+        if axes:  # a row counts as one item, which numpy copies in a third of the time
+            box = partial(array_over, axes[::3], np.dtype((np.void, count)))
+            box(plan.targets[target], at, axes[2::3])[...] = box(whole, begin, axes[1::3])
+        else:
+            out.data[:] = whole.data[begin : begin + count]
 
 
 def thread_buffer(purpose: str, size: int) -> Array:

@@ -14,6 +14,7 @@ from ..formats.shard import ChunkFile, Shard
 
 # The columns of a plan. The first five are those of an index: where a chunk is, and what it decodes to.
 FILE, BEGIN, COUNT, TARGET, AT = range(5, 10)  # COUNT of its decoded bytes, from BEGIN, go to AT in a target
+# Further columns repeat those bytes as a box. An axis has three: its length, and its strides in chunk and target.
 
 
 class Ranges(NamedTuple):
