@@ -186,7 +186,8 @@ def _moved(move: Callable[[Any], Any], classes: Container[type], done: dict[int,
         done[id(value)] = result
     elif isinstance(value, tuple):
         moved = [visit(item) for item in value]
-        result = tuple.__new__(type(value), moved) if any(new is not old for new, old in zip(moved, value)) else value
+        make = cls if hasattr(cls, "n_sequence_fields") else partial(tuple.__new__, cls)  # as topk's result has
+        result = make(moved) if any(new is not old for new, old in zip(moved, value)) else value
     elif isinstance(value, dict | UserDict | list | UserList | deque):
         result = done[id(value)] = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):

@@ -40,7 +40,10 @@ class Field(NamedTuple):
         """Return a row of lengths for each value."""
         if self.column.shapes is None:
             return np.broadcast_to(np.array(self.column.shape, np.int64), (self.length, len(self.column.shape or ())))
-        return self.column.shapes if self.rows is None else self.column.shapes[self.rows]
+        if self.rows is None:
+            return self.column.shapes
+        axes = [axis[self.rows] for axis in self.column.shapes.T]  # several times as fast as indexing by rows
+        return np.array(axes, np.int64).reshape(len(axes), len(self.rows)).T
 
     def compact(self) -> Column:
         """Return a column of just these values."""

@@ -69,6 +69,9 @@ STORES = {
     "hetero": lambda path: write(path, [_hetero(1 + n % 9) for n in range(60)]),
     "large": lambda path: write(path, map(_large, range(9))),
     "volumes": lambda path: write(path, [{"image": np.full((70, 1000), n, "f4"), "label": n} for n in range(11)]),
+    "odd bytes": lambda path: write(
+        path, [np.arange(h * w, dtype="u1").reshape(h, w) for h, w in [(1, 3), (2, 3), (1, 8), (2, 8)]]
+    ),
     "untidy": lambda path: write(path, map(_untidy, range(300))),
 }
 _WINDOWS = {"shuffle": True, "shuffle_window": "200kB"}
@@ -81,6 +84,8 @@ CASES = {
     "workers": ("rows", {"batch_size": 30_000, "num_workers": 2}),
     "padding": ("texts", {"batch_size": 32, "collate": Pad(multiple=8, masks={"m": "t", "n": "image"}), **_WINDOWS}),
     "padded tokens": ("texts", {"batch_limit": {"t": 2000}, "collate": Pad(values={"t": -1}), **_WINDOWS}),
+    "padded bytes at odd places": ("odd bytes", {"batch_size": 2, "collate": Pad()}),
+    "a result of torch's": ("rows", {"batch_size": 9000, "transform": lambda batch: batch["x"].topk(2)}),
     "small samples": ("texts", {"epoch_size": 50, **_WINDOWS}),
     "graphs": ("graphs", {"batch_size": 25, **_WINDOWS}),
     "heterogeneous graphs": ("hetero", {"batch_size": 7, "shuffle": True}),

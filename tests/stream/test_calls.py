@@ -76,3 +76,15 @@ def test_timestamps_are_built_together(tmp_path, unit):
         assert [(repr(one), one and one.unit) for one in found] == [
             (repr(one[name]), one[name] and one[name].unit) for one in store
         ]
+
+
+def test_a_wide_table_takes_few_calls_for_each_column(tmp_path):
+    columns = {f"c{n}": np.arange(300, dtype=["f4", "i8", "u1"][n % 3]) * n for n in range(200)}
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows({"id": np.arange(300), "text": list(map(str, range(300))), **columns, "m": np.eye(300)[:, :3]})
+    assert calls(tmp_path, batch_size=300) <= 35 * len(columns)
+    for batch in ShardDataset(tmp_path, batch_size=70, shuffle=True):
+        rows = batch["id"].numpy()
+        assert batch["text"] == list(map(str, rows))
+        assert_same({name: batch[name].numpy() for name in columns}, {n: one[rows] for n, one in columns.items()})
+        assert_same(batch["m"].numpy(), np.eye(300)[rows, :3])

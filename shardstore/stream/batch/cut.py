@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import islice, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 
 from ...base.values import TORCH_CARRIERS, Array, array_over
 from ...base.workspace import Workspace
+from ...columns.column import Column
 from ...columns.field import Field, interleaved
 from ...columns.gather import Gather, expand_runs, run_gathers, running_total
 from ...columns.unpack import Cast, Group, build_nodes
@@ -28,11 +29,12 @@ class Output(NamedTuple):
     dtype: np.dtype[Any]
     shapes: Shapes
     on_device: str | None  # torch's name of its dtype, if it is to be a tensor there
+    sizes: list[int]  # the bytes of each
     made: list[Any]  # those that are still to be handed out, the last step's first
 
-    def sizes(self) -> list[int]:
-        """Return the bytes of each."""
-        return list(map(self.dtype.itemsize.__mul__, map(math.prod, self.shapes)))
+
+def _bytes_of(shapes: Shapes, dtype: np.dtype[Any]) -> list[int]:
+    return list(map(dtype.itemsize.__mul__, map(math.prod, shapes)))
 
 
 class Totals(NamedTuple):
@@ -97,7 +99,7 @@ class Cut:
         self, gather: Gather, dtype: np.dtype[Any], shapes: Shapes, on_device: str | None = None
     ) -> Iterator[Any]:
         """Yield what a gather makes, in these shapes."""
-        self.outputs.append(output := Output(gather, dtype, shapes, on_device, []))
+        self.outputs.append(output := Output(gather, dtype, shapes, on_device, _bytes_of(shapes, dtype), []))
         return map(list.pop, repeat(output.made, len(shapes)))
 
     def tensors(
@@ -109,8 +111,23 @@ class Cut:
         carrier, is_moved = TORCH_CARRIERS[dtype], self.for_device and not on_host
         made = self.arrays(gather, carrier, shapes, dtype if is_moved else None)
         if not is_moved:
-            made = map(torch.from_numpy if dtype in _SHARED else partial(to_tensor, dtype=dtype), made)
+            made = map(torch.from_numpy if dtype in SHARED else partial(to_tensor, dtype=dtype), made)
         return map(torch.Tensor.requires_grad_, made) if grad else made
+
+    def stacked(self, columns: list[Column], dtypes: list[str]) -> Iterator[torch.Tensor]:
+        """Yield the tensors of the first step, then of the next. Each column has one shape, and a `SHARED` dtype.
+
+        This is `tensors` at a fraction of its cost for each column, since a table may have thousands.
+        """
+        rows, kinds, made = self.groups[0].rows, dict[Any, Any](), []
+        for column, dtype in zip(columns, dtypes):
+            if (key := (column.shape, dtype)) not in kinds:
+                carrier, shapes = TORCH_CARRIERS[dtype], [(size, *(column.shape or ())) for size in self.sizes]
+                kinds[key] = carrier, shapes, dtype if self.for_device else None, _bytes_of(shapes, carrier)
+            self.outputs.append(output := Output(column.gather(rows), *kinds[key], []))
+            made.append(output.made)
+        arrays = map(list.pop, chain.from_iterable(repeat(made, len(self.sizes))))
+        return arrays if self.for_device else map(torch.from_numpy, arrays)
 
     def lists(self, fields: list[Field], values: Sequence[Iterator[Any]]) -> Iterator[list[Any]]:
         """Yield the values of some fields, which are taken now."""
@@ -137,7 +154,7 @@ class Cut:
         """Make the outputs that stay on the host."""
         gathers, outs, taken = [], [], set()
         for output in self.outputs:
-            gather, dtype, shapes, on_device, made = output
+            gather, dtype, shapes, on_device, sizes, made = output
             if on_device:
                 continue
             source = gather.source if self._is_own and gather.is_whole and not shapes[1:] else None
@@ -145,7 +162,7 @@ class Cut:
                 taken.add(memory)  # a second value gets a copy
                 made.append(array_over(shapes[0], dtype, source))
                 continue
-            if max(sizes := output.sizes()) < MAPPED_FROM:
+            if max(sizes) < MAPPED_FROM:
                 arrays = list(map(np.empty, shapes, repeat(dtype)))
             else:
                 arrays = list(map(array_over, shapes, repeat(dtype), map(self._space.allocate, sizes)))
@@ -156,7 +173,7 @@ class Cut:
             run_gathers(gathers, outs, self._space.cores)
 
 
-_SHARED = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # by numpy and torch
+SHARED = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # by numpy and torch
 
 
 class _Objects:

@@ -17,7 +17,7 @@ from ...columns.field import Field
 from ...columns.gather import Gather
 from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, WORDS, LeafType, carrier, decode, is_numeric
 from ...tree.nodes import Node
-from .cut import Cut, Numbers, Shapes
+from .cut import SHARED, Cut, Numbers, Shapes
 from .layout import FieldLayout
 
 Maker = Callable[[Cut], Iterator[Any]]  # yields one value of each step's batch
@@ -43,6 +43,14 @@ class Leaves:
         if (types := frozenset([field.type for field in fields])) not in self._ways:
             self._ways[types] = self._choose(types)
         return self._ways[types](cut, fields)
+
+    def unchanged_dtype(self, leaf_type: LeafType) -> str | None:
+        """Return torch's dtype, if stacking is all that leaves of this type need, whatever else the field holds."""
+        every = {leaf_type, *self._layout.types}
+        if not all(one.family in ("numpy", "scalar", "python", "torch") and is_numeric(one) for one in every):
+            return None
+        (name, _), *others = {(dtype_name(one), one.ndim) for one in every}
+        return name if name in SHARED and not others else None
 
     def _choose(self, found: frozenset[LeafType | None]) -> _Way:
         types, path = sorted(one for one in found if one), self._path

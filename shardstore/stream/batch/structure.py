@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 from ...base.library import is_batched, plugins
@@ -121,6 +122,7 @@ class BatchStructure:
             nodes.append(merged)
         builder, root = SampleBuilder(tuple(nodes), self._classes), nodes[0]
         self._makers = [makers[number] for number in builder.inputs]
+        self._plain, self._columns, self._dtypes = self._plain_columns([self._queue[n][0] for n in builder.inputs])
         self._has_own_moves = has_own_moves(builder.nodes, self._classes)
         if root.kind == "dict" and list(root.values) == builder.inputs and all(type(key) is str for key in root.keys):
             self._build: Any = lambda *values: dict(
@@ -134,9 +136,25 @@ class BatchStructure:
             padded = [maker.name for maker in self._makers if isinstance(maker, Padder)]
             refuse_unknown(padding.masks.values(), padded)
 
+    def _plain_columns(self, leaves: list[Numbers]) -> tuple[set[int], list[int], list[str]]:
+        """Return the makers that only stack one stored column, with those columns and their dtypes."""
+        recipe, found = self._recipes[0], {}
+        for at, (maker, (leaf, *others)) in enumerate(zip(self._makers, leaves)):
+            if type(maker) is Leaves and not others and leaf not in recipe.choices and leaf not in recipe.pooled:
+                node = recipe.nodes[leaf]
+                if node.kind == "leaf" and (dtype := maker.unchanged_dtype(node.meta)):
+                    found[at] = recipe.columns[leaf], dtype
+        return set(found), [column for column, _ in found.values()], [dtype for _, dtype in found.values()]
+
     def __call__(self, cut: Cut) -> Iterator[Any]:
         masks: dict[str, Any] = {}
-        values = [maker(cut, masks) if type(maker) is Padder else maker(cut) for maker in self._makers]  # type: ignore[call-arg]
+        columns = list(map(cut.groups[0].table.columns.__getitem__, self._columns))
+        plain = self._plain if columns and None not in map(attrgetter("shape"), columns) else ()
+        stacked = cut.stacked(columns, self._dtypes) if plain else None  # each of its makers takes the next tensor
+        values = [
+            stacked if at in plain else maker(cut, masks) if type(maker) is Padder else maker(cut)  # type: ignore[call-arg]
+            for at, maker in enumerate(self._makers)
+        ]
         cut.leaves_tensors |= self._has_own_moves or self._is_late
         batches = map(self._build, *values or [repeat(None, len(cut.sizes))])
         if self._padding and masks:

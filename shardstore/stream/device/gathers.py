@@ -75,7 +75,7 @@ class DeviceCut:
         return self._find(array) or self._stage(Gather.whole(array.reshape(-1).view(np.uint8)), array.nbytes)
 
     def _plan(self, output: Output) -> _Job:
-        gather, size = output.gather, sum(output.sizes())
+        gather, size = output.gather, sum(output.sizes)
         output = output._replace(gather=None)  # type: ignore[arg-type]
         if not size:
             return _Job(output, None)
@@ -85,6 +85,8 @@ class DeviceCut:
         if source and gather.counts is None:
             return _Job(output, source, gather.width, self._numbers(gather.starts))
         counts, places = gather.counts, gather.places
+        if source and source.start % math.gcd(gather.width, 8):  # the device reads it as words
+            source = None
         if (source or gather.source is None) and counts is not None and places is not None:
             items, packed = int(counts.sum()), counts.cumsum() - counts
             reach = max(size, source.stop - source.start if source else 0) // gather.width

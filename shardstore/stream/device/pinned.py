@@ -1,5 +1,6 @@
 """Buffers from which a GPU copies at full speed. Pinning is slow, so they are kept between passes."""
 
+import contextlib
 import mmap
 import os
 import threading
@@ -81,7 +82,8 @@ class PinnedPool:
         if buffer is None:
             memory = mmap.mmap(-1, max(MIB // 4, int(size * (1 + spare))), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             memory.madvise(mmap.MADV_DONTFORK)  # a fork would make the parent copy its pinned pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
             self._all.add(buffer := _Buffer(memory))
         arena = Arena(buffer, scratch)
         weakref.finalize(arena.whole, self._idle.append, buffer).atexit = False
