@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -192,6 +193,10 @@ class Generators:
         if len(seeds) + len(self.late) != len(self._all()):
             return seeds
         return (*seeds, *(derive_key(str(seeds[0]), number) >> 16 for number in self.late))
+
+    def seeders(self) -> list[Callable[[int], Any]]:
+        """Return what seeds each, for a caller that does so at every sample and has imported torch."""
+        return [partial(kind.seed, one) for kind, one in filter(None, self._all())]
 
     def seed(self, seeds: Seeds) -> None:
         for one, seed in zip(self._all(), self._with_late(seeds)):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..base.generators import GLOBALS, Generators, derived_seeds
+from ..base.generators import GLOBALS, Generators
+from ..base.permutations import derive_key
 from ..base.values import Array
 
 Function = Callable[[Any], Any]
@@ -33,11 +34,13 @@ class _Seeded:
     def _find(self) -> None:
         self.generators = Generators(self._functions)
         draws = self.generators.peek()[GLOBALS:] if self.generators.own else ()
-        self._origins = (*range(GLOBALS), *(GLOBALS + draws.index(draw) for draw in draws))
+        origins = (*range(GLOBALS), *(GLOBALS + draws.index(draw) for draw in draws))
+        self._seeders = list(zip(origins, self.generators.seeders()))
 
-    def __call__(self, value: Any, *label: int | str) -> Any:
+    def __call__(self, value: Any, label: str) -> Any:
         """Run the functions with the generators seeded for a label. The caller keeps their states."""
-        self.generators.seed(derived_seeds(self._origins, *label))
+        for origin, seed in self._seeders:
+            seed(derive_key(f"{origin} {label}") >> 16)
         try:
             for function in self._functions:
                 value = function(value)
@@ -84,14 +87,15 @@ class Functions:
         if self.collate is None and self.transform is None:
             return value
         with self._of_batches.generators.kept():
-            return self._of_batches(value, "step", self.seed, self.store, self.epoch, step.number, self.rank)
+            return self._of_batches(value, f"step {self.seed} {self.store} {self.epoch} {step.number} {self.rank}")
 
     def transformed(self, samples: list[Any], labels: Array) -> list[Any]:
         """Replace each sample with what `sample_transform` makes of it."""
-        with self._of_samples.generators.kept():
+        seeded = self._of_samples
+        with seeded.generators.kept():
             for number, (position, copy) in enumerate(labels.T.tolist()):
                 try:
-                    samples[number] = self._of_samples(samples[number], self.seed, self.epoch, position, copy)
+                    samples[number] = seeded(samples[number], f"{self.seed} {self.epoch} {position} {copy}")
                 except Exception as error:
                     error.add_note(f"sample_transform raised this for the sample at position {position}.")
                     raise

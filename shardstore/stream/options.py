@@ -14,7 +14,7 @@ from ..distributed.rank import Rank, Sharing, resolve_device
 from ..plan.orders.order import OrderOptions, Part
 from ..plan.position import SAMPLES, TAILS, Batching, Limits
 from ..store.view import View
-from .batch.pad import padding_of
+from .batch.pad import Pad, padding_of
 from .batch.padding import Padding
 
 
@@ -49,6 +49,8 @@ class Options:
         for name in ("transform", "collate", "sample_transform"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}")
+        if isinstance(self.collate, type) and issubclass(self.collate, Pad):
+            raise TypeError(f"collate is the class itself: pass {self.collate.__name__}(), with the parentheses")
         if self.collate is not None and self.single:
             raise ValueError("collate needs batch_size or batch_limit. To change single samples, use transform.")
         bucket = self.padding and self.padding.bucket

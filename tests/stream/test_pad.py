@@ -121,6 +121,19 @@ def test_one_list_under_two_names_is_padded_like_two(tmp_path, spell):
     assert batch["y"].tolist() == [[5, 6, 7], [8, -1, -1], [-1, -1, -1]]
 
 
+@pytest.mark.parametrize("sample_transform", [None, dict])
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+def test_a_list_of_an_arrays_items_is_a_list_of_numbers(tmp_path, arange, sample_transform):
+    store = write(tmp_path, [{"t": list(arange(1, n))} for n in (3, 3, 2, 4)])
+    data = ShardDataset(store, batch_size=2, collate=Pad(), sample_transform=sample_transform)
+    assert [batch["t"].tolist() for batch in data] == [[[1, 2], [1, 2]], [[1, 0, 0], [1, 2, 3]]]
+
+
+def test_the_class_is_no_collate(tmp_path):
+    with pytest.raises(TypeError, match=r"pass Pad\(\)"):
+        ShardDataset(write(tmp_path, [[1]]), batch_size=2, collate=Pad)
+
+
 def test_a_float_far_down_a_list_of_ints_is_kept(tmp_path):
     waves = [[0] * 5000 + [0.25], [1, 2.0, None]]
     (batch,) = ShardDataset(write(tmp_path, waves), batch_size=2, collate=Pad())

@@ -24,7 +24,7 @@ def is_sequence(leaf_type: LeafType) -> bool:
 
 def is_item(leaf_type: LeafType) -> bool:
     """Whether a list of such leaves is a list of numbers."""
-    return leaf_type.family in ("python", "scalar") and is_numeric(leaf_type)
+    return not leaf_type.ndim and is_numeric(leaf_type)
 
 
 class FieldLayout(NamedTuple):

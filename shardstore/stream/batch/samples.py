@@ -16,11 +16,14 @@ from ...record import Record
 from ...tree.flatten import flatten
 from ...tree.nodes import path_text
 from ...tree.objects import Classes, name_of
+from .alike import as_slab
 from .batcher import Batcher
 from .layout import BatchLayout
 from .padding import Padding
 
 RaggedAxes = dict[Path, frozenset[int]]
+
+_SLAB_FROM = 4  # samples
 
 
 class SampleStacker:
@@ -68,8 +71,11 @@ def ragged_axes(layouts: list[BatchLayout], schemas: list[Schema], padding: Padd
 def _as_table(samples: Sequence[Any]) -> tuple[Table, Schema]:
     builder = TableBuilder()
     try:
-        for sample in samples:
-            builder.add(flatten(sample))
+        if len(samples) >= _SLAB_FROM and (slab := as_slab(samples)):
+            builder.add_rows(slab, 0, slab.count, borrow=True)
+        else:
+            for sample in samples:
+                builder.add(flatten(sample))
     except SourceError as error:
         raise Unfit(f"a sample cannot be stacked into a batch: {error.place}: {error.cause}. Pass collate=.") from None
     if any("+grad" in one.family for one in builder.leaf_types) and any(map(_is_linked, _parts(samples))):
