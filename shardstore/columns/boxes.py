@@ -13,6 +13,7 @@ from .column import Column, column_of
 from .gather import Gather, run_gathers, running_total
 from .layout import POOLED, ColumnSpec, Structure
 from .packed import pack_leaf, unpack_leaves
+from .pieces import Pieces
 from .table import MixedTable, Samples, Table, interleave_samples
 
 _ROWS_AT_ONCE = 1 << 14
@@ -79,29 +80,31 @@ def rows_in(shapes: Array, corners: Array, sizes: Array) -> Iterator[tuple[Array
         yield owners, flat(corners[owners] + coordinates, shapes[owners]), numbers * lengths[owners], lengths[owners]
 
 
-def cropped(samples: Samples, boxes: Boxes, space: Workspace) -> Samples:
-    """Return a copy of loaded samples, with the boxes cut out."""
+def cropped(samples: Samples, boxes: Boxes, space: Workspace, rows: Array | None = None) -> Samples:
+    """Return a copy of some rows of loaded samples, or of all, with the boxes cut out. Nothing else is copied."""
+    rows = np.arange(samples.count) if rows is None else rows
     if isinstance(samples, MixedTable):
-        own = [np.flatnonzero(samples.which == number) for number in np.unique(samples.which)]
-        tables = [samples.tables[samples.which[at[0]]].take(samples.rows[at], space.scratch) for at in own]
-        parts = [cropped(table, boxes.at(at), space) for table, at in zip(tables, own)]
-        return interleave_samples(parts, np.unique(samples.which, return_inverse=True)[1])
-    specs, table = samples.layout.columns, Table(samples.layout, samples.count, {})
+        used, which = np.unique(samples.which[rows], return_inverse=True)
+        own = ((samples.tables[table], which == number) for number, table in enumerate(used))
+        parts = [cropped(table, boxes.at(at), space, samples.rows[rows[at]]) for table, at in own]
+        return interleave_samples(parts, which)
+    specs, table = samples.layout.columns, Table(samples.layout, len(rows), {})
     for number, column in samples.columns.items():
         is_cut = boxes.cuts(specs[number])
-        table.columns[number] = (
-            _crop(column.dense(), boxes, space) if is_cut else column.take(slice(0, column.count), space)
-        )
+        table.columns[number] = _crop(column, rows, boxes, space) if is_cut else column.take(rows, space)
     crop_pool(table, boxes)
     return table
 
 
-def _crop(column: Column, boxes: Boxes, space: Workspace) -> Column:
-    shapes, size = column.all_shapes(), column.itemsize
+def _crop(column: Column, rows: Array, boxes: Boxes, space: Workspace) -> Column:
+    if isinstance(column, Pieces):
+        column, rows = column.take(rows, space.scratch), np.arange(len(rows))
+    shapes, size = column.all_shapes()[rows], column.itemsize
+    firsts = (rows * column.width if column.shapes is None else column.bounds()[rows]) // size
     corners, sizes = boxes.within(shapes)
     out, done = column_of(space.allocate(size * sizes.prod(axis=1).sum().item()), size, sizes), 0
     for owners, starts, _, counts in rows_in(shapes, corners, sizes):
-        gather = Gather(column.data, size, column.bounds()[owners] // size + starts, counts, counts.cumsum() - counts)
+        gather = Gather(column.data, size, firsts[owners] + starts, counts, counts.cumsum() - counts)
         run_gathers([gather], [[out.data[done : (done := done + size * counts.sum())]]])
     return out
 

@@ -98,12 +98,22 @@ def test_every_field_is_packed_alike(tmp_path):
         ({"input_ids": [1], "more": [1, 2]}, r"'more' has not one number for each token of sample 0"),
         ({"input_ids": [1.5]}, "tokens and labels are integers"),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "sample 0 has zeros in its 'attention_mask'"),
+        ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, "sample 0 has 'position_ids' that restart"),
+        ({"input_ids": np.ones((1, 5), int)}, r"\[1, 5\], so each document would be one token"),
         ({"text": "a"}, "has no field 'input_ids'"),
     ],
 )
 def test_what_cannot_be_packed_is_refused(tmp_path, second, message):
     with pytest.raises(ValueError, match=message):
         list(write(tmp_path, [second]).packed(8))
+
+
+def test_documents_in_another_order_give_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardstore.store.cut.rows._LOAD_BLOCKS", 1)
+    store = write(tmp_path, ({"input_ids": np.ones(100, int)} for _ in range(200)), shard_size=16_000)
+    store[::2].packed(128)
+    with pytest.warns(UserWarning, match="indices are not sorted"):
+        store.subset(np.random.default_rng(0).permutation(200)).packed(128)
 
 
 def test_rows_are_nearly_full(tmp_path):

@@ -62,7 +62,9 @@ def test_a_window_is_what_a_batch_of_its_samples_is(tmp_path, format):
             "widened": n if n % 2 else n / 4,
             "gaps": None if n % 4 == 0 else n / 2,
             "text": "é\0" * n,
+            "note": None if n in (0, 4, 5) else "x" * (n % 3),
             "frame": bytes(n),
+            "photo": None if n < 7 else bytes(n),
             "day": date(2020, 1, n + 1),
             "time": np.datetime64("2020-01-01") + n,
             "list": [n, 2 * n, 7],
@@ -78,6 +80,8 @@ def test_a_window_is_what_a_batch_of_its_samples_is(tmp_path, format):
     assert_same(list(shardstore.open(list(map(str, [copied(windows, tmp_path)])), classes=[Point])), list(windows))
     (batch,) = ShardDataset(windows, batch_size=3)
     assert batch["text"][1] == [samples[n]["text"] for n in (1, 4, 7)]
+    assert batch["note"] == [[None, "", ""], ["x", None, "x"], ["xx", None, "xx"]]
+    assert shardstore.open(windows, fields=["photo"])[2] == {"photo": [None, bytes(7), bytes(8)]}
 
 
 def copied(store, folder):
@@ -111,6 +115,44 @@ def test_shapes_may_change_between_runs_and_not_within_one(tmp_path):
 def test_what_does_not_stack_is_refused_at_once(tmp_path, samples, message):
     with pytest.raises(ValueError, match=message):
         write(tmp_path, samples).windows(2)
+
+
+@pytest.mark.parametrize("firsts", [(0, 3), (3, 0)])
+def test_the_labels_that_only_some_frames_have_are_left_out(tmp_path, firsts):
+    pd = pytest.importorskip("pandas")
+    with shardstore.Writer(tmp_path) as writer:
+        for first in firsts:
+            writer.add_rows(pd.DataFrame({"x": [1.0, 2.0, 3.0]}, index=pd.RangeIndex(first, first + 3)))
+    store = shardstore.open(tmp_path)
+    assert_same(store.windows(6)[0], next(iter(ShardDataset(store, batch_size=6))))
+
+
+def test_series_that_take_turns_give_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="only 0 of the 300 samples .* in one piece"):
+        series(tmp_path, np.arange(300) % 3).windows(4, by="episode")
+
+
+@pytest.mark.parametrize("size", [(5, 6), (2, 5, 6)])
+@pytest.mark.parametrize("chunks", [None, {"x": (4, 4)}])
+def test_patches_of_windows_are_slices_of_them(tmp_path, monkeypatch, size, chunks):
+    monkeypatch.setattr("shardstore.store.cut.base.GROUP_BYTES", 20_000)
+    x = np.arange(9 * 8 * 11).reshape(9, 8, 11)
+    store = write(tmp_path, ({"x": x[n], "t": n} for n in range(9)), chunks=chunks)
+    patches = store.subset([5, 6, 7, 8, 0, 1, 2]).windows(3).patches(size, of="x")
+    starts, corners = patches.indices, patches.corners
+    for index, batch in ShardDataset(patches, batch_size=5, shuffle=True, with_index=True):
+        for start, corner, got, times in zip(starts[index.numpy()], corners[index.numpy()], batch["x"], batch["t"]):
+            assert got.tolist() == x[start : start + 3][..., *map(slice, corner, corner + size)].tolist()
+            assert times.tolist() == list(range(start, start + 3))
+
+
+@pytest.mark.parametrize("size", [(64, 64), (2, 64, 64)])
+def test_a_patch_of_a_window_reads_only_its_tiles(tmp_path, size):
+    frames = np.random.default_rng(0).integers(0, 256, (3, 512, 512), np.uint8)
+    store = write(tmp_path, ({"x": frame} for frame in frames), chunks={"x": (64, 64)})
+    data = ShardDataset(store.windows(2).patches(size, of="x", at=[(1, *(0, 64, 128)[-len(size) :])]), batch_size=1)
+    assert np.array_equal(next(iter(data))["x"][0], frames[1:, 64:128, 128:192])
+    assert data.stats["bytes_read"] < 3 * 64 * 64
 
 
 def test_short_and_empty_stores_have_no_windows(tmp_path):

@@ -13,12 +13,12 @@ import numpy as np
 from ...base.values import Array, Fields, Path
 from ...base.workspace import Workspace
 from ...columns.assemble import Assembler
-from ...columns.boxes import Boxes
+from ...columns.boxes import Boxes, cropped
 from ...columns.field import Field, nones
 from ...columns.gather import expand_runs, runs_of
-from ...columns.layout import ColumnSpec, Layout, Structure
+from ...columns.layout import CHOICES, ColumnSpec, Layout, Structure
 from ...columns.schema import Schema, Tally
-from ...columns.table import Samples
+from ...columns.table import Samples, interleave_samples, join_samples
 from ...columns.unpack import unpack
 from ...errors import printable
 from ...formats.entry import ShardEntry
@@ -27,7 +27,7 @@ from ...read.load import Choice
 from ...tree.leaves import LeafType, carrier
 from ...tree.nodes import Nodes, class_names, find_paths, leaf_numbers, top_level_fields
 from ...tree.objects import Classes
-from ..catalog import Catalog, Reroute, identity_of
+from ..catalog import GROUP_BYTES, Catalog, Reroute, identity_of
 from ..measure import with_types_in
 from ..view import View
 
@@ -68,6 +68,26 @@ class CutCatalog(Catalog):
 
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
         return self.pick(expand_runs(starts, stops - starts), choose, space)
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        """Put few samples together at a time, since the budget counts only what is cut out of them."""
+        samples, step = expand_runs(starts, stops - starts), max(1, GROUP_BYTES // self.entries[0].sizes[0][0])
+        done, waiting, scratch = list[Samples](), list[Samples](), space.scratch
+
+        def with_values(layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
+            return [number for numbers in choose(layout) for number in numbers], ()
+
+        for lot in (slice(first, first + step) for first in range(0, len(samples), step)):
+            waiting.append(cropped(*self.around(samples[lot], boxes.at(lot), with_values, scratch), scratch))
+            # Small buffers would stay with malloc once they are freed.
+            if lot.stop >= len(samples) or len(waiting) * waiting[-1].sizes().sum() >= GROUP_BYTES:
+                joined, waiting = join_samples(waiting, scratch), []
+                done.append(joined.take(slice(0, joined.count), space))
+        return interleave_samples(done, np.arange(len(done)).repeat([part.count for part in done]))
+
+    def around(self, samples: Array, boxes: Boxes, choose: Choice, space: Workspace) -> tuple[Samples, Boxes]:
+        """Return at least as much of some samples as these boxes need, and where the boxes are in that."""
+        return self.pick(samples, choose, space), boxes
 
     @abstractmethod
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples: ...
@@ -144,11 +164,14 @@ def form_of(
     """Return the layout and the schema of samples with one structure, given each leaf's shape and its most bytes."""
     paths, leaves = find_paths(nodes), leaf_numbers(nodes)
     specs = tuple(ColumnSpec("field", paths[leaf], nodes[leaf].meta) for leaf in leaves)
+    choices = [node for node in nodes if node.kind == "choice"]
+    rare = {node.values[0] for node in choices}  # how many samples have these is not known
     tallies = (
-        Tally(*spec[1:], shape, samples, samples * size, size) for spec, shape, size in zip(specs, shapes, largest)
+        Tally(*spec[1:], shape, max(0, samples - (leaf in rare)), samples * size, size)
+        for leaf, spec, shape, size in zip(leaves, specs, shapes, largest)
     )
     form = Structure(nodes, {leaf: number for number, leaf in enumerate(leaves)}).text()
-    return Layout(specs, form), Schema(
+    return Layout(specs + (CHOICES,) * bool(choices), form), Schema(
         tuple(tallies), True, tuple(top_level_fields(nodes)), 0, tuple(class_names(nodes))
     )
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..measure import first_structure, shapes
 from ..view import View
 from .base import CutCatalog, entry_of
 
+_LAST_AXES = "A patch is cut from the last axes, so store channels first."
 # The shuffle depends on these, so they must never change.
 _MOST_COVERS = 8  # how often patches may cover their samples, and still be shuffled in blocks
 _NUMBER_BYTES = 128  # of the numbers that a load holds for each axis of a patch
@@ -53,12 +54,12 @@ class Patches(CutCatalog):
         axes, (first, *_) = len(self._size), found
         for name, own in found.items():
             if own.shape[1] < axes:
-                raise self.refusal(f"{name!r} of sample 0 has {own.shape[1]} axes, and size has {axes}")
+                raise self.refusal(f"{name!r} of sample 0 has {own.shape[1]} axes, and size has {axes}. {_LAST_AXES}")
             if (wrong := (own[:, -axes:] != found[first][:, -axes:]).any(axis=1)).any():
                 at = wrong.argmax()
                 raise self.refusal(
                     f"sample {at} has {first!r} of shape {found[first][at].tolist()} and {name!r} of shape "
-                    f"{own[at].tolist()}, which differ on the last {axes} axes"
+                    f"{own[at].tolist()}, which differ on the last {axes} axes. {_LAST_AXES}"
                 )
         lengths = found[first][:, -axes:]
         is_used = True if self._at is None else np.isin(np.arange(len(lengths)), self._at[:, 0])
@@ -141,6 +142,7 @@ def _parse_stride(stride: Any, size: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _parse_corners(at: Any, axes: int) -> Array:
+    at = at if isinstance(at, Sized) else list(at)
     rows = np.asarray(at).copy() if len(at) else np.empty((0, 1 + axes), np.int64)
     if rows.ndim != 2 or rows.shape[1] != 1 + axes or rows.dtype.kind not in "iu":
         raise ValueError(

@@ -1,5 +1,6 @@
 """Samples that are rows of tokens from several documents. docs/order.md specifies which documents share a row."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...columns.field import Field
 from ...columns.gather import expand_runs, running_total
 from ...columns.pieces import Pieces
 from ...columns.table import Samples, Table
+from ...errors import printable
 from ...read.load import Choice
 from ...tree.leaves import LeafType, carrier, is_numeric
 from ...tree.nodes import Node, path_text
@@ -22,6 +24,11 @@ from .base import CutCatalog, entry_of, form_of, nbytes
 
 MASK, POSITIONS = "attention_mask", "position_ids"
 IGNORED = np.int64(-100)
+_FAULTS = {  # of stored fields that a row does not keep
+    MASK: f"has zeros in its {MASK!r}, so its padding would become tokens. Store the documents without padding.",
+    POSITIONS: f"has {POSITIONS!r} that restart, so it is packed already, and its documents would attend to one "
+    "another. Pack the documents themselves, or leave the field out with open(fields=).",
+}
 
 # The rows and the shuffle's windows depend on the next three, so they must never change.
 _GROUP_ROWS = 64  # the last row of a group is half empty on average, and a group is read as a whole
@@ -29,6 +36,7 @@ _CHUNK_TOKENS = 1 << 17  # a larger block is stored in several chunks
 _PIECE_BYTES = 256  # of the numbers that a load holds for each piece of a document
 
 _DOCUMENTS_AT_ONCE = 1 << 20
+_LOAD_BLOCKS, _MANY_TIMES = 64, 3  # a load has about so many stored blocks' worth of documents
 
 
 class _Parts(NamedTuple):
@@ -136,6 +144,12 @@ class Rows(CutCatalog):
             )
         self._plan = _Joined(lengths, length) if cut else _Fitted(lengths.astype(np.min_scalar_type(length)), length)
         self._describe_rows(int(lengths.sum()))
+        if (times := base.rereading(_LOAD_BLOCKS * base.catalog.block.max().item())) > _MANY_TIMES:
+            message = (
+                f"this subset's indices are not sorted, so each pass over its rows reads the blocks of {self.name} "
+                f"about {times:,.0f} times. Sort the indices, or copy the subset with shardstore.convert(subset, ...)."
+            )
+            warnings.warn(printable(message), stacklevel=3)
 
     def _lengths(self, name: str) -> Array:
         """Return each document's number of values in a field."""
@@ -153,6 +167,11 @@ class Rows(CutCatalog):
     def _find_fields(self, of: str, lengths: Array) -> None:
         """Note for each key of a row the stored field that it is made of, its type, and the shape for one token."""
         first = self.base.subset(np.array([(lengths > 0).argmax()]))
+        if shapes(first, of).shape[1] > 1 and lengths.max() == 1:
+            raise self.refusal(
+                f"{of!r} has the shape {shapes(first, of)[0].tolist()}, so each document would be one token. Store it "
+                'without that first axis, which a tokenizer adds for return_tensors="pt".'
+            )
         self._fields: dict[str, tuple[Path, LeafType, tuple[int, ...]]] = {}
         known = self.base.catalog.schema.fields()
         for path, types in self.base_types(first_structure(first, self.base.assembler.fields)).items():
@@ -174,7 +193,8 @@ class Rows(CutCatalog):
         if of not in self._fields:
             raise self._not_for_tokens(of)
         self._stored = {path for path, _, _ in self._fields.values()}
-        self._mask = self._fields.pop(MASK, (None,))[0]
+        self._checked = {name: self._fields[name][0] for name in _FAULTS if name in self._fields}
+        self._fields.pop(MASK, None)
         self._fields[POSITIONS] = (), self._fields[of][1]._replace(ndim=1), ()
         if self._labels is not None:
             self._fields.setdefault(self._labels, self._fields[of])
@@ -187,7 +207,7 @@ class Rows(CutCatalog):
         self._layout, schema = form_of(nodes, [(length, *rest) for *_, rest in fields.values()], sizes, plan.rows)
         # A load holds each stored field as it is read and as it is cast, and makes the others in the cut.
         read = {path: size for (name, (path, *_)), size in zip(fields.items(), sizes) if name != POSITIONS}
-        held = sum(read.values()) * (2 if self.has_one_layout() else 3) + 8 * length * (self._mask is not None)
+        held = sum(read.values()) * (2 if self.has_one_layout() else 3) + 8 * length * len(self._checked)
         # Each end of a block reads a part of a stored chunk in vain.
         borders = plan.borders(2 * min(_CHUNK_TOKENS, -(-catalog.block.max().item() * tokens // len(self.base))))
         pieces = np.diff(plan.documents_before(borders)) + np.diff(borders)
@@ -242,19 +262,24 @@ class Rows(CutCatalog):
         order, starts = np.lexsort((parts.offsets, parts.documents)), np.empty(len(parts.lengths), np.int64)
         documents, lengths = parts.documents[order], parts.lengths[order]
         starts[order] = lengths.cumsum() - lengths
-        paths = frozenset([*types, *filter(None, [self._mask])])
+        paths = frozenset([*types, *self._checked.values()])
         boxes = Boxes(paths, parts.offsets[order, None], lengths[:, None], is_leading=True)
         fields = self.read(*self.runs_at(documents), paths, space.scratch, boxes)
         if extra := [path for path, own in fields.items() if path not in self._stored and any(one.type for one in own)]:
             raise self._not_for_tokens(path_text(extra[0]))
-        for field in fields[self._mask] if self._mask else ():
-            if not (mask := field.items()).all():
-                at = running_total(field.shapes().prod(axis=1)).searchsorted((mask == 0).argmax(), "right") - 1
-                raise self.refusal(
-                    f"sample {documents[at if field.samples is None else field.samples[at]]} has zeros in its "
-                    f"{MASK!r}, so its padding would become tokens. Store the documents without padding."
-                )
+        for name, field in ((name, field) for name, path in self._checked.items() for field in fields[path]):
+            items, bounds = field.items(), running_total(field.shapes().prod(axis=1))
+            wrong = np.flatnonzero(items == 0) if name == MASK else _restarts(items, bounds)
+            if len(wrong):
+                at = bounds.searchsorted(wrong[0], "right") - 1
+                sample = documents[at if field.samples is None else field.samples[at]]
+                raise self.refusal(f"sample {sample} {_FAULTS[name]}")
         return {path: _flat(fields[path], leaf_type, path, space) for path, leaf_type in types.items()}, starts
+
+
+def _restarts(positions: Array, bounds: Array) -> Array:
+    """Return where positions fall, but for the starts of documents."""
+    return np.setdiff1d(np.flatnonzero(positions[1:] < positions[:-1]) + 1, bounds)
 
 
 def _flat(fields: list[Field], leaf_type: LeafType, path: Path, space: Workspace) -> Array:

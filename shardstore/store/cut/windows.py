@@ -1,23 +1,29 @@
 """Samples that are some consecutive samples, stacked. docs/order.md specifies their numbers and their blocks."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ...base.values import Array, Path
 from ...base.workspace import PLAIN, Workspace
 from ...columns.assemble import Unfit
+from ...columns.boxes import Boxes
 from ...columns.column import Column, column_of
 from ...columns.dtypes import common_dtype, dtype_name, has_nan, unified
-from ...columns.field import Field, places_of
-from ...columns.gather import running_total
+from ...columns.field import Field, nones, places_of
+from ...columns.gather import expand_runs, running_total
 from ...columns.pieces import Pieces
 from ...columns.schema import Tally
 from ...columns.table import MixedTable, Samples, Table
+from ...errors import printable
 from ...read.load import Choice
-from ...tree.leaves import MIXED, WORDS, LeafType, carrier, is_numeric
+from ...tree.leaves import MIXED, ROW_LABEL, WORDS, LeafType, carrier, is_numeric
 from ...tree.nodes import Node, Nodes, find_paths, leaf_numbers, path_text
 from ...tree.skeleton import fields_are_in_values
 from ..field import changes_of
@@ -27,6 +33,7 @@ from .base import CutCatalog, entry_of, form_of
 
 _LEAVE_OUT = "Leave it out with open(fields=)."
 _CONTAINERS = ("dict", "ordereddict", "defaultdict", "list", "tuple", "deque")
+_MANY_RUNS, _FEW_ROWS = 100, 0.1  # so many runs with so few of their rows in windows are hardly meant
 _UNREAD = np.empty(0, np.uint8)
 # The sizes that these go into decide the shuffle's windows, so they must never change.
 _NUMBER_BYTES = 48  # of the numbers that a load holds for each window
@@ -56,6 +63,13 @@ class Windows(CutCatalog):
         self._starts, self._before = borders[:-1][counts > 0], running_total(counts[counts > 0])  # of each run
         self._describe_stacked(first_structure(base, base.assembler.fields))
         self._try_changes()
+        if len(counts) > _MANY_RUNS and (used := np.diff(borders)[counts > 0].sum()) < _FEW_ROWS * len(base):
+            message = (
+                f"only {used:,} of the {len(base):,} samples of {self.name} are in runs of {length:,} or more, since "
+                "each change in by= and each gap in a subset ends a run. Store each series in one piece: "
+                "shardstore.convert(store.subset(order), ...)."
+            )
+            warnings.warn(printable(message), stacklevel=3)
 
     def starts_at(self, samples: Array) -> Array:
         runs = self._before.searchsorted(samples, "right") - 1
@@ -72,15 +86,33 @@ class Windows(CutCatalog):
         self.fields = self.base.assembler.fields if fields_are_in_values(first) else None
         catalog, length, count, tallies = self.base.catalog, self._length, self._before.item(-1), self.tallies()
         types, nodes, found = self.base_types(first), list(first), dict[int, _Leaf]()
-        row_bytes = _ROW_BYTES + catalog.schema.common_bytes
+        row_bytes, present = _ROW_BYTES + catalog.schema.common_bytes, Counter[Path]()
+        for tally in tallies:
+            present[tally.path] += tally.samples
+        # As in a batch, the label that only some frames gave their rows is left out.
+        labels = {one.path for one in tallies if one.type == ROW_LABEL and one.samples == present[one.path]}
+        self._dropped = {path for path in labels if present[path] < len(catalog)}
+        self._dropped -= {(name,) for name in self.base.assembler.fields or ()}
+        self._gaps: list[Path] = []  # texts that may be None. Each has a choice for each row.
         for number, path in find_paths(first).items():
-            if types.get(path) and first[number].kind in ("leaf", "none"):
+            if path in self._dropped:
+                nodes = [_without(node, number) for node in nodes]
+                nodes[number] = Node("none")
+            elif types.get(path) and first[number].kind in ("leaf", "none"):
                 row_type = self._row_type(path, types[path])
                 leaves, held = self._leaves_of(path, row_type, [tally for tally in tallies if tally.path == path])
                 row_bytes, numbers = row_bytes + held, (number,)
                 if row_type.family in ("text", "list"):
                     numbers = tuple(range(len(nodes), len(nodes) + len(leaves)))  # type: ignore[assignment]
                     nodes[number:] = Node("list", values=numbers), *nodes[number + 1 :], *[Node("none")] * len(leaves)
+                if row_type.family == "text" and present[path] < len(catalog):
+                    for row, place in enumerate(numbers):
+                        nodes[place] = Node(
+                            "choice", len(self._gaps) * length + row, values=(len(nodes), len(nodes) + 1)
+                        )
+                        nodes += [Node("none")] * 2
+                    numbers, row_bytes = tuple(nodes[place].values[0] for place in numbers), row_bytes + 2 * length  # type: ignore[assignment]
+                    self._gaps.append(path)
                 found.update(zip(numbers, leaves))
         for number, leaf in found.items():
             nodes[number] = Node("leaf", leaf.type)
@@ -92,7 +124,8 @@ class Windows(CutCatalog):
         borders = np.unique(self._started_before(np.arange(0, len(self.base) + span, span))) if count else 1
         most = (span + length) * row_bytes + _NUMBER_BYTES * -(-span // min(self._stride, length))
         size = max(sum(sizes), length * row_bytes) + _NUMBER_BYTES
-        self.describe(schema, entry_of(count, size, len(nodes), self.identity, borders, most))
+        entry = entry_of(count, size, len(nodes), self.identity, borders, most)
+        self.describe(schema, replace(entry, requires=("choices",) * bool(self._gaps)))
 
     def _leaves_of(self, path: Path, row_type: LeafType, tallies: list[Tally]) -> tuple[list[_Leaf], int]:
         """Return what a field of the rows becomes, and the most bytes that a load holds for it in one row."""
@@ -144,22 +177,55 @@ class Windows(CutCatalog):
         raise self.refusal(f"the values of {path_text(path)!r} do not stack into an array. {_LEAVE_OUT}")
 
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
-        """Read each row once. The table has a window at every row that was read, and the samples are some of those."""
-        starts, (values, shapes), length = self.starts_at(samples), choose(self._layout), self._length
+        """Read each row once."""
+        starts = self.starts_at(samples)
         numbers = self.base.selection.at(starts)  # in the catalog too, the rows of a window are consecutive
         ordered = np.sort(numbers)
-        heads = np.flatnonzero(np.append(True, np.diff(ordered) > length))
-        lows, highs = ordered[heads], ordered[np.append(heads[1:], 0) - 1] + length
-        runs, before = lows.searchsorted(numbers, "right") - 1, running_total(highs - lows)
-        firsts, count = numbers - lows[runs] + before[runs], before.item(-1) - length + 1
-        paths = {self._leaves[number].path for number in values}
-        fields = self.read(lows, highs, paths, space) if values or shapes else {}
-        known = {leaf.path for leaf in self._leaves}
+        heads = np.flatnonzero(np.append(True, np.diff(ordered) > self._length))
+        lows, highs = ordered[heads], ordered[np.append(heads[1:], 0) - 1] + self._length
+        runs = lows.searchsorted(numbers, "right") - 1
+        firsts = numbers - lows[runs] + running_total(highs - lows)[runs]
+        return self._stacked(starts, firsts, lows, highs, choose, space)
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        """Cut the boxes out of the rows as those are read."""
+        if self._row_axes(boxes) < boxes.sizes.shape[1]:
+            return super().crop(starts, stops, boxes, choose, space)
+        starts, each = self.starts_at(expand_runs(starts, stops - starts)), np.arange(len(boxes.sizes))
+        lows, of_rows = self.base.selection.at(starts), boxes.at(each.repeat(self._length))
+        return self._stacked(starts, each * self._length, lows, lows + self._length, choose, space, of_rows)
+
+    def around(self, samples: Array, boxes: Boxes, choose: Choice, space: Workspace) -> tuple[Samples, Boxes]:
+        if not (axes := self._row_axes(boxes)):
+            return super().around(samples, boxes, choose, space)
+        inner = boxes._replace(corners=boxes.corners[:, -axes:], sizes=boxes.sizes[:, -axes:])
+        corners = np.pad(boxes.corners[:, :-axes], ((0, 0), (0, axes)))
+        return self.crop(samples, samples + 1, inner, choose, space), boxes._replace(corners=corners)
+
+    def _row_axes(self, boxes: Boxes) -> int:
+        """Return how many last axes of the boxes are a row's own in every field that they cut."""
+        own = [leaf.row_type.ndim for leaf, spec in zip(self._leaves, self._layout.columns) if boxes.cuts(spec)]
+        return 0 if boxes.is_leading else min([boxes.sizes.shape[1], *own])
+
+    def _stacked(
+        self, starts: Array, firsts: Array, lows: Array, highs: Array, choose: Choice, space: Workspace,
+        boxes: Boxes | None = None,
+    ) -> Samples:  # fmt: skip
+        """Read runs of rows. The table has a window at each row, and the samples are the `firsts` of those."""
+        (values, shapes), length, total = choose(self._layout), self._length, (highs - lows).sum().item()
+        paths = {self._leaves[number].path for number in values if number != self._layout.choices}
+        fields = self.read(lows, highs, paths, space, boxes) if values or shapes else {}
+        known = {leaf.path for leaf in self._leaves} | self._dropped
         if extra := [path for path, own in fields.items() if path not in known and any(one.type for one in own)]:
             raise self.refusal(f"only some samples have {path_text(extra[0])!r}. {_LEAVE_OUT}")
+        for path in self._gaps:
+            fields.setdefault(path, [nones(total, None)])
         rows: dict[Path, Column] = {}
-        table, every = Table(self._layout, count, {}), np.arange(count)
+        table, every = Table(self._layout, total - length + 1, {}), np.arange(total - length + 1)
         for number in (*values, *shapes):
+            if number == self._layout.choices:
+                table.columns[number] = _gaps_of([fields[path] for path in self._gaps], total, length)
+                continue
             leaf = self._leaves[number]
             if leaf.path not in rows:
                 rows[leaf.path] = self._rows(leaf, fields.get(leaf.path, []), leaf.path in paths, firsts, starts)
@@ -169,6 +235,8 @@ class Windows(CutCatalog):
     def _rows(self, leaf: _Leaf, fields: list[Field], has_values: bool, firsts: Array, starts: Array) -> Column:
         """Return one column of a leaf's rows, if they fit into the windows that start at these."""
         name, row_type = path_text(leaf.path), leaf.row_type
+        if leaf.path in self._gaps:
+            fields = [field._replace(type=row_type) for field in fields]  # None is as long as an empty text
         takes_nan = not row_type.ndim and is_numeric(row_type) and has_nan(row_type.dtype)
         if not fields or (not takes_nan and not all(field.type for field in fields)):
             raise self.refusal(
@@ -212,6 +280,20 @@ class Windows(CutCatalog):
             suspects = window_over(np.array([0, *changes(self.base, asked, share_a_window)]))
             for window in np.unique(suspects):
                 self.pick(np.array([window]), lambda layout: ((), range(len(layout.columns))), PLAIN)
+
+
+def _without(node: Node, child: int) -> Node:
+    """A row's label is the last entry of its dict."""
+    return node._replace(keys=node.keys[:-1], values=node.values[:-1]) if node.values[-1:] == (child,) else node
+
+
+def _gaps_of(fields: list[list[Field]], rows: int, length: int) -> Column:
+    """Return the choices of the windows at each row: 1 where one of these texts is None."""
+    gaps = np.zeros((len(fields), rows), np.uint8)
+    for own, field in ((own, field) for own, texts in zip(gaps, fields) for field in texts if not field.type):
+        own[slice(None) if field.samples is None else field.samples] = 1
+    chosen = sliding_window_view(gaps, length, axis=1).swapaxes(0, 1)
+    return Column(chosen.flatten(), 1, len(chosen), (len(fields) * length,))
 
 
 def _windows_of(rows: Column, leaf: _Leaf, length: int, starts: Array) -> Column:
