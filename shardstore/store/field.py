@@ -20,7 +20,7 @@ from ..columns.layout import Layout
 from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
 from ..record import Record
-from ..tree.leaves import LeafType, as_array, decode
+from ..tree.leaves import WORDS, LeafType, as_array, decode
 from ..tree.nodes import find_paths, path_text
 from .view import View
 
@@ -36,7 +36,9 @@ def read_field(view: View, name: str) -> Values:
     values = _joined(parts) if parts else np.empty(0)
     if view.ascending:
         return values
-    return _taken(values, np.argsort(view.selection.sorting()))
+    places = np.empty(len(view), np.int64)
+    places[view.selection.numbers().argsort()] = np.arange(len(view))  # equal numbers have equal values
+    return _taken(values, places)
 
 
 def _taken(values: Values, places: Array) -> Values:
@@ -106,6 +108,9 @@ def _hashes(values: Values, name: str, key: int) -> Array:
         )
 
     every = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind in "fU" else values
+    if set(map(type, every)) <= {str, bytes, float}:  # each of which needs only one look
+        known = {one: hashed(plain(one)) for one in set(every)}
+        return np.fromiter(map(known.__getitem__, every), np.uint64, len(every))
     return np.array([known.get(one) or known.setdefault(one, hashed(one)) for one in map(plain, every)], np.uint64)
 
 
@@ -161,12 +166,19 @@ def _leaves(groups: list[Group], numbers: list[int | None]) -> Values:
 
 def _values(field: Field) -> Values:
     if field.type is None or field.type.family == "text":
-        return _objects(list(field.values()))
+        return _objects(_texts(field))
     column = field.compact()
     if field.type.dtype not in ("str", "mixed") and (shape := column.common_shape()) is not None:
         return _as_numpy(field.type, as_array(field.type, (column.count, *shape), column.data))
     convert = decode if field.type.family == "list" else _as_numpy
     return [convert(field.type, array) for array in field._replace(column=column, rows=None).arrays()]
+
+
+def _texts(field: Field) -> list[Any]:
+    """Strings without a NUL are decoded in one call, with a NUL between them."""
+    if field.type and field.type.dtype == "str" and field.length and (column := field.compact()).data.all():
+        return list(decode(WORDS, np.insert(column.data, column.bounds()[1:-1], 0)))
+    return list(field.values())
 
 
 def _as_numpy(leaf_type: LeafType, array: Array) -> Array:

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -91,7 +92,10 @@ class Store:
     @property
     def indices(self) -> Array:
         """Each sample's position in the store that `open` returned. Of a cut sample, that of the one it starts in."""
-        return self._view.indices(np.arange(len(self)))
+        view = self._view
+        return np.array(
+            view.catalog.origins(view.selection.numbers()) if view.origin is None else view.origin.numbers()
+        )
 
     def column(self, path: str | int) -> Array | list[Any]:
         """Return one field of every sample, by its dotted `path`: an array, or a list where shapes differ.
@@ -319,8 +323,11 @@ def open(
         catalog = catalog.rerouted(lambda folder: with_cache(folder.uncached(), cache))
     if names:
         _check_fields(catalog, names)
-    elif len(chosen := {repr(part.assembler.fields): part.assembler.fields for part in parts}) > 1:
-        raise ValueError(f"the stores were opened with different fields: {', '.join(chosen)}. Pass fields= for all.")
+    elif others := [part for part in parts if part.assembler.fields != parts[0].assembler.fields]:
+        sides = (f"{one.catalog.name} with {reprlib.repr(one.assembler.fields)}" for one in (parts[0], others[0]))
+        raise ValueError(
+            printable(f"the stores were opened with different fields: {', '.join(sides)}. Pass fields= for all.")
+        )
     known = Classes(classes, catalog.schema.classes) or reduce(operator.or_, (p.assembler.classes for p in parts))
     view = joined(catalog, parts, Assembler(names or parts[0].assembler.fields, known, catalog.name))
     earlier = [one._within if isinstance(one, Store) else {} for one in urls]

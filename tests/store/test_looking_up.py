@@ -123,3 +123,10 @@ def test_a_group_is_one_however_files_spell_it(tmp_path, spellings):
 def test_a_column_keeps_dates_that_no_one_unit_holds(tmp_path):
     dates = [np.datetime64("9999-12-31"), np.datetime64(1, "ns")]
     assert_same(list(write(tmp_path, [{"d": one} for one in dates]).column("d")), dates)
+
+
+@pytest.mark.parametrize("texts", [["", "é", "", "\ud800", "\udc00", ""], ["a\0", "", "b"], ["ab", "cd"], [""]])
+def test_a_column_of_text_has_each_string_as_it_was(tmp_path, texts):
+    store = write(tmp_path, [{"text": text} for text in texts])
+    assert store.column("text").tolist() == texts
+    assert store.subset([-1, 0, -1]).column("text").tolist() == [texts[-1], texts[0], texts[-1]]
