@@ -20,7 +20,7 @@ UNLIKE = {
     "gaps": lambda n: {"v": None if n == 3 else n / 2},
     "keys": lambda n: {"a": n, "b": -n} if n != 3 else {"b": -n, "a": n},
     "numbers as keys": lambda n: {1: n},
-    "two names": lambda n: dict.fromkeys("ab", [n]),
+    "two names": lambda n: {"a": (both := [n]), "b": both},
     "gradients": lambda n: torch.ones(2, requires_grad=n != 3),
     "conjugates": lambda n: torch.tensor([n * 1j]).conj(),
     "bfloat16": lambda n: torch.full((2,), n).bfloat16(),
