@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick pytest lint demo bench fuzz
+.PHONY: test quick pytest lint demo bench fuzz races
 
 test: .venv/dev
 	$(MAKE) --no-print-directory -j 2 lint pytest
@@ -29,13 +29,20 @@ demo: .venv/base
 bench: .venv/dev
 	$(BIN)/python -m tools.bench
 
-# A copy of the package, with kernels that AddressSanitizer watches.
-fuzz: .venv/dev
-	rm -rf build/fuzz build/lib.* build/temp.*
-	CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1" $(INSTALL) --no-deps --target build/fuzz .
+# A copy of the package in build/TARGET, with kernels that a sanitizer watches.
+define sanitized
+	rm -rf build/$@ build/lib.* build/temp.*
+	CFLAGS="-fsanitize=$(1) -fno-sanitize-recover=all -g -O1" $(INSTALL) --no-deps --target build/$@ .
 	rm -rf build/lib.* build/temp.*
-	cd build/fuzz && PYTHONPATH=../.. LD_PRELOAD="$$(cc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
-		../../$(BIN)/python -m tests.read.fuzz . 100000
+	cd build/$@ && PYTHONPATH=../.. LD_PRELOAD="$$(cc -print-file-name=$(2))" ASAN_OPTIONS=detect_leaks=0 \
+		../../$(BIN)/python -m tests.read.$@ . $(3)
+endef
+
+fuzz: .venv/dev
+	$(call sanitized,address -fsanitize=undefined,libasan.so,100000)
+
+races: .venv/dev
+	$(call sanitized,thread,libtsan.so,5)
 
 # torch goes in first, so that no other package chooses its version.
 .venv/base: pyproject.toml constraints.txt setup.py shardstore/base/_kernels.c

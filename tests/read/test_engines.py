@@ -77,6 +77,12 @@ def test_the_kernels_survive_a_short_fuzzing(tmp_path):
     assert min(outcomes[name] for name in ("read", "refused", "gathered", "did not fit")) > 100
 
 
+def test_sixteen_threads_give_the_batches_of_one(tmp_path):
+    from tests.read import races
+
+    assert races.main(tmp_path, 1) > 300
+
+
 @compiled
 def test_a_window_is_read_in_one_call_on_many_threads(tmp_path, monkeypatch):
     calls, kernel = [], engines.kernels.read_rows
