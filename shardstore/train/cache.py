@@ -3,14 +3,19 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Generator
+import zlib
+from collections.abc import Generator, Iterator
 from types import FunctionType
 from typing import Any
 
 import torch
 
+from ..base.values import Array
 from ..distributed.rank import Rank
 from ..read.buffers import process_pool
+from ..store.catalog import Catalog
+from ..store.in_memory import InMemory
+from ..store.view import View
 from ..stream.full_pass import Batches, FullPass
 
 _TENSOR_BYTES = 400  # besides its values
@@ -18,14 +23,20 @@ _LARGE_BYTES = 30_000
 
 
 class BatchCache:
-    """Holds up to `limit` bytes. Nothing in it has been through a function of the user's, so nothing can go stale."""
+    """Holds up to `limit` bytes. Nothing in it has been through a function of the user's, so nothing can go stale.
+
+    But `with_fields` borrows the user's arrays, and a change to one of those empties it.
+    """
 
     def __init__(self, data: FullPass, rank: Rank, limit: int) -> None:
-        self._data, self._rank, self._room = data, rank, limit
+        self._data, self._rank, self._limit, self._room = data, rank, limit, limit
         self._kept: list[_Copy] = []
+        self._borrowed, self._checksums = list(_borrowed(data.view.catalog)), list[int]()
 
     def share(self, epoch: int) -> Batches:
         """Yield what `FullPass.share` does."""
+        if (checksums := [zlib.crc32(array.data) for array in self._borrowed]) != self._checksums:
+            self._kept, self._room, self._checksums = [], self._limit, checksums
         data, first = self._data, len(self._kept)
         rest = data.raw(self._rank, first) if data.has_functions else data.share(self._rank, first, epoch)
         with contextlib.closing(rest):
@@ -43,6 +54,17 @@ class BatchCache:
             if self._room >= 0:
                 self._kept.append(copy)
         return item
+
+
+def _borrowed(part: Any) -> Iterator[Array]:
+    """Yield the bytes of the fields in memory that a catalog draws on."""
+    if isinstance(part, InMemory):
+        yield from (column.data for column in part._table.columns.values())
+    elif isinstance(part, View):
+        yield from _borrowed(part.catalog)
+    elif isinstance(part, Catalog | list):
+        for inner in part if isinstance(part, list) else vars(part).values():
+            yield from _borrowed(inner)
 
 
 class _Copy:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
+import shardstore
 from shardstore import FullBatch, Pad, ShardDataset
 from shardstore.train.cache import _Copy
 from tests.stores import assert_same, numbered, write
@@ -124,3 +125,14 @@ def test_a_tensor_that_requires_a_gradient_is_a_leaf_when_kept(size):
     moved = torch.ones(size, requires_grad=True).to(torch.float64)  # no leaf, as after a move to a GPU
     kept = _Copy([moved]).new()[0]
     assert (kept.is_leaf, kept.requires_grad, kept.shape) == (True, True, (size,))
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": dict}], ids=["finished", "raw"])
+@pytest.mark.parametrize("wrap", [lambda one: one, lambda one: shardstore.open([one[:10], one[10:]]).windows(1)])
+def test_a_field_in_memory_may_change_between_evaluations(store, wrap, options):
+    weights, model = torch.ones(30), torch.nn.Linear(1, 1)
+    data = ShardDataset(wrap(store[:30].with_fields({"weight": weights})), batch_size=10, **options)
+    closure = FullBatch(model, lambda batch: batch["weight"].sum(), data, reduction="sum", keep_in_memory="1MB")
+    for total in (30, 31, 32):
+        assert [(closure.evaluate()["loss"], data.stats["batches"]) for _ in range(2)] == [(total, 3), (total, 0)]
+        weights[17] += 1
