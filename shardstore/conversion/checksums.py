@@ -82,7 +82,7 @@ def unpacked_checksum(source: Source) -> list[str]:
 
 
 def checksums_of_members(source: Source, wanted: Container[tuple[str, int]]) -> Iterator[str]:
-    """Yield the checksums of those files in a zip or a tar that have a wanted name and size."""
+    """Yield the checksums of those files in a zip or a tar that have a wanted name and size. "" is any name."""
     # Reading the archive will say what is wrong with it.
     with contextlib.suppress(Exception), open_file(source.location, source.size) as file:
         members: Iterator[tuple[str, int, Any]]
@@ -93,7 +93,7 @@ def checksums_of_members(source: Source, wanted: Container[tuple[str, int]]) -> 
             open_member = (tar := tarfile.TarFile.open(fileobj=file)).extractfile
             members = ((one.name, one.size, one) for one in tar if one.isfile())
         for name, size, member in members:
-            if (name.rpartition("/")[2], size) in wanted:
+            if (name.rpartition("/")[2], size) in wanted or ("", size) in wanted:
                 yield hashlib.file_digest(open_member(member), "sha256").hexdigest()[:32]
 
 

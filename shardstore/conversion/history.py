@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..base.generators import Generators
@@ -21,7 +22,7 @@ from .readback import Readback
 from .replay import gives_the_same
 from .same_function import ROLES
 from .same_source import Match, match_sources
-from .store_source import conversions_behind, is_whole, stored_view
+from .store_source import conversions_behind, is_whole, stored_view, stores_in
 
 MEANING = ("sides", "split", "fields", *ROLES)  # the options that decide what the samples are
 
@@ -47,9 +48,17 @@ class History:
         self.held += [held for own in self.conversions for one in own.inherited for held in _held(one, False)]
 
     @classmethod
-    def of(cls, source: Source, extraction: Extraction) -> "History":
-        """Return the history of a store that is a source. Of several that were opened as one, that of the first."""
-        return cls(*stored_view(source).catalog.stores[0], extraction)
+    def of(cls, source: Source, extraction: Extraction) -> list["History"]:
+        """Return the history of each store that a source draws on."""
+        return [cls(folder, manifest, extraction) for folder, manifest, _ in stores_in(stored_view(source))]
+
+    @cached_property
+    def drawn_from(self) -> dict[str, bool]:
+        """The checksums of the stores that it holds some of or has left out, each with whether it holds all."""
+        pairs = [pair for conversion in self.conversions for pair in conversion.drawn_from.items()]
+        stores = (held for held in self.held if held.record.kind == "store")
+        pairs += [(held.record.checksum, held.first is not None) for held in stores if held.record.checksum]
+        return dict(sorted(pairs))
 
     @property
     def in_step(self) -> bool:
@@ -64,10 +73,10 @@ class History:
         """Return each source's place in `held`, if it has one."""
         return match_sources(sources, [held.record for held in self.held], self._has)
 
-    def _has(self, source: Source, number: int) -> bool:
+    def _has(self, source: Source, number: int) -> bool | None:
         held = self.held[number]
         if held.first is None or self.other_code(held):
-            return False
+            return None
         if self.extraction.code and not held.record.checksum:  # 0.1.0 kept no seeds
             return self.replays(source, held)
         with contextlib.suppress(SourceError):

@@ -12,10 +12,11 @@ from ..errors import DestinationError, ShardstoreError, SourceError
 from ..sources.find.search import Source, find_sources
 from ..sources.row_check import ROWS_SEEN, Outline, glance, outline_of
 from ..store.records import path_digest
+from .checksums import Checksum
 from .history import MEANING, Held, History, both_options
 from .same_function import ROLES, Difference, function_difference
 from .same_source import Match, match_sources
-from .store_source import is_whole, items_in
+from .store_source import is_whole, items_in, stored_view, versions_in
 
 Options = dict[str, Any]
 
@@ -126,11 +127,15 @@ class Rerun:
         for source, match in zip(self._sources, self._matches):
             with contextlib.suppress(ShardstoreError):  # reading it will say what is wrong
                 if source.is_store and any(own.values()):
-                    behind = History.of(source, self._history.extraction).held
+                    behind = [held for one in self._behind(source) for held in one.held]
                     yield own | {"input": _input_of([both_options(one.options, own) for one in behind])}
                 elif source.is_store and not match:
-                    for theirs in _meanings(History.of(source, self._history.extraction)) or [{"transform": None}]:
+                    found = [meaning for one in self._behind(source) for meaning in _meanings(one)]
+                    for theirs in found or [{"transform": None}]:
                         yield {name: theirs[name] for name in ("transform", "input") if name in theirs}
+
+    def _behind(self, source: Source) -> list[History]:
+        return History.of(source, self._history.extraction)
 
     def _unlike_all(self, stored: list[Options], given: Options) -> Difference | None:
         """Return None if some samples of the store were made like this, or else how the nearest were made."""
@@ -195,22 +200,28 @@ class Rerun:
 
         contents = {content(held) for held in self._history.held if held.first is not None}
         places = {version for held in self._history.held for version in versions(held)}
+        ours, recorded = self._history.drawn_from, {held.record.checksum for held in self._history.held}
         for source in stores:
             try:
-                theirs = History.of(source, self._history.extraction)
+                view, histories = stored_view(source), self._behind(source)
+                own = Checksum(source).finish()
+                theirs = versions_in(view) | {c: v for one in histories for c, v in one.drawn_from.items()}
             except ShardstoreError:  # reading it will say what is wrong
                 continue
-            known = [held for held in theirs.held if content(held) in contents]
+            behind = [held for one in histories for held in one.held]
+            known = [held for held in behind if content(held) in contents]
             totals = [sum(held.record.samples for held in known if (held.record.kind == "store") == s) for s in (0, 1)]
-            is_copy = bool(known) and theirs.samples in totals
-            shared = [held for held in theirs.held if not places.isdisjoint(versions(held))]
-            is_copy &= source.view is None or is_whole(source.view)
-            if is_copy and not any(held.options["transform"] for held in known):
+            is_copy = bool(known) and is_whole(view) and len(view) in totals
+            shared = [held for held in behind if not places.isdisjoint(versions(held))]
+            # An equal store beside a stored one is more data, and two subsets of one may have nothing in common.
+            common = {one for one in theirs.keys() & ours.keys() if one != own or one not in recorded}
+            if (own in common and ours[own]) or (is_copy and not any(held.options["transform"] for held in known)):
                 yield source.key
-            elif is_copy or shared:
+            elif is_copy or shared or any(theirs[one] or ours[one] for one in common):
+                origin = (shared or known)[0].record.label if shared or is_copy else "a store"
                 raise SourceError(
-                    f"it was made from {(shared or known)[0].record.label}, which {self._history.url} holds in whole "
-                    "or in part, so appending it could repeat samples",
+                    f"it was made from {origin}, which {self._history.url} holds in whole or in part, so appending it "
+                    "could repeat samples",
                     place=source.name,
                     advice="Append its other sources themselves, or open both stores as a list, or convert all the "
                     "parts in one call.",

@@ -14,6 +14,7 @@ from ..store.records import SourceRecord, path_digest
 from .checksums import Checksum, checksums_of_members, checksums_of_starts, crc_checksum, unpacked_checksum
 
 Verdict = Literal["same", "edited", "unclear", "shared"]
+HasValues = Callable[[Source, int], bool | None]
 
 _COMPRESSION = re.compile(rf"\.(?:{'|'.join(sorted(COMPRESSED))})(?=$| \+ | and others)")  # also in a mapping's names
 _ARCHIVE = re.compile(r"\.(?:zip|tar|tgz|tar\.\w+)$")
@@ -29,11 +30,12 @@ class Match(NamedTuple):
 def match_sources(
     sources: Sequence[Source],
     records: Sequence[SourceRecord],
-    has_values: Callable[[Source, int], bool] = lambda source, record: False,
+    has_values: HasValues = lambda source, record: False,
 ) -> list[Match | None]:
     """Return each source's match, or None for a new one.
 
-    `has_values` compares a source with a record's samples, where no checksum can tell.
+    `has_values` compares a source with a record's samples, where no checksum can tell. None is for those that a
+    copy does not have in place.
     """
     call = _Call(sources, records, has_values)
     for verdict, find in RULES if records else ():
@@ -70,15 +72,14 @@ def _plain(path: str) -> str:
 class _Call:
     """Sources beside records. Each rule returns the number of a source's record, if it finds one."""
 
-    def __init__(
-        self, sources: Sequence[Source], records: Sequence[SourceRecord], has_values: Callable[[Source, int], bool]
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], records: Sequence[SourceRecord], has_values: HasValues) -> None:
         self.sources, self.records, self._has_values = sources, records, has_values
         self.matches: dict[Source, Match] = {}
         self.claimed: set[int] = set()
         self._content = [record.checksum or str(number) for number, record in enumerate(records)]
         self._at_path = {record.path: number for number, record in enumerate(records)}
         self._contents: dict[Source, list[str]] = {}
+        self._untold: dict[Source, int] = {}
         self._moves: dict[str, _Move] = {}
 
     def untouched(self, source: Source) -> int | None:
@@ -111,6 +112,10 @@ class _Call:
     def changed_at_its_path(self, source: Source) -> int | None:
         number = self._was_there(source)
         return number if path_digest(source.key) in self._at_path or number not in self.claimed else None
+
+    def perhaps_unpacked(self, source: Source) -> int | None:
+        number = self._untold.get(source)
+        return None if number in self.claimed else number
 
     def equal_to_an_absent_one(self, source: Source) -> int | None:
         return self._free(source, "any", "") if self._present.isdisjoint(self._contents_of(source)) else None
@@ -160,6 +165,8 @@ class _Call:
 
     @cached_property
     def _suffixes(self) -> list[str]:
+        if not all(record.name for record in self.records):
+            return [f".{suffix}" for suffix in sorted(COMPRESSED)]
         return sorted({suffix for record in self.records for suffix in _COMPRESSION.findall(record.name)})
 
     @cached_property
@@ -168,6 +175,7 @@ class _Call:
         for number, (record, content) in enumerate(zip(self.records, self._content)):
             name = _plain(record.name)
             keys: list[tuple[Any, ...]] = [(content, "any", ""), (content, "name", name), ("base", _base(name))]
+            keys += [("name", name)]
             keys += [(content, "end", end) for start, end in _cuts(name) if start]
             keys += [(content, "inode", record.inode)] if record.inode else []
             keys += [("plain",)] if name == record.name else []
@@ -198,15 +206,18 @@ class _Call:
         if there is not None or (name != _plain(name) and ("plain",) in index):
             found += unpacked_checksum(source)
         # A record has no checksum of what is inside a compressed file, and one of 0.1.0 none of a remote file.
-        namesakes = index.get(("base", _plain(name)), ())
+        namesakes = index.get(("name", _plain(source.relative))) or index.get(("base", _plain(name)), ())
         packed = (
             [there]
             if there is not None
             else [n for n in namesakes if len(namesakes) == 1 and _base(self.records[n].name) != name]
         )
         unchecked = [n for n in packed if _COMPRESSION.search(self.records[n].name) and self._content[n] not in found]
-        unchecked += index.get(("unchecked", source.size, name), ())
-        found += [self._content[number] for number in unchecked if self._has_values(source, number)]
+        for number in (*unchecked, *index.get(("unchecked", source.size, name), ())):
+            if has_values := self._has_values(source, number):
+                found.append(self._content[number])
+            elif has_values is None and number in unchecked:
+                self._untold[source] = number
         return found
 
     def _free(self, source: Source, how: str, value: str) -> int | None:
@@ -300,6 +311,7 @@ RULES: tuple[tuple[Verdict, Callable[[_Call, Source], int | None]], ...] = (
     ("unclear", _Call.copied_among_new),
     ("edited", _Call.changed_in_a_copy),
     ("edited", _Call.changed_at_its_path),
+    ("edited", _Call.perhaps_unpacked),  # and moved, where a copy of the store has too little to compare
     ("unclear", _Call.equal_to_an_absent_one),  # beside the stored file, an equal one is more data
     ("edited", _Call.grown),  # moved, and longer
     ("shared", _Call.with_another_partner),  # of a mapping

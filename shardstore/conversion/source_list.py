@@ -119,7 +119,7 @@ def without_own_stores(
     kept, skipped = [], []
     for source in sources:
         try:
-            history = History.of(source, extraction) if _was_found(source, named) else None
+            history = next(iter(History.of(source, extraction)), None) if _was_found(source, named) else None
         except ShardstoreError:  # reading it will say what is wrong
             history = None
         if history is not None:

@@ -1,7 +1,8 @@
 """A store as a source: its samples, its parts, and what a copy may know of the files behind it."""
 
 import contextlib
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ from ..columns.rows import slab_of
 from ..columns.slab import Slab, count_of, without_choices
 from ..columns.unpack import Group, unpack, unpack_samples
 from ..errors import ShardstoreError, SourceError
-from ..files import Location, folder_at
+from ..files import Folder, Location, folder_at
+from ..formats.index import SUFFIX
 from ..sources.find.listing import key_of
 from ..sources.find.search import Source
 from ..sources.split import choose_fields
-from ..store.manifest import read_manifest
+from ..store.manifest import Manifest, read_manifest
 from ..store.records import Conversion, digest, read_conversions
 from ..store.store import Store, open, view_of
 from ..store.stored import StoredCatalog
@@ -109,6 +111,42 @@ def _taken(view: View) -> Iterator[Array]:
     yield from np.split(taken, bounds[:-1])
 
 
+def stores_in(view: View) -> Iterator[tuple[Folder, Manifest, bool]]:
+    """Yield the stores of which a view may have a sample, each with whether it has all."""
+    for store, taken in zip(view.catalog.stores, _taken(view)):
+        if taken.any() or not isinstance(view.catalog, StoredCatalog):
+            yield *store, bool(taken.all())
+
+
+def _checksums(folder: Folder, manifest: Manifest) -> list[str]:
+    """Return the checksum that a store had after each of its shards. The last is that of all of it."""
+    running, found = hashlib.sha256(), []
+    for shard in manifest.shards:
+        running.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
+        found.append(running.hexdigest()[:32])
+    return found
+
+
+def versions_in(view: View) -> dict[str, bool]:
+    """Return each checksum that the stores of `stores_in` have had, with whether the view has all of that store."""
+    return {one: is_all for folder, manifest, is_all in stores_in(view) for one in _checksums(folder, manifest)}
+
+
+def drawn_from(views: Iterable[View]) -> dict[str, bool]:
+    """Return the checksums of the stores that these views, or those they were copied from, are subsets or lists of.
+
+    Each comes with whether all of it was taken. Nothing else tells of a store that has no files behind it.
+    """
+    found: dict[str, bool] = {}
+    for view in views:
+        for store, taken in zip(view.catalog.stores, _taken(view)):
+            pairs = [] if is_whole(view) else [(checksum, True) for checksum in _checksums(*store)[-1:]]
+            pairs += [pair for conversion in read_conversions(*store) for pair in conversion.drawn_from.items()]
+            for checksum, is_all in pairs:
+                found[checksum] = found.get(checksum) or (is_all and bool(taken.all()))
+    return found
+
+
 def as_source(view: View) -> Source:
     """Return an open store as a source. Of several that were opened as one, it is named for the first with a sample."""
     keys = [key_of(folder.url) for folder, _ in view.catalog.stores]
@@ -156,10 +194,10 @@ def conversions_behind(view: View) -> Iterator[Conversion]:
     for store, taken in zip(view.catalog.stores, _taken(view)):
         is_all = bool(taken.all())
         for conversion in (one for own in read_conversions(*store) for one in (own, *own.inherited)):
-            sources = [
-                record
-                if record.samples and (is_all or (first is not None and taken[first : first + record.samples].any()))
-                else record._replace(name="")
-                for record, first in conversion.placed()
-            ]
+            sources = []
+            for record, first in conversion.placed():
+                # Long sides are named for their first files, and nothing says where those end.
+                is_placed = first is not None and record.kind != "long sides"
+                has_some = is_all or (is_placed and taken[first:][: record.samples].any())
+                sources.append(record if record.samples and has_some else record._replace(name=""))
             yield replace(conversion, sources=sources)

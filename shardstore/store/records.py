@@ -67,6 +67,8 @@ class Conversion:
     skipped: list[Skipped]
     inherited: list["Conversion"] = field(default_factory=list)  # those that made the stores among its sources
     version: int = VERSION
+    # The stores that its sources were subsets or lists of, by checksum, each with whether all of it was taken.
+    drawn_from: dict[str, bool] = field(default_factory=dict)
 
     def placed(self) -> Iterator[tuple[SourceRecord, int | None]]:
         """Yield each source that went in, with the number of its first sample."""
@@ -77,7 +79,8 @@ class Conversion:
             first = None if first is None else first + record.samples
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"inherited": [one.to_json() for one in self.inherited], "version": VERSION}
+        fields = {name: value for name, value in vars(self).items() if value or name != "drawn_from"}
+        return fields | {"inherited": [one.to_json() for one in self.inherited], "version": VERSION}
 
     def encode(self) -> bytes:
         return compact_json(self.to_json()).encode()
@@ -100,6 +103,7 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
         [Skipped(str(source), str(reason)) for source, reason in fields["skipped"]],
         [_from_json(one) for one in fields.get("inherited", ())],
         version,
+        {str(checksum): bool(is_all) for checksum, is_all in dict(fields.get("drawn_from", {})).items()},
     )
 
 

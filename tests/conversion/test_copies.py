@@ -1,8 +1,10 @@
 """What a copy of a store keeps, and what it forgets."""
 
+import gzip
 import io
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -133,3 +135,64 @@ def test_a_store_that_is_overwritten_between_two_of_its_parts_is_refused(monkeyp
     monkeypatch.setattr(tasks.Runner, "__call__", meddling)
     with pytest.raises(SourceError, match="all: it changed while"):
         convert("all", "copy", shard_size=2000)
+
+
+def written(name, number, **options):
+    with Writer(name, **options) as writer:
+        writer.add_rows(batch(number))
+    return shardstore.open(name)
+
+
+def test_a_copy_knows_the_stores_that_it_was_drawn_from_though_no_files_are_behind_them():
+    names = ["bobby", "alice", "carol"]
+    convert(shardstore.open([written(name, number) for number, name in enumerate(names)])[90:], "clean")
+    convert("clean", "again")
+    written("dora", 3)
+    for dest in ("clean", "again"):
+        for source in ("bobby", "alice", shardstore.open(["dora", "bobby"]), shardstore.open("carol")[:5]):
+            with pytest.raises(SourceError, match="could repeat samples"):
+                convert(source, dest, append=True)
+        assert ids(convert(["carol", "dora"], dest, append=True)) == list(range(90, 200))
+        assert "bobby" not in names_in(dest)
+    assert len(convert(shardstore.open("alice")[:40], "clean", append=True)) == 150
+    for source in (shardstore.open("dora")[:5], written("carol", 4, append=True)):
+        with pytest.raises(SourceError, match="could repeat samples"):
+            convert(source, "again", append=True)
+
+
+def test_every_store_of_a_list_is_held_against_the_destination():
+    for number, options in enumerate([{}, {}, {"transform": dict}]):
+        convert(dump(Path(f"{number}.pkl"), batch(number)), str(number), split="rows", **options)
+    convert("0.pkl", "s", split="rows")
+    with pytest.raises(SourceError, match=r"made from 0\.pkl"):
+        convert(shardstore.open(["1", "0"]), "s", append=True)
+    with pytest.raises(shardstore.ShardstoreError, match="without a transform"):
+        convert(shardstore.open(["1", "2"]), "s", append=True)
+    assert ids(convert(shardstore.open(["0", "1"])[50:], "s", append=True)) == rows_of([0, 1])
+
+
+def test_a_copy_does_not_name_the_first_files_of_long_sides():
+    for number, name in enumerate(("alice", "bobby")):
+        dump(Path(f"x/{name}.pkl"), np.full(2, number))
+    convert(convert({"x": "x", "y": dump(Path("y.pkl"), np.arange(4))}, "all", split="rows")[2:], "s")
+    assert names_in("s") == []
+
+
+def test_sources_that_were_packed_or_unpacked_since_do_not_come_back_into_a_copy():
+    def unpacked(folder):
+        for path in Path("in").glob("*/*.gz"):
+            dump(Path(folder, path.parent.name, path.stem), batch(int(path.parent.name)))
+
+    for number in range(2):
+        path = dump(Path(f"in/{number}/scan.pkl"), batch(number))
+        path.with_suffix(".pkl.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    convert(convert(convert("in", "all", split="rows")[60:], "clean")[5:], "less")
+    unpacked("moved")
+    assert ids(convert("moved", "all", split="rows", append=True)) == rows_of([0, 1])
+    with zipfile.ZipFile("late.zip", "w") as archive:
+        archive.write("in/0/scan.pkl.gz", "other.pkl.gz")
+    unpacked("in")
+    for sources, dest in (("moved", "clean"), ("late.zip", "clean"), ("in/*/*.pkl", "less")):
+        with pytest.raises(SourceError, match=r"has changed since|already"):
+            convert(sources, dest, split="rows", append=True)
