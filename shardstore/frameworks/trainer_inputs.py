@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..columns.schema import Field
+from ..stream.batch.padding import Padding
 from ..stream.control import options_of
 from ..stream.dataset import ShardDataset
 
@@ -30,6 +32,7 @@ class Inputs:
                 "a ShardDataset yields whole batches, so the Trainer's data_collator would not be used. Pass it to "
                 "the dataset as collate=, and leave it out here."
             )
+        self._is_padded = options.padding is not None
         self._trim = trainer._get_collator_with_removed_columns(lambda batches: batches[0])
         self._has_collator = options.collate is not None and not options.padding
         self._is_stacked = options.collate is None and options.transform is None
@@ -37,6 +40,10 @@ class Inputs:
         # The Trainer's types follow a sample's Python types, which a batch no longer shows.
         sample = data.dataset[0] if data.num_samples and not self._has_collator else None
         self._sample = sample if isinstance(sample, Mapping) else {}
+        if options.padding and options.transform is None and options.sample_transform is None:
+            # A list that a sample has twice, as input_ids and as labels, is a field under its first name alone.
+            names = [name for name, value in self._sample.items() if value is self._sample.get("labels")]
+            _refuse_zeros_as_labels(options.padding, data.dataset.schema.get(names[0]) if names else None)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
@@ -50,9 +57,19 @@ class Inputs:
             return values
         if name in _LABELS and self._is_as_stored and not self._is_tokenized:
             return _as_labels(name, values, one)
-        if values.is_floating_point() and (name in _LABELS or self._is_tokenized or _is_python_float(one)):
+        is_cast = name in _LABELS or self._is_tokenized or (name == "labels" and self._is_padded)
+        if values.is_floating_point() and (is_cast or _is_python_number(one)):
             return values.float() if values.dtype == torch.float64 else values
-        return values.long() if values.dtype != torch.bool and (name in _LABELS or self._is_tokenized) else values
+        return values.long() if values.dtype != torch.bool and is_cast else values
+
+
+def _refuse_zeros_as_labels(padding: Padding, labels: Field | None) -> None:
+    is_ragged = labels is not None and None in labels.shape and "int" in labels.dtype
+    if is_ragged and padding.fill == 0 and "labels" not in padding.fills:
+        raise ValueError(
+            'Pad would fill "labels" with 0, and the loss would count that padding as class 0. The Trainer\'s own '
+            'collators fill with -100, which losses ignore: use Pad(values={"labels": -100}), or name 0 there.'
+        )
 
 
 def _as_labels(name: str, values: torch.Tensor, one: Any) -> torch.Tensor:
@@ -66,8 +83,8 @@ def _as_labels(name: str, values: torch.Tensor, one: Any) -> torch.Tensor:
     return values.long() if isinstance(one, int | np.integer) and not values.is_floating_point() else values.float()
 
 
-def _is_python_float(value: Any) -> bool:
-    return any(map(_is_python_float, value)) if isinstance(value, list | tuple) else type(value) is float
+def _is_python_number(value: Any) -> bool:
+    return any(map(_is_python_number, value)) if isinstance(value, list | tuple) else type(value) in (int, float)
 
 
 def _stacked(value: Any) -> Any:

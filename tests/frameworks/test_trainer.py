@@ -169,6 +169,15 @@ def types(path):
     [found] = trainer.get_test_dataloader(ShardDataset(path / "ragged", batch_size=2, collate=shardstore.Pad()))
     assert found["x"].dtype == found["labels"].dtype == torch.int64
 
+    trainer.data_collator = transformers.default_data_collator
+    with shardstore.Writer(path / "tokens") as writer:
+        writer.add_rows({"x": [0, 0.5], "labels": [np.ones(1, "i2"), np.ones(2, "i2")]})
+    with pytest.raises(ValueError, match="as class 0"):
+        trainer.get_test_dataloader(ShardDataset(path / "tokens", batch_size=2, collate=shardstore.Pad()))
+    pad = shardstore.Pad(values={"labels": -100})
+    [found] = trainer.get_test_dataloader(ShardDataset(path / "tokens", batch_size=2, collate=pad))
+    torch.testing.assert_close(found, {"x": torch.tensor([0, 0.5]), "labels": torch.tensor([[1, -100], [1, 1]])})
+
 
 def on_one_rank(path):
     for check in refusals, seeds, speeds, types:
