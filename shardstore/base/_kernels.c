@@ -399,7 +399,7 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
 
 #define LOOK_AHEAD 64
 #define SHARE_BYTES (128 << 10) /* that a thread fills at a time */
-#define LONG_RUN 1024           /* bytes */
+#define LONG_RUN 256            /* bytes */
 #define NEXT_BYTES (16 << 10)   /* of a run, after which the processor asks for the rest by itself */
 #define STREAMED_FROM (8 << 20) /* bytes of one call, which have left the cache by the time that they are used */
 
