@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from itertools import islice, pairwise, repeat
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ..base.sizes import MIB
-from ..base.values import Array, array_over
+from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.boxes import every_cell, flat, rows_in
 from ..columns.column import Column
-from ..formats.base import OFFSET, START
+from ..formats.base import DECODED, OFFSET, START
 from ..formats.damage import damaged
 from ..formats.shard import ChunkFile, Shard
-from .engine import execute, thread_buffer
-from .plan import AT, COUNT, FILE, Ranges, ReadPlan, plan_reads
+from .engine import execute
+from .plan import AT, BEGIN, COUNT, FILE, Ranges, ReadPlan, plan_reads
 
-_TILES_BYTES = 2 * MIB  # are decoded together, and stay in the cache until they are copied
 _TILES_AT_ONCE = 1 << 13
 
 
@@ -55,8 +52,6 @@ def read_tiles(values: StoredValues, tile: tuple[int, ...], corners: Array, out:
     order, sizes, full = np.lexsort((values.rows, values.owners)), out.all_shapes(), math.prod(tile) * out.itemsize
     lows = corners // tile
     grids = (-(-(corners + sizes) // tile) - lows) * (sizes > 0)
-    step = max(1, _TILES_BYTES // full)
-    scratch = thread_buffer("tiles", step * full)
     in_tile, in_box = _strides(np.array([tile]), out.itemsize)[0], _strides(sizes, out.itemsize)
     for own, _, cells in every_cell(grids[order], _TILES_AT_ONCE):
         own = order[own]
@@ -65,21 +60,13 @@ def read_tiles(values: StoredValues, tile: tuple[int, ...], corners: Array, out:
         by_tile = np.lexsort((numbers, values.owners[own]))
         own, numbers, origins = own[by_tile], numbers[by_tile], cells[by_tile] * tile
         is_new = np.append(True, (np.diff(numbers) != 0) | (np.diff(values.owners[own]) != 0))
-        plan, slots = _plan_tiles(values, own[is_new], numbers[is_new] * full, out.itemsize), is_new.cumsum() - 1
-        plan.rows[:, COUNT], plan.rows[:, AT] = full, np.arange(len(plan.rows)) % step * full
-        starts = np.maximum(origins, corners[own])
+        plan, slots = _plan_tiles(values, own[is_new], numbers[is_new] * full, out.itemsize, full), is_new.cumsum() - 1
+        starts, rows = np.maximum(origins, corners[own]), plan.rows[slots]
         shared = np.minimum(origins + tile, corners[own] + sizes[own]) - starts
-        sources = slots % step * full + (starts - origins) @ in_tile
-        targets = out.bounds()[own] + ((starts - corners[own]) * in_box[own]).sum(axis=1)
-        # A row counts as one item, which numpy copies in a third of the time.
-        shapes, rows = shared[:, :-1].tolist(), list(map(_row_dtype, (shared[:, -1] * out.itemsize).tolist()))
-        parts = map(array_over, shapes, rows, repeat(scratch), sources.tolist(), repeat(in_tile[:-1].tolist()))
-        places = map(array_over, shapes, rows, repeat(out.data), targets.tolist(), in_box[own, :-1].tolist())
-        firsts = range(0, len(plan.rows) + step, step)
-        for first, copies in zip(firsts, np.diff(slots.searchsorted(firsts)).tolist()):
-            execute(plan._replace(rows=plan.rows[first : first + step], targets=(scratch,)), space)
-            for place, part in islice(zip(places, parts), copies):
-                place[...] = part
+        rows[:, BEGIN], rows[:, COUNT] = (starts - origins) @ in_tile, shared[:, -1] * out.itemsize
+        rows[:, AT] = out.bounds()[own] + ((starts - corners[own]) * in_box[own]).sum(axis=1)
+        axes = np.stack(np.broadcast_arrays(shared, in_tile, in_box[own]), axis=2)[:, :-1]
+        execute(ReadPlan(np.hstack([rows, axes.reshape(len(rows), -1)]), plan.files, (out.data,)), space)
 
 
 def _strides(shapes: Array, itemsize: int) -> Array:
@@ -88,12 +75,7 @@ def _strides(shapes: Array, itemsize: int) -> Array:
     return strides
 
 
-@cache
-def _row_dtype(size: int) -> np.dtype[np.void]:
-    return np.dtype((np.void, size))
-
-
-def _plan_tiles(values: StoredValues, own: Array, starts: Array, itemsize: int) -> ReadPlan:
+def _plan_tiles(values: StoredValues, own: Array, starts: Array, itemsize: int, full: int) -> ReadPlan:
     """Return where some tiles are, given each one's value and its first byte. Those of a value are adjacent."""
     rows, files = np.zeros((len(own), AT + 1), np.int64), list[ChunkFile]()
     changes = np.flatnonzero((np.diff(values.owners[own]) != 0) | (np.diff(values.rows[own]) != 0)) + 1
@@ -103,7 +85,7 @@ def _plan_tiles(values: StoredValues, own: Array, starts: Array, itemsize: int) 
         wanted = np.append(values.firsts[value] * itemsize, starts[first:last])
         chunks = shard.chunks(values.array, np.stack([wanted, wanted], axis=1))
         found = chunks[:, np.maximum(chunks[START].searchsorted(wanted, "right") - 1, 0)]
-        if (found[START] != wanted).any():
+        if (found[START] != wanted).any() or (found[DECODED] != full).any():
             raise damaged(shard.folder, shard.index_name, "it lists no chunk for some values")
         found[OFFSET] -= found[OFFSET, 0]
         rows[first:last, :FILE], rows[first:last, FILE] = found[:FILE, 1:].T, len(files)
