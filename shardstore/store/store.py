@@ -174,6 +174,8 @@ class Store:
             indices = range(count)[indices]
         if isinstance(indices, range) and indices.step == 1 and 0 <= indices.start <= indices.stop <= count:
             return Store(self._view.subset(indices), self._within)
+        if isinstance(indices, range):
+            indices = np.arange(indices.start, indices.stop, indices.step)
         lazy = isinstance(indices, Iterable) and not isinstance(indices, Sequence) and not hasattr(indices, "shape")
         positions = np.asarray(list(indices) if lazy else indices)
         if positions.dtype == bool and positions.shape == (count,):

@@ -74,7 +74,7 @@ def _in_memory(columns: Mapping[str, Any]) -> View:
     try:
         return View.of(InMemory(columns))
     except SourceError as error:
-        with own_advice():
+        with own_advice("it"):
             raise amended(error, place="with_fields") from error.__cause__
 
 

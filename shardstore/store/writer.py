@@ -23,7 +23,7 @@ _OF_CONVERT = re.compile(
 
 
 @contextlib.contextmanager
-def own_advice() -> Iterator[None]:
+def own_advice(caller: str = "add_rows") -> Iterator[None]:
     """Most errors are written for `convert`. Keep of their advice what a Writer's user can do."""
     try:
         yield
@@ -33,7 +33,7 @@ def own_advice() -> Iterator[None]:
         error.advice = kept or ("Change the sample before you add it.",) * bool(
             error.advice and isinstance(error, SourceError)
         )
-        error.cause = error.cause.replace('split="rows"', "add_rows")
+        error.cause = error.cause.replace('split="rows"', caller)
         raise
 
 

@@ -212,5 +212,5 @@ def _rows_of(result: Any, first: int, count: int, single: bool) -> Iterator[Flat
         yield from chain(head, items)
     except SourceError as error:
         place = f"for the sample at {first}" if single else f"for the {count} samples from {first} on"
-        with own_advice():
+        with own_advice("map"):
             raise amended(error, place=f"map's fn, {place}") from error.__cause__

@@ -112,7 +112,7 @@ def test_without_a_batch_size_each_result_is_one_sample(base, tmp_path):
     [
         (lambda batch: batch["id"][1:], "from 0 on: it returned 4 rows"),
         (lambda batch: [{"a": 1}] * 6, "it returned 6 rows"),
-        (lambda batch: {"a": batch["id"], "b": batch["id"][1:]}, "add_rows needs one length"),
+        (lambda batch: {"a": batch["id"], "b": batch["id"][1:]}, "map needs one length"),
         (lambda batch: batch["id"].sum(), "no array"),
         (lambda batch: None, "returned None"),
     ],
