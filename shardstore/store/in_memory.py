@@ -10,6 +10,7 @@ import numpy as np
 
 from ..base.values import Array
 from ..base.workspace import Workspace
+from ..columns.boxes import Boxes, cropped
 from ..columns.builder import TableBuilder
 from ..columns.gather import expand_runs
 from ..columns.rows import split_rows, whole_slab
@@ -49,6 +50,11 @@ class InMemory(Catalog):
 
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
         return self.pick(expand_runs(starts, stops - starts), choose, space)
+
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        table, (values, shapes) = self._table, choose(self._table.layout)
+        chosen = Table(table.layout, table.count, {n: table.columns[n] for n in (*values, *shapes)})
+        return cropped(chosen, boxes, space, expand_runs(starts, stops - starts))
 
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
         table, (values, shapes) = self._table, choose(self._table.layout)

@@ -356,6 +356,17 @@ def test_patches_of_either_side_read_only_their_tiles(tmp_path):
     assert data.stats["bytes_read"] < 4 * 64 * 64
 
 
+def test_a_patch_of_an_array_in_memory_copies_no_more(tmp_path):
+    masks = np.random.default_rng(0).integers(0, 256, (2, 512, 512), np.uint8)
+    patches = numbered(tmp_path, 2).with_fields({"mask": masks}).patches((64, 64), of="mask")
+    tracemalloc.start()
+    found = patches.column("mask")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same(found[-1], masks[1, -64:, -64:])
+    assert peak < 10 * masks.nbytes
+
+
 @pytest.mark.parametrize("make", [CUTS["windows"], lambda store: store])
 def test_a_state_names_the_version_under_added_fields_and_cuts(tmp_path, make):
     def dataset():
