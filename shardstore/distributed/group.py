@@ -73,19 +73,12 @@ class Group:
             result = work()
             packed = cloudpickle.dumps(result)  # here, so that a result that cannot be sent fails on all ranks too
         except Exception as error:
-            self.exchange((None, (_describe(error), traceback.format_exc())))
+            self.exchange((None, described(error)))
             raise
         outcomes: list[tuple[bytes, Any]] = self.exchange((packed, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                described, trace = failure
-                if isinstance(described, str):
-                    relayed: Exception = RuntimeError(f"rank {rank} failed: {described}")
-                else:
-                    kind, lines, place, advice = described
-                    relayed = kind(*lines, place=(f"rank {rank} failed", *place), advice=advice)
-                relayed.add_note(f"On rank {rank}:\n{trace}")
-                raise relayed
+                raise relayed(failure, rank)
         return [result if rank == self.rank.number else pickle.loads(data) for rank, (data, _) in enumerate(outcomes)]
 
     def check_same(self, what: str, value: Any, advice: str) -> None:
@@ -136,8 +129,21 @@ class Group:
                     tensor.copy_(new.clone().view(tensor.dtype).view(tensor.shape))
 
 
-def _describe(error: Exception) -> Any:
+def described(error: BaseException) -> tuple[Any, str]:
     """Return an error as plain values. One that could not be sent would leave the other ranks waiting."""
+    trace = "".join(traceback.format_exception(error))
     if isinstance(error, ShardstoreError):
-        return type(error), (error.cause, *error.details), error.place, error.advice
-    return f"{type(error).__name__}: {error}"
+        return (type(error), (error.cause, *error.details), error.place, error.advice), trace
+    return f"{type(error).__name__}: {error}", trace
+
+
+def relayed(failure: tuple[Any, str], rank: int) -> Exception:
+    """Return what to raise for another rank's `described` error."""
+    parts, trace = failure
+    if isinstance(parts, str):
+        error: Exception = RuntimeError(f"rank {rank} failed: {parts}")
+    else:
+        kind, lines, place, advice = parts
+        error = kind(*lines, place=(f"rank {rank} failed", *place), advice=advice)
+    error.add_note(f"On rank {rank}:\n{trace}")
+    return error

@@ -17,9 +17,11 @@ from ..conversion.ranks import ConversionGroup
 from ..conversion.results import Finished, Plan, ResultStore, RowWriter, missing_rows
 from ..conversion.summary import progress_bar, wants_progress
 from ..distributed.rank import Rank
+from ..distributed.twins import Twins
 from ..errors import SourceError, amended
 from ..files import Folder, Location, PathLike, folder_at
 from ..record import map_movable
+from ..sources.find.listing import key_of
 from ..store.sink import DEFAULT_FORMAT, DEFAULT_SHARD_SIZE, ShardOptions
 from ..store.store import Store, open
 from ..store.writer import own_advice
@@ -73,11 +75,16 @@ def map(
     shares.ranks.check_same("destinations or formats", (folder.url, options.format), "They write one store together.")
     ranks = ConversionGroup(*shares.ranks.rank, together=shares.ranks.together)
     result = ResultStore(folder, data.view, options, bool(resume), bool(overwrite))
-    with contextlib.ExitStack() as stack:
-        if plan := ranks.led(lambda: result.begin(stack)):
+    with Twins(shares.ranks, f"{key_of(folder.url)} {data.identity}") as twins, contextlib.ExitStack() as stack:
+        if not twins.is_first:  # it holds other parts of the model, so it calls fn on the same batches
+            shares.is_sender = False
+            while plan := twins.hear():
+                _Work(shares, RowWriter(folder, data.view, options, plan), plan.finished).run(fn, bool(lockstep), False)
+        elif plan := ranks.led(lambda: result.begin(stack)):
             try:
                 finished = _merged(ranks.together(lambda: _sound(folder, plan, options.format, ranks)))
                 ranks.led(lambda: result.keep_only(finished))
+                twins.tell(plan._replace(finished=finished))
                 work = _Work(shares, RowWriter(folder, data.view, options, plan), finished)
                 made = work.run(fn, bool(lockstep), wants_progress(progress) and not ranks.rank)
                 ranks.led(lambda: result.commit(_merged([finished, *made])))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shardstore
 from shardstore import FullBatch, ShardDataset, gather, moments
 from tests import launch
 from tests.stores import numbered
@@ -49,6 +50,25 @@ def _refused(model, folder):
     return _failure(lambda: mean_closure(model, folder / "rows")), _shards(model) == before
 
 
+def _mapped(model, data, folder, mesh):
+    def run(dest, fail_at=0, **options):
+        def fn(batch):
+            calls.append(y := model(batch["x"]))
+            if len(calls) == fail_at:
+                raise KeyError
+            return {"y": y}
+
+        return torch.as_tensor(shardstore.map(fn, data, folder / dest, lockstep=True, **options).column("y"))
+
+    calls = []
+    failures = [_failure(lambda: run("mapped", 2))]
+    calls.clear()
+    found = [run("mapped", resume=True), run("mapped", resume=True)]
+    failures.append(_failure(lambda: run("mapped")))
+    resumed = len(calls)
+    return [*found, run("mapped", overwrite=True), run(f"own-{mesh['tp'].get_local_rank()}")], failures, resumed
+
+
 def on_a_mesh(folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -77,6 +97,7 @@ def on_a_mesh(folder):
 
                 found = gather(fn, data, group=group, lockstep=True), moments(fn, data, group=group, lockstep=True)
                 seen["outputs"][name, way] = found[0], found[1].count, found[1].mean, len(calls)
+        seen["map"] = _mapped(models["both"], rows(group=mesh["dp"].get_group()), folder, mesh)
         damaged = ShardDataset(folder / "damaged", batch_size=100, group=mesh["dp"], memory="8MB")
         forward = lambda batch: models["fsdp"](batch["x"][:, :3].double())  # noqa: E731
         seen["damage"] = _failure(lambda: gather(forward, damaged, lockstep=True))
@@ -108,6 +129,12 @@ def test_gather_and_moments_give_a_sharded_models_true_outputs(ranks):
         for case, (outputs, count, mean, calls) in seen["outputs"].items():
             torch.testing.assert_close((outputs, mean), (wanted, wanted.mean(0)), rtol=0, atol=1e-12, msg=str(case))
             assert (type(outputs), count, calls) == (torch.Tensor, problems.ROWS, ranks[0]["outputs"][case][-1]), case
+
+
+def test_the_groups_that_hold_a_models_parts_map_into_one_store(ranks):
+    for found, failures, resumed in (seen["map"] for seen in ranks):
+        torch.testing.assert_close(found, [network()(problems.rows()["x"]).detach()] * 4, rtol=0, atol=1e-12)
+        assert ("KeyError" in failures[0], "already holds" in failures[1], resumed) == (True, True, 2)
 
 
 def test_damage_on_one_rank_does_not_leave_the_others_inside_the_model(ranks):
