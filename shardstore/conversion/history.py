@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..base.generators import Generators
@@ -50,15 +49,7 @@ class History:
     @classmethod
     def of(cls, source: Source, extraction: Extraction) -> list["History"]:
         """Return the history of each store that a source draws on."""
-        return [cls(folder, manifest, extraction) for folder, manifest, _ in stores_in(stored_view(source))]
-
-    @cached_property
-    def drawn_from(self) -> dict[str, bool]:
-        """The checksums of the stores that it holds some of or has left out, each with whether it holds all."""
-        pairs = [pair for conversion in self.conversions for pair in conversion.drawn_from.items()]
-        stores = (held for held in self.held if held.record.kind == "store")
-        pairs += [(held.record.checksum, held.first is not None) for held in stores if held.record.checksum]
-        return dict(sorted(pairs))
+        return [cls(*store, extraction) for store in stores_in(stored_view(source))]
 
     @property
     def in_step(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -16,7 +17,7 @@ from .checksums import Checksum
 from .history import MEANING, Held, History, both_options
 from .same_function import ROLES, Difference, function_difference
 from .same_source import Match, match_sources
-from .store_source import is_whole, items_in, stored_view, versions_in
+from .store_source import is_whole, items_in, spans_of, stored_view
 
 Options = dict[str, Any]
 
@@ -200,12 +201,14 @@ class Rerun:
 
         contents = {content(held) for held in self._history.held if held.first is not None}
         places = {version for held in self._history.held for version in versions(held)}
-        ours, recorded = self._history.drawn_from, {held.record.checksum for held in self._history.held}
+        checksums, drawn = {held.record.checksum for held in self._history.held}, defaultdict(list)
+        for span in (span for conversion in self._history.conversions for span in conversion.drawn_from):
+            drawn[span.store].append(span)
         for source in stores:
             try:
                 view, histories = stored_view(source), self._behind(source)
-                own = Checksum(source).finish()
-                theirs = versions_in(view) | {c: v for one in histories for c, v in one.drawn_from.items()}
+                # An equal store beside a stored one is more data.
+                spans = [] if Checksum(source).finish() in checksums else list(spans_of(view, left_out=False))
             except ShardstoreError:  # reading it will say what is wrong
                 continue
             behind = [held for one in histories for held in one.held]
@@ -213,11 +216,10 @@ class Rerun:
             totals = [sum(held.record.samples for held in known if (held.record.kind == "store") == s) for s in (0, 1)]
             is_copy = bool(known) and is_whole(view) and len(view) in totals
             shared = [held for held in behind if not places.isdisjoint(versions(held))]
-            # An equal store beside a stored one is more data, and two subsets of one may have nothing in common.
-            common = {one for one in theirs.keys() & ours.keys() if one != own or one not in recorded}
-            if (own in common and ours[own]) or (is_copy and not any(held.options["transform"] for held in known)):
+            overlaps = any(one.start < old.stop and old.start < one.stop for one in spans for old in drawn[one.store])
+            if is_copy and not any(held.options["transform"] for held in known):
                 yield source.key
-            elif is_copy or shared or any(theirs[one] or ours[one] for one in common):
+            elif is_copy or shared or overlaps:
                 origin = (shared or known)[0].record.label if shared or is_copy else "a store"
                 raise SourceError(
                     f"it was made from {origin}, which {self._history.url} holds in whole or in part, so appending it "

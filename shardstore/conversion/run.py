@@ -31,7 +31,7 @@ from .replay import gives_the_same
 from .rerun import Rerun
 from .same_function import ROLES, Function, function_difference
 from .source_list import SourceList, Sources, choose_sources
-from .store_source import drawn_from, stored_view
+from .store_source import spans_of, stored_view
 from .summary import Summary, counted, progress_bar, wants_progress
 from .tasks import Outcome, Runner, Task, group_sources, saved_outcome
 from .workers import count_workers, run_tasks
@@ -326,8 +326,9 @@ class ConversionJob:
             state = self._settings[role].state().union(*(outcome.functions[role]["state"] for outcome in outcomes))
             options[role] = function.identity(state)
         inherited = list(inheritance(zip(sources, records), options, first))
-        stores = drawn_from(stored_view(one) for one, own in zip(sources, records) if one.is_store and not own.error)
-        record = Conversion(options, first, records, self._clutter + members, inherited, drawn_from=stores).encode()
+        views = (stored_view(one) for one, own in zip(sources, records) if one.is_store and not own.error)
+        spans = sorted({span for view in views for span in spans_of(view, left_out=True)})
+        record = Conversion(options, first, records, self._clutter + members, inherited, drawn_from=spans).encode()
         with writing(self._folder):
             self.destination.commit(plan.options, shards, schema, record)
         summary.samples = sum(shard.samples for shard in shards)

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from ..sources.find.listing import key_of
 from ..sources.find.search import Source
 from ..sources.split import choose_fields
 from ..store.manifest import Manifest, read_manifest
-from ..store.records import Conversion, digest, read_conversions
+from ..store.records import Conversion, Span, digest, read_conversions
 from ..store.store import Store, open, view_of
 from ..store.stored import StoredCatalog
 from ..store.view import View
@@ -111,40 +111,21 @@ def _taken(view: View) -> Iterator[Array]:
     yield from np.split(taken, bounds[:-1])
 
 
-def stores_in(view: View) -> Iterator[tuple[Folder, Manifest, bool]]:
-    """Yield the stores of which a view may have a sample, each with whether it has all."""
-    for store, taken in zip(view.catalog.stores, _taken(view)):
-        if taken.any() or not isinstance(view.catalog, StoredCatalog):
-            yield *store, bool(taken.all())
+def stores_in(view: View) -> list[tuple[Folder, Manifest]]:
+    """Return the stores of which a view may have a sample."""
+    is_known = isinstance(view.catalog, StoredCatalog)
+    return [store for store, taken in zip(view.catalog.stores, _taken(view)) if taken.any() or not is_known]
 
 
-def _checksums(folder: Folder, manifest: Manifest) -> list[str]:
-    """Return the checksum that a store had after each of its shards. The last is that of all of it."""
-    running, found = hashlib.sha256(), []
-    for shard in manifest.shards:
-        running.update(folder.read(shard.name + SUFFIX, 0, shard.index[0]))
-        found.append(running.hexdigest()[:32])
-    return found
-
-
-def versions_in(view: View) -> dict[str, bool]:
-    """Return each checksum that the stores of `stores_in` have had, with whether the view has all of that store."""
-    return {one: is_all for folder, manifest, is_all in stores_in(view) for one in _checksums(folder, manifest)}
-
-
-def drawn_from(views: Iterable[View]) -> dict[str, bool]:
-    """Return the checksums of the stores that these views, or those they were copied from, are subsets or lists of.
-
-    Each comes with whether all of it was taken. Nothing else tells of a store that has no files behind it.
-    """
-    found: dict[str, bool] = {}
-    for view in views:
-        for store, taken in zip(view.catalog.stores, _taken(view)):
-            pairs = [] if is_whole(view) else [(checksum, True) for checksum in _checksums(*store)[-1:]]
-            pairs += [pair for conversion in read_conversions(*store) for pair in conversion.drawn_from.items()]
-            for checksum, is_all in pairs:
-                found[checksum] = found.get(checksum) or (is_all and bool(taken.all()))
-    return found
+def spans_of(view: View, *, left_out: bool) -> Iterator[Span]:
+    """Yield a span of each of a view's stores, and those behind them. That of one which is `left_out` is all of it."""
+    is_known = isinstance(view.catalog, StoredCatalog)
+    for (folder, manifest), taken in zip(view.catalog.stores, _taken(view)):
+        if manifest.shards and (left_out or taken.any() or not is_known):
+            first = manifest.shards[0]
+            checksum = hashlib.sha256(folder.read(first.name + SUFFIX, 0, first.index[0])).hexdigest()[:32]
+            yield Span(checksum, int(taken.argmax()), len(taken) - int(taken[::-1].argmax()))
+            yield from (span for conversion in read_conversions(folder, manifest) for span in conversion.drawn_from)
 
 
 def as_source(view: View) -> Source:

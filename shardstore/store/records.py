@@ -57,6 +57,14 @@ class SourceRecord(NamedTuple):
         return cls(name, kind, folder, path, *content, natural(samples), str(error), drawn)
 
 
+class Span(NamedTuple):
+    """The range of a store's samples within which a copy took or left out some."""
+
+    store: str  # the checksum of its first shard, which stays as it grows
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Conversion:
     """One run of `convert`. Its sources' samples follow one another from sample `first` on."""
@@ -67,8 +75,7 @@ class Conversion:
     skipped: list[Skipped]
     inherited: list["Conversion"] = field(default_factory=list)  # those that made the stores among its sources
     version: int = VERSION
-    # The stores that its sources were subsets or lists of, by checksum, each with whether all of it was taken.
-    drawn_from: dict[str, bool] = field(default_factory=dict)
+    drawn_from: list[Span] = field(default_factory=list)  # the stores behind it, which may have no files behind them
 
     def placed(self) -> Iterator[tuple[SourceRecord, int | None]]:
         """Yield each source that went in, with the number of its first sample."""
@@ -103,7 +110,7 @@ def _from_json(fields: dict[str, Any]) -> Conversion:
         [Skipped(str(source), str(reason)) for source, reason in fields["skipped"]],
         [_from_json(one) for one in fields.get("inherited", ())],
         version,
-        {str(checksum): bool(is_all) for checksum, is_all in dict(fields.get("drawn_from", {})).items()},
+        [Span(str(store), natural(start), natural(stop)) for store, start, stop in fields.get("drawn_from", ())],
     )
 
 

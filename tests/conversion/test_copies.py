@@ -149,15 +149,17 @@ def test_a_copy_knows_the_stores_that_it_was_drawn_from_though_no_files_are_behi
     convert("clean", "again")
     written("dora", 3)
     for dest in ("clean", "again"):
-        for source in ("bobby", "alice", shardstore.open(["dora", "bobby"]), shardstore.open("carol")[:5]):
+        for source in ("bobby", "alice", "carol", shardstore.open(["dora", "bobby"]), shardstore.open("alice")[:41]):
             with pytest.raises(SourceError, match="could repeat samples"):
                 convert(source, dest, append=True)
-        assert ids(convert(["carol", "dora"], dest, append=True)) == list(range(90, 200))
+        assert ids(convert("dora", dest, append=True)) == list(range(90, 200))
         assert "bobby" not in names_in(dest)
     assert len(convert(shardstore.open("alice")[:40], "clean", append=True)) == 150
-    for source in (shardstore.open("dora")[:5], written("carol", 4, append=True)):
+    grown = written("dora", 4, append=True)
+    for source in (grown[49:], grown.with_fields({"id": np.arange(100)})):
         with pytest.raises(SourceError, match="could repeat samples"):
             convert(source, "again", append=True)
+    assert ids(convert(grown[50:], "again", append=True)) == list(range(90, 250))
 
 
 def test_every_store_of_a_list_is_held_against_the_destination():

@@ -50,5 +50,6 @@ def read_with(reader: Reader, source: Source, job: Job) -> Iterator[Any]:
         except Exception as error:
             raise raised_by("the reader", error) from error
         raise SourceError(
-            f"the reader returned a {type(objects).__name__}", advice="It must yield the file's objects: write `yield`."
+            f"the reader returned one {type(objects).__name__}",
+            advice="It must yield the file's objects: write `yield`.",
         )
