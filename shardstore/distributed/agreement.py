@@ -130,6 +130,8 @@ def _in_the_same_steps(own: _Entry, mine: list[_Entry], theirs: list[_Entry]) ->
     """Return their pass beside this one, if neither rank trains on the other's. One may be some steps ahead."""
     if any(one.stream == own.stream and one.in_step for one in theirs):
         return None
+    if len(theirs) == _KEPT and theirs[0].last > own.first:  # with so many passes beside it, theirs may be forgotten
+        return None
     trained = [one.stream for one in mine if one.in_step]
     beside = (one for one in theirs if max(one.first, own.first) < min(one.last, own.last))
     return next((one for one in beside if one.stream not in trained), None)

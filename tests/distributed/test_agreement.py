@@ -113,6 +113,11 @@ def two_views_and_looks_by_one_rank(store, rank):
 
 
 @case(None)
+def a_dozen_datasets_side_by_side(store, rank):
+    train(zip(*(new(store[:72], seed=seed) for seed in range(12)), strict=True))
+
+
+@case(None)
 def an_order_that_has_no_seed_or_epoch(store, rank):
     data = new(store, shuffle=False, seed=rank)
     data.set_epoch(rank)
