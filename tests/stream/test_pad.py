@@ -1,6 +1,8 @@
 """Padding from columns, against padding by hand."""
 
 import math
+import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardstore import Pad, ShardDataset, gather
 from shardstore.columns import unpack
+from shardstore.stream.batch import padding
 from tests.stores import assert_same, write
 from tests.stream.jobs import ranks
 from tests.tree.test_choices import calls_of
@@ -88,6 +91,14 @@ def test_fields_that_a_transform_makes_are_padded_alike(tmp_path):
     assert [[one.shape[1] for one in batch.values()] for batch in data] == [[8] * 3, [16] * 3]
 
 
+@pytest.mark.parametrize(("lengths", "width"), [((12, 12), 12), ((13, 20), 16)])
+@pytest.mark.parametrize("stored", [{}, {"y": 1}])
+def test_labels_that_a_transform_makes_are_as_wide_as_their_tokens(tmp_path, lengths, width, stored):
+    store, pad = write(tmp_path, [{"t": np.arange(n), **stored} for n in lengths]), Pad(values={"y": -1}, multiple=8)
+    data = ShardDataset(store, batch_size=2, collate=pad, sample_transform=lambda s: dict.fromkeys("ty", s["t"][:12]))
+    assert [one.shape[1] for one in next(iter(data)).values()] == [width] * 2
+
+
 def test_buckets_keep_a_samples_copies_apart(tmp_path):
     store = write(tmp_path, [{"t": np.arange(n)} for n in range(1, 201)])
     data = ShardDataset(store, batch_size=32, shuffle=True, epoch_size=8000, collate=Pad(bucket="t"), with_index=True)
@@ -157,7 +168,9 @@ def test_any_ragged_axes_are_padded_as_by_hand(tmp_path_factory, data, rank, siz
     arrays = [np.arange(n, n + math.prod(shape)).astype(dtype).reshape(shape) for n, shape in enumerate(shapes)]
     store, ragged = write(tmp_path_factory.mktemp("pad"), [{"a": one} for one in arrays]), np.ptp(shapes, axis=0) > 0
     pad, depth = Pad(values=9, multiple=multiple, masks={"m": "a"}), max(np.flatnonzero(ragged), default=0) + 1
-    for indices, batch in ShardDataset(store, batch_size=size, collate=pad, shuffle=True, with_index=True):
+    with mock.patch.object(padding, "_MOST_ROWS", data.draw(st.sampled_from([0, 1000]))):
+        batches = list(ShardDataset(store, batch_size=size, collate=pad, shuffle=True, with_index=True))
+    for indices, batch in batches:
         longest = np.max([shapes[n] for n in indices], axis=0)
         values = np.full((len(indices), *(longest + ragged * (-longest % multiple))), 9, dtype)
         mask = np.zeros(values.shape[: depth + 1], bool)
@@ -176,3 +189,15 @@ def test_a_shuffled_batch_of_one_width_is_right_among_other_widths(tmp_path, siz
         for n, padded in zip(indices, batch):
             assert padded[: shapes[n, 0], : shapes[n, 1]].equal(arrays[n])
             assert padded.sum() == arrays[n].sum()
+
+
+def test_short_rows_are_padded_without_an_index_of_them(tmp_path):
+    store = write(tmp_path, [{"image": np.ones((500, 500 - n, 3 + n % 2), "u1")} for n in range(4)])
+    data = ShardDataset(store, batch_size=4, collate=Pad(masks={"m": "image"}))
+    tracemalloc.start()
+    (batch,) = data
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < batch["image"].nbytes
+    assert batch["image"].bool().equal(batch["m"])
+    assert batch["m"].sum((1, 2, 3)).tolist() == [500 * (500 - n) * (3 + n % 2) for n in range(4)]

@@ -1,6 +1,7 @@
 """Ragged values to one padded tensor, from their columns."""
 
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from ...tree.nodes import Node, Nodes, branches, find_paths, path_text
 from .cut import Cut, Numbers, Shapes
 from .layout import FieldLayout, is_item, is_sequence
 from .stacking import item_bytes
+
+_MOST_ROWS = 1 << 18  # that one gather copies. Each takes 50 bytes to describe, and may be a pixel.
 
 
 class Padding(NamedTuple):
@@ -92,20 +95,13 @@ class Padder:
         for key in (key for key, name in self._padding.masks.items() if name == self.name):
             if is_short[(depth := max(axes, default=0) + 1) :].any():
                 raise ragged(self._path, f"it varies along more axes than it did at first, so {key!r} cannot mask it")
-            _, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
-            gather = Gather(None, 1, places, counts, places, np.ones_like(counts), b"\0")
-            masks[key] = cut.tensors(gather, "bool", _shapes(cut, widths[:, :depth]))
+            masks[key] = _mask(cut, shapes[:, :depth], widths[:, :depth])
         fill = self._fill(leaf_type.dtype) if axes or is_short.any() else b""
-        if not is_short.any():
-            return cut.tensors(field.column.gather(field.rows), leaf_type.dtype, _shapes(cut, widths), grad)
-        depth = 1 + max((is_short | (shapes != shapes[0]).any(axis=0)).nonzero()[0], default=0)
-        field, row = field.direct(), field.column.itemsize * int(shapes[0, depth:].prod())
-        width, bounds = item_bytes(field, row), field.column.bounds()
-        owners, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
-        counts, places, sizes = (row // width * one for one in (counts, places, shapes[:, :depth].prod(axis=1)))
-        firsts = bounds[slice(-1) if field.rows is None else field.rows] // width - (sizes.cumsum() - sizes)
-        gather = Gather(field.column.data, width, firsts[owners] + counts.cumsum() - counts, counts, places, None, fill)
-        return cut.tensors(gather, leaf_type.dtype, _shapes(cut, widths), grad)
+        if is_short.any():
+            tensors = _padded(cut, field, leaf_type.dtype, shapes, widths, is_short, fill)
+        else:
+            tensors = cut.tensors(field.column.gather(field.rows), leaf_type.dtype, _shapes(cut, widths))
+        return map(torch.Tensor.requires_grad_, tensors) if grad else tensors
 
     def _fields(self, group: Group, number: int) -> tuple[list[Field], bool]:
         """Return a group's fields, and whether they are those of a list's items."""
@@ -154,6 +150,50 @@ class Padder:
                 cause = f"Pad cannot fill {self.name!r} with {fill}: it is {dtype}."
                 raise Unfit(printable(f"{cause} Give it a fill of its own in values=."))
         return number_bytes(fill, dtype)
+
+
+def _mask(cut: Cut, shapes: Array, widths: Array) -> Iterator[torch.Tensor]:
+    if _has_many_rows(shapes):
+        sizes = shapes.prod(axis=1)
+        ones = Gather(None, 1, places := sizes.cumsum() - sizes, sizes, places, np.ones_like(sizes))
+        return _pasted(cut, ones, "bool", shapes, widths, b"\0")
+    _, counts, places = _rows(cut, shapes, widths)
+    return cut.tensors(
+        Gather(None, 1, places, counts, places, np.ones_like(counts), b"\0"), "bool", _shapes(cut, widths)
+    )
+
+
+def _padded(
+    cut: Cut, field: Field, dtype: str, shapes: Array, widths: Array, is_short: Array, fill: bytes
+) -> Iterator[torch.Tensor]:
+    depth = 1 + max((is_short | (shapes != shapes[0]).any(axis=0)).nonzero()[0])
+    if _has_many_rows(shapes[:, :depth]):
+        return _pasted(cut, field.column.gather(field.rows), dtype, shapes, widths, fill)
+    field, row = field.direct(), field.column.itemsize * int(shapes[0, depth:].prod())
+    width, bounds = item_bytes(field, row), field.column.bounds()
+    owners, counts, places = _rows(cut, shapes[:, :depth], widths[:, :depth])
+    counts, places, sizes = (row // width * one for one in (counts, places, shapes[:, :depth].prod(axis=1)))
+    firsts = bounds[slice(-1) if field.rows is None else field.rows] // width - (sizes.cumsum() - sizes)
+    gather = Gather(field.column.data, width, firsts[owners] + counts.cumsum() - counts, counts, places, None, fill)
+    return cut.tensors(gather, dtype, _shapes(cut, widths))
+
+
+def _has_many_rows(shapes: Array) -> bool:
+    return bool(shapes[:, :-1].prod(axis=1).sum() > _MOST_ROWS + len(shapes))
+
+
+def _pasted(cut: Cut, values: Gather, dtype: str, shapes: Array, widths: Array, fill: bytes) -> Iterator[torch.Tensor]:
+    """Cut the values end to end, and pad them one by one when their step's turn comes."""
+    steps = np.split(shapes.copy(), cut.bounds[1:-1])
+    flat = cut.tensors(values, dtype, [(int(own.prod(axis=1).sum()),) for own in steps])
+    return map(_paste, flat, steps, _shapes(cut, widths), repeat(fill))
+
+
+def _paste(flat: torch.Tensor, shapes: Array, shape: tuple[int, ...], fill: bytes) -> torch.Tensor:
+    padded = flat.new_full(shape, torch.frombuffer(bytearray(fill), dtype=flat.dtype).item())
+    for number, (own, value) in enumerate(zip(shapes.tolist(), flat.split(shapes.prod(axis=1).tolist()))):
+        padded[number, *map(slice, own)] = value.view(own)
+    return padded
 
 
 def _shapes(cut: Cut, widths: Array) -> Shapes:

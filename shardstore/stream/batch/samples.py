@@ -55,15 +55,17 @@ def ragged_in(samples: Iterator[Any], padding: Padding, stored: BatchLayout) -> 
 
 
 def ragged_axes(layouts: list[BatchLayout], schemas: list[Schema], padding: Padding | None, stored: Any) -> RaggedAxes:
-    """An axis is ragged where it varies. So is the first of a new field that Pad names, or that is as long as those."""
+    """An axis is ragged where it varies. A new field's first is as that of a field of its length, or else if named."""
     ragged: RaggedAxes = {}
     for layout in layouts if padding else ():
         ragged |= {path: own.ragged | ragged.get(path, frozenset()) for path, own in layout.fields.items()}
     lengths: dict[Path, list[int | None]] = {}
     for tally in (one for schema in schemas for one in schema.tallies if one.shape and one.type.family != "text"):
         lengths.setdefault(tally.path, []).append(tally.shape[0])
-    new = [path for path in lengths if padding and path not in stored and not ragged.get(path)]
-    named = [path for path in new if padding and path_text(path) in padding.named]
+    even = [path for path in lengths if padding and not ragged.get(path)]
+    new = [path for path in even if not (path in stored and stored[path].is_sequence)]
+    fixed = [lengths[path] for path in even if path not in new]
+    named = [path for path in new if padding and path_text(path) in padding.named and lengths[path] not in fixed]
     padded = [own for path, own in lengths.items() if path in named or 0 in ragged.get(path, ())]
     return ragged | {path: frozenset({0}) for path in new if lengths[path] in padded}
 
