@@ -206,7 +206,7 @@ class _Call:
         if there is not None or (name != _plain(name) and ("plain",) in index):
             found += unpacked_checksum(source)
         # A record has no checksum of what is inside a compressed file, and one of 0.1.0 none of a remote file.
-        namesakes = index.get(("name", _plain(source.relative))) or index.get(("base", _plain(name)), ())
+        namesakes = index.get(("name", _plain(source.relative))) or index.get(("base", _plain(name))) or ()
         packed = (
             [there]
             if there is not None

@@ -46,6 +46,10 @@ class Group:
             raise ValueError("the process group that this was made for has been destroyed")
         return self._given and self._given()
 
+    def members(self) -> list[int]:
+        """Return each rank's number in the whole job."""
+        return [0] if group_rank() is None else dist.get_process_group_ranks(self._group or dist.group.WORLD)
+
     def exchange(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
         if self.rank.world == 1:

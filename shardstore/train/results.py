@@ -1,10 +1,14 @@
 """What a function of a batch returns: tensors, alone or in tuples and dicts."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
+
+# While fn runs: the job's ranks that are known to have other batches than this one.
+strangers: ContextVar[frozenset[int]] = ContextVar("strangers", default=frozenset())
 
 
 def checked(asker: str, fn: Any) -> Callable[[Any], Any]:
@@ -40,6 +44,12 @@ def plain_tensor(result: torch.Tensor) -> Any:
     """Return all of a tensor, detached and of no subclass."""
     tensor: Any = result.detach()
     if hasattr(tensor, "full_tensor"):  # a DTensor has only this rank's part
+        if others := strangers.get().intersection(tensor.device_mesh.mesh.flatten().tolist()):
+            raise ValueError(
+                f"fn returned a DTensor of which rank {min(others)} has a part, but that rank got another batch. If "
+                "they hold parts of one model, build the dataset with group=, the data-parallel ranks. If each part "
+                "is its own rank's result, return to_local()."
+            )
         tensor = tensor.full_tensor()
     # A subclass may be a collective's result that is yet to come, or do work for each row, as MONAI's does.
     return tensor if type(tensor) is torch.Tensor else tensor.clone().as_subclass(torch.Tensor)

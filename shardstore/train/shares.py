@@ -10,6 +10,7 @@ from ..distributed.group import Group
 from ..distributed.rank import Rank
 from ..stream.full_pass import FullPass
 from .cache import BatchCache
+from .results import strangers
 
 T = TypeVar("T")
 
@@ -106,5 +107,10 @@ class Shares:
                 raise
             return total() if self.is_sender else None
 
-        totals = self.ranks.together(work)
+        members = zip(self.ranks.members(), self.places)
+        before = strangers.set(frozenset(rank for rank, place in members if place != self.place))
+        try:
+            totals = self.ranks.together(work)
+        finally:
+            strangers.reset(before)
         return [totals[sender] for sender in senders]

@@ -98,6 +98,9 @@ def on_a_mesh(folder):
                 found = gather(fn, data, group=group, lockstep=True), moments(fn, data, group=group, lockstep=True)
                 seen["outputs"][name, way] = found[0], found[1].count, found[1].mean, len(calls)
         seen["map"] = _mapped(models["both"], rows(group=mesh["dp"].get_group()), folder, mesh)
+        seen["no group"] = _failure(
+            lambda: gather(lambda batch: models["dtensor output"](batch["x"][:9]), rows(), lockstep=True)
+        )
         damaged = ShardDataset(folder / "damaged", batch_size=100, group=mesh["dp"], memory="8MB")
         forward = lambda batch: models["fsdp"](batch["x"][:, :3].double())  # noqa: E731
         seen["damage"] = _failure(lambda: gather(forward, damaged, lockstep=True))
@@ -135,6 +138,10 @@ def test_the_groups_that_hold_a_models_parts_map_into_one_store(ranks):
     for found, failures, resumed in (seen["map"] for seen in ranks):
         torch.testing.assert_close(found, [network()(problems.rows()["x"]).detach()] * 4, rtol=0, atol=1e-12)
         assert ("KeyError" in failures[0], "already holds" in failures[1], resumed) == (True, True, 2)
+
+
+def test_a_result_that_is_spread_over_ranks_with_other_batches_is_refused(ranks):
+    assert all("got another batch" in seen["no group"] for seen in ranks)
 
 
 def test_damage_on_one_rank_does_not_leave_the_others_inside_the_model(ranks):

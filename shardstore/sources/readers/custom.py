@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from ...errors import SourceError
 from ...files import is_web, open_file
 from ..failures import raised_by
+from ..find.listing import key_of
 from ..find.search import Source, files_in
 from ..job import Job
 
@@ -48,7 +49,10 @@ def read_with(reader: Reader, source: Source, job: Job) -> Iterator[Any]:
         except MemoryError:
             raise
         except Exception as error:
-            raise raised_by("the reader", error) from error
+            failure = raised_by("the reader", error)
+            is_found = key_of(source.given.url) != source.key
+            advice = 'It gets every file of a folder. To leave this one out, give a glob, such as "clips/*.wav".'
+            raise SourceError(failure.cause, advice=advice if is_found else "") from error
         raise SourceError(
             f"the reader returned one {type(objects).__name__}",
             advice="It must yield the file's objects: write `yield`.",
