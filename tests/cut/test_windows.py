@@ -173,6 +173,17 @@ def test_a_shuffled_epoch_reads_at_most_twice_the_rows_and_mixes_runs(tmp_path):
     assert plain.stats["bytes_read"] < data.stats["bytes_read"] < 2 * plain.stats["bytes_read"]
 
 
+def test_one_long_text_spoils_neither_the_memory_nor_the_shuffle(tmp_path):
+    count = 40_000
+    notes = ["x" * (100_000 if n == 777 else 5) for n in range(count)]
+    with shardstore.Writer(tmp_path) as writer:
+        writer.add_rows({"run": np.arange(count) // 100, "x": np.zeros((count, 2)), "note": notes})
+    store = shardstore.open(tmp_path)
+    for cut in (store.windows(8, stride=4, by="run"), store.patches(1, of="x")):
+        batch = next(iter(ShardDataset(cut, batch_size=64, shuffle=True, memory="80MiB")))
+        assert len(batch["run"].unique()) > 45
+
+
 def test_overlapping_windows_are_each_the_callers_own(tmp_path):
     windows = numbered(tmp_path, 20).windows(4)
     for source in (windows, ShardDataset(windows), ShardDataset(windows, shuffle=True)):

@@ -3,8 +3,8 @@
 import copy
 import math
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +30,8 @@ from ...tree.objects import Classes
 from ..catalog import GROUP_BYTES, Catalog, Reroute, identity_of
 from ..measure import with_types_in
 from ..view import View
+
+Histogram = tuple[tuple[int, int], ...]  # so many bytes at most, for so many samples. The largest come first.
 
 
 class CutCatalog(Catalog):
@@ -106,6 +108,17 @@ class CutCatalog(Catalog):
     def largest_sample(self) -> int:
         return max(max(entry.sizes)[0] for entry in self.base.catalog.entries)
 
+    def sizes_of(self, count: int, copies: int, size: Callable[[int], int]) -> Histogram:
+        """Bound the sizes of samples, of which `copies` share one of the base's, by the largest that each is cut from.
+
+        So one odd value does not make them all count as large, which would shrink every window of the shuffle.
+        """
+        found, repeats = Counter[int](), not self.base.sorted().ascending
+        for stored, own in sorted((pair for entry in self.base.catalog.entries for pair in entry.sizes), reverse=True):
+            if taken := count if repeats else min(count, own * copies):
+                found[size(stored)], count = found[size(stored)] + taken, count - taken
+        return tuple(found.items())
+
     def tallies(self) -> list[Tally]:
         """Return the base's tallies, without the types that only samples outside of its view have."""
         tallies = self.base.catalog.schema.tallies
@@ -150,12 +163,27 @@ class CutCatalog(Catalog):
         return [n for n in needed if is_read[n]], [n for n in needed if not is_read[n]]
 
 
-def entry_of(samples: int, size: int, nodes: int, layout: str, borders: Array | int, block_bytes: int) -> ShardEntry:
-    """Return an entry for samples of at most one `size`. A number in place of `borders` is the length of each block."""
-    block = borders if isinstance(borders, int) else np.diff(borders).max(initial=1).item()
+def entry_of(sizes: Histogram, nodes: int, layout: str, borders: Array | int, block_bytes: int) -> ShardEntry:
+    """Return an entry for samples of these sizes. A number in place of `borders` is the length of each block."""
+    samples, block = (
+        sum(count for _, count in sizes),
+        borders if isinstance(borders, int) else np.diff(borders).max(initial=1).item(),
+    )
     blocks = max(1, min(block, samples)), block_bytes, ()
-    entry = ShardEntry("", samples, samples * size, 0, IndexRef(0, 0, 0), *blocks, ((size, samples),), layout, nodes)
+    entry = ShardEntry("", samples, most_of(sizes, samples), 0, IndexRef(0, 0, 0), *blocks, sizes, layout, nodes)
     return entry if isinstance(borders, int) else replace(entry, borders=borders)
+
+
+def most_of(sizes: Histogram, samples: int) -> int:
+    """Return the bytes of so many of the largest samples.
+
+    >>> most_of(((100, 2), (10, 5)), 3)
+    210
+    """
+    total = 0
+    for size, count in sizes:
+        total, samples = total + size * min(count, samples), max(0, samples - count)
+    return total
 
 
 def form_of(

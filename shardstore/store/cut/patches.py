@@ -20,7 +20,7 @@ from ...tree.leaves import WORDS, carrier
 from ...tree.nodes import find_paths, path_text
 from ..measure import first_structure, shapes
 from ..view import View
-from .base import CutCatalog, entry_of
+from .base import CutCatalog, entry_of, most_of
 
 _LAST_AXES = "A patch is cut from the last axes, so store channels first."
 # The shuffle depends on these, so they must never change.
@@ -101,13 +101,16 @@ class Patches(CutCatalog):
         size = self.largest_sample()
         if schema.complete:
             size = min(size, schema.common_bytes + sum(one.largest + 8 * (1 + len(one.shape)) for one in tallies))
-        size += _NUMBER_BYTES * axes
+        copies = self._grids.prod(axis=1) if self._at is None else np.bincount(self._at[:, 0])
+        sizes = self.sizes_of(
+            count, copies.max(initial=0).item(), lambda whole: min(whole, size) + _NUMBER_BYTES * axes
+        )
         # Where samples share chunks, their patches are read together, unless so many would mix badly.
         covers = count * math.prod(self._size.tolist()) / max(1, self._lengths.prod(axis=1).sum().item())
         together = catalog.block.max().item() if self._at is None and covers <= _MOST_COVERS else 1
         block = 1 if together == 1 else -(-together * count // len(self.base))
         layout = catalog.entries[0].layout if self.has_one_layout() else ""
-        entry = entry_of(count, size, max(entry.nodes for entry in catalog.entries), layout, block, block * size)
+        entry = entry_of(sizes, max(entry.nodes for entry in catalog.entries), layout, block, most_of(sizes, block))
         requires = tuple({name for entry in catalog.entries for name in entry.requires})
         self.describe(schema, replace(entry, requires=requires))
 

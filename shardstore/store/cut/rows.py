@@ -214,7 +214,7 @@ class Rows(CutCatalog):
         each = _PIECE_BYTES + catalog.schema.common_bytes
         most = (np.diff(borders) * held + pieces * each).max().item()
         size = max(sum(sizes), held + each * -(-pieces // np.diff(borders)).max().item())
-        self.describe(schema, entry_of(plan.rows, size, len(nodes), self.identity, borders, most))
+        self.describe(schema, entry_of(((size, plan.rows),), len(nodes), self.identity, borders, most))
 
     def starts_at(self, samples: Array) -> Array:
         return self._plan.firsts(samples)

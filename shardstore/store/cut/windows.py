@@ -22,6 +22,7 @@ from ...columns.pieces import Pieces
 from ...columns.schema import Tally
 from ...columns.table import MixedTable, Samples, Table
 from ...errors import printable
+from ...formats.entry import ShardEntry
 from ...read.load import Choice
 from ...tree.leaves import MIXED, ROW_LABEL, WORDS, LeafType, carrier, is_numeric
 from ...tree.nodes import Node, Nodes, find_paths, leaf_numbers, path_text
@@ -29,7 +30,7 @@ from ...tree.skeleton import fields_are_in_values
 from ..field import changes_of
 from ..measure import changes, first_structure
 from ..view import View
-from .base import CutCatalog, entry_of, form_of
+from .base import CutCatalog, entry_of, form_of, most_of
 
 _LEAVE_OUT = "Leave it out with open(fields=)."
 _CONTAINERS = ("dict", "ordereddict", "defaultdict", "list", "tuple", "deque")
@@ -50,6 +51,20 @@ class _Leaf(NamedTuple):
     largest: int  # bytes
     row: int | None = None  # of text: it is the value of this one row
     place: int | None = None  # of a list of numbers: it has this item of each row
+
+
+class _Held(NamedTuple):
+    """The most bytes that a load holds for a row."""
+
+    fixed: int
+    ragged: int = 0  # for values whose sizes differ, which is at most
+    growth: int = 0  # so many times the row's stored size
+
+    def beside(self, other: "_Held") -> "_Held":
+        return _Held(self.fixed + other.fixed, self.ragged + other.ragged, max(self.growth, other.growth))
+
+    def of(self, rows: int, stored: int) -> int:
+        return rows * self.fixed + min(rows * self.ragged, self.growth * stored)
 
 
 class Windows(CutCatalog):
@@ -86,7 +101,7 @@ class Windows(CutCatalog):
         self.fields = self.base.assembler.fields if fields_are_in_values(first) else None
         catalog, length, count, tallies = self.base.catalog, self._length, self._before.item(-1), self.tallies()
         types, nodes, found = self.base_types(first), list(first), dict[int, _Leaf]()
-        row_bytes, present = _ROW_BYTES + catalog.schema.common_bytes, Counter[Path]()
+        held, present = _Held(_ROW_BYTES + catalog.schema.common_bytes), Counter[Path]()
         for tally in tallies:
             present[tally.path] += tally.samples
         # As in a batch, the label that only some frames gave their rows is left out.
@@ -100,8 +115,8 @@ class Windows(CutCatalog):
                 nodes[number] = Node("none")
             elif types.get(path) and first[number].kind in ("leaf", "none"):
                 row_type = self._row_type(path, types[path])
-                leaves, held = self._leaves_of(path, row_type, [tally for tally in tallies if tally.path == path])
-                row_bytes, numbers = row_bytes + held, (number,)
+                leaves, more = self._leaves_of(path, row_type, [tally for tally in tallies if tally.path == path])
+                held, numbers = held.beside(more), (number,)
                 if row_type.family in ("text", "list"):
                     numbers = tuple(range(len(nodes), len(nodes) + len(leaves)))  # type: ignore[assignment]
                     nodes[number:] = Node("list", values=numbers), *nodes[number + 1 :], *[Node("none")] * len(leaves)
@@ -111,7 +126,8 @@ class Windows(CutCatalog):
                             "choice", len(self._gaps) * length + row, values=(len(nodes), len(nodes) + 1)
                         )
                         nodes += [Node("none")] * 2
-                    numbers, row_bytes = tuple(nodes[place].values[0] for place in numbers), row_bytes + 2 * length  # type: ignore[assignment]
+                    numbers = tuple(nodes[place].values[0] for place in numbers)  # type: ignore[assignment]
+                    held = held.beside(_Held(2 * length))
                     self._gaps.append(path)
                 found.update(zip(numbers, leaves))
         for number, leaf in found.items():
@@ -119,23 +135,41 @@ class Windows(CutCatalog):
         self._leaves = [found[number] for number in sorted(found)]
         shapes, sizes = [leaf.shape for leaf in self._leaves], [leaf.largest for leaf in self._leaves]
         self._layout, schema = form_of(tuple(nodes), shapes, sizes, count)
+        self.describe(schema, self._entry(held, len(nodes)))
+
+    def _entry(self, held: _Held, nodes: int) -> ShardEntry:
+        catalog, length, count = self.base.catalog, self._length, self._before.item(-1)
         # A block also reads a window's length beyond its own rows, and parts of two stored blocks.
         span = 3 * (catalog.block.max().item() + length) // 2
         borders = np.unique(self._started_before(np.arange(0, len(self.base) + span, span))) if count else 1
-        most = (span + length) * row_bytes + _NUMBER_BYTES * -(-span // min(self._stride, length))
-        size = max(sum(sizes), length * row_bytes) + _NUMBER_BYTES
-        entry = entry_of(count, size, len(nodes), self.identity, borders, most)
-        self.describe(schema, replace(entry, requires=("choices",) * bool(self._gaps)))
+        most = held.of(span + length, self._stored_bytes(span + length))
+        most += _NUMBER_BYTES * -(-span // min(self._stride, length))
+        window, copies = self._stored_bytes(length), -(-length // self._stride)
+        sizes = self.sizes_of(count, copies, lambda row: held.of(length, min(window, length * row)) + _NUMBER_BYTES)
+        entry = entry_of(sizes, nodes, self.identity, borders, most)
+        return replace(entry, requires=("choices",) * bool(self._gaps))
 
-    def _leaves_of(self, path: Path, row_type: LeafType, tallies: list[Tally]) -> tuple[list[_Leaf], int]:
-        """Return what a field of the rows becomes, and the most bytes that a load holds for it in one row."""
+    def _stored_bytes(self, rows: int) -> int:
+        """Return a bound on so many consecutive samples of the base: by the largest samples, or by their blocks."""
+        entries, most = self.base.catalog.entries, most_of(self.sizes_of(rows, 1, int), rows)
+        if self.base.scattered or self.base.catalog.is_cut:
+            return most
+        odd = max(2 * entry.block_bytes + sum(size for _, size in entry.large_blocks) for entry in entries)
+        shards = min(len(entries), rows // min(entry.samples for entry in entries) + 2)
+        return min(most, max(rows * entry.block_bytes // entry.block for entry in entries) + shards * odd)
+
+    def _leaves_of(self, path: Path, row_type: LeafType, tallies: list[Tally]) -> tuple[list[_Leaf], _Held]:
+        """Return what a field of the rows becomes, and what a load holds for it."""
         length, lengths = self._length, zip(*(one.shape for one in tallies)) if tallies else [(None,)] * row_type.ndim
         shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in lengths)
         items = [one.largest // carrier(one.type).itemsize for one in tallies]
-        size = max(items) * carrier(row_type).itemsize if items else self.largest_sample()
+        is_ragged, itemsize = None in shape, carrier(row_type).itemsize
+        size = max(items) * itemsize if items else self.largest_sample() if is_ragged else itemsize
         # Values that are not stored as they are stacked pass through two more copies.
         is_plain = [one.samples for one in tallies] == [len(self.base.catalog)] and row_type.family != "list"
-        held = size * (1 if is_plain and self.has_one_layout() else 3) + 24 * (1 + len(shape)) * (None in shape)
+        copies = 1 if is_plain and self.has_one_layout() else 3
+        growth = copies * -(-itemsize // min((carrier(one.type).itemsize for one in tallies), default=itemsize))
+        held = _Held(24 * (1 + len(shape)), size * copies, growth) if is_ragged else _Held(size * copies)
         if row_type.family == "text":
             return [_Leaf(path, row_type, row_type, shape, size, row=row) for row in range(length)], held
         if row_type.family != "list":
