@@ -29,7 +29,7 @@ class Twins:
             _calls[key := derive_key(name, ranks.rank.world)] += 1
             if not ranks.rank.number:  # torchrun's store outlasts a restart
                 self._prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}/{_calls[key]}/"
-            self.is_first = ranks.together(lambda: self._prefix and _store().add(self._prefix, 1) == 1)[0]
+            self.is_first = ranks.together(lambda: not ranks.rank.number and _store().add(self._prefix, 1) == 1)[0]
 
     def tell(self, value: Any, failure: Any = None) -> None:
         """Give the other groups what their next `hear` returns."""
@@ -45,7 +45,7 @@ class Twins:
             return pickle.loads(_store().get(key))
 
         self._told += 1
-        value, failure, rank = self._ranks.together(lambda: self._prefix and read())[0]
+        value, failure, rank = self._ranks.together(lambda: read() if self._prefix else ())[0]
         if failure is not None:
             raise relayed(failure, rank)
         return value
