@@ -41,11 +41,13 @@ class Twins:
         """Wait for the first group's next word, and raise what it raised."""
 
         def read() -> Any:
+            if not self._prefix:
+                return None
             _store().wait([key := f"{self._prefix}{self._told}"], _PATIENCE)
             return pickle.loads(_store().get(key))
 
         self._told += 1
-        value, failure, rank = self._ranks.together(lambda: read() if self._prefix else ())[0]
+        value, failure, rank = self._ranks.together(read)[0]
         if failure is not None:
             raise relayed(failure, rank)
         return value
