@@ -395,6 +395,68 @@ static PyObject *read_rows(PyObject *module, PyObject *arguments) {
     return ok ? PyLong_FromLongLong(load.bytes_read) : NULL;
 }
 
+/* Making a plan's rows. A table has these numbers for each chunk, one kind after another. */
+
+enum { OFFSET, LENGTH, CRC, SKIP, DECODED, START, SIZE, FACTS };
+
+/* Count the rows of one range, and write them unless `rows` is NULL. Return -1 if the table leaves a gap in it. */
+static i64 plan_range(Numbers table, i64 file, const i64 *range, i64 ranges, Row *rows) {
+    i64 chunks = table.count / FACTS, chunk = 0, made = 0, start = range[0], length = range[ranges], place = range[3 * ranges];
+    const i64 *starts = table.at + START * chunks, *sizes = table.at + SIZE * chunks;
+    if (!within(start, length, INT64_MAX) || !length || !within(place, length, INT64_MAX)) return -1;
+    for (i64 high = chunks; high - chunk > 1;) {
+        i64 middle = chunk + (high - chunk) / 2;
+        if (starts[middle] <= start) chunk = middle;
+        else high = middle;
+    }
+    for (i64 done = 0; done < length; chunk++, made++) {
+        if (chunk >= chunks || !within(starts[chunk], 0, start + done)) return -1;
+        i64 begin = start + done - starts[chunk];
+        if (begin >= sizes[chunk] || (done && begin)) return -1;
+        i64 count = sizes[chunk] - begin < length - done ? sizes[chunk] - begin : length - done;
+        const i64 *own = table.at + chunk;
+        if (rows)
+            rows[made] = (Row){own[OFFSET * chunks], own[LENGTH * chunks], own[CRC * chunks], own[SKIP * chunks],
+                               own[DECODED * chunks], file, begin, count, range[2 * ranges], place + done};
+        done += count;
+    }
+    return made;
+}
+
+static i64 plan_ranges(Numbers ranges, Numbers cuts, const Numbers *tables, Numbers files, Row *rows) {
+    i64 made = 0, count = ranges.count / 4;
+    for (i64 array = 0; array < files.count; array++) {
+        if (!within(cuts.at[array], 0, cuts.at[array + 1]) || cuts.at[array + 1] > count) return -1;
+        for (i64 range = cuts.at[array]; range < cuts.at[array + 1]; range++) {
+            i64 more = plan_range(tables[array], files.at[array], ranges.at + range, count, rows ? rows + made : NULL);
+            if (more < 0) return -1;
+            made += more;
+        }
+    }
+    return made;
+}
+
+static PyObject *plan_rows(PyObject *module, PyObject *arguments) {
+    PyObject *objects[3], *listed, *rows = NULL;
+    Numbers ranges, cuts, files;
+    Held held;
+    if (!PyArg_ParseTuple(arguments, "OOO!O", objects, objects + 1, &PyTuple_Type, &listed, objects + 2)) return NULL;
+    i64 count = PyTuple_Size(listed);
+    if (!make_room(&held, 3 + count)) return NULL;
+    Numbers *tables = PyMem_Calloc(count + 1, sizeof(Numbers));
+    int ok = (tables || PyErr_NoMemory()) && hold_numbers(&held, objects[0], &ranges) && hold_numbers(&held, objects[1], &cuts) &&
+             hold_numbers(&held, objects[2], &files) && check(files.count == count && cuts.count == count + 1);
+    for (i64 number = 0; ok && number < count; number++) ok = hold_numbers(&held, PyTuple_GetItem(listed, number), &tables[number]);
+    if (ok) { /* with the lock held, so both passes see the same numbers */
+        i64 made = plan_ranges(ranges, cuts, tables, files, NULL);
+        rows = made < 0 ? Py_NewRef(Py_None) : PyByteArray_FromStringAndSize(NULL, made * sizeof(Row));
+        if (rows && made > 0) plan_ranges(ranges, cuts, tables, files, (Row *)PyByteArray_AsString(rows));
+    }
+    PyMem_Free(tables);
+    release(&held);
+    return rows;
+}
+
 /* Gathering. columns/gather.py describes it. */
 
 #define LOOK_AHEAD 64
@@ -663,6 +725,7 @@ static PyObject *deal(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {
+    {"plan_rows", plan_rows, METH_VARARGS, NULL},
     {"read_rows", read_rows, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"shuffle_piles", shuffle_piles, METH_VARARGS, NULL},

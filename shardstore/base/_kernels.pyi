@@ -4,6 +4,12 @@ from typing import Any
 
 from .values import Array
 
+def plan_rows(ranges: Array, cuts: Array, tables: tuple[Array, ...], files: Array, /) -> bytearray | None:
+    """Return the rows of a read plan, or None if a table of chunks leaves a gap in a range.
+
+    `ranges` has the starts, lengths, targets and places. Those between two `cuts` share a table and a file's number.
+    """
+
 def read_rows(
     rows: Array,
     files: tuple[tuple[bytes | Array, int, int, bool], ...],

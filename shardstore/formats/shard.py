@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +25,7 @@ from .registry import find_format
 T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
+_START = attrgetter("start")
 
 
 class ChunkFile(NamedTuple):
@@ -96,15 +99,21 @@ class Shard:
 
         return self._cache.get((self._key, array, number), load)
 
-    def chunks(self, array: int, edges: Array) -> Array:
-        """Return a table that has all the chunks of some ranges of an array, given each one's first and last byte."""
+    def chunks(self, array: int, ranges: Array) -> Array:
+        """Return a table with all the chunks of some ranges of an array, given a row of starts and one of lengths."""
         pages = self.header.arrays[array].pages
         if not pages:
             raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
-        if pages[0] is pages[-1]:  # as most arrays have
-            held = self._cache.peek((self._key, array, 0))
-            return self._page(array, 0) if held is None else held
-        firsts, lasts = np.maximum(np.array([page.start for page in pages]).searchsorted(edges, "right") - 1, 0).T
+        number = 0 if pages[0] is pages[-1] else None  # as most arrays have one page
+        if number is None and ranges.size == 2:  # and most lone ranges lie in one
+            (start,), (length,) = ranges.tolist()
+            after = bisect_right(pages, start, key=_START)
+            number = after - 1 if 0 < after == bisect_right(pages, start + length - 1, key=_START) else None
+        if number is not None:
+            held = self._cache.peek((self._key, array, number))
+            return self._page(array, number) if held is None else held
+        edges = [ranges[0], ranges[0] + ranges[1] - 1]
+        firsts, lasts = np.maximum(np.array(list(map(_START, pages))).searchsorted(edges, "right") - 1, 0)
         numbers = sorted(set(expand_runs(firsts, np.maximum(lasts - firsts, 0) + 1).tolist()))
         return np.concatenate([self._page(array, number) for number in numbers], axis=1)
 

@@ -83,7 +83,7 @@ def _plan_tiles(values: StoredValues, own: Array, starts: Array, itemsize: int, 
         shard, value = values.shards[values.owners[own[first]]], own[first]
         # Offsets count from the first tile of the column, and a value's file starts with its own.
         wanted = np.append(values.firsts[value] * itemsize, starts[first:last])
-        chunks = shard.chunks(values.array, np.stack([wanted, wanted], axis=1))
+        chunks = shard.chunks(values.array, np.stack([wanted, np.ones_like(wanted)]))
         found = chunks[:, np.maximum(chunks[START].searchsorted(wanted, "right") - 1, 0)]
         if (found[START] != wanted).any() or (found[DECODED] != full).any():
             raise damaged(shard.folder, shard.index_name, "it lists no chunk for some values")

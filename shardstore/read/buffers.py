@@ -18,6 +18,7 @@ import numpy as np
 
 from ..base.sizes import KIB, MIB
 from ..base.values import Array, array_over
+from ..base.workspace import Workspace
 
 # malloc keeps freed blocks in an arena for each thread, which can triple resident memory. Small ones do no harm.
 MAPPED_FROM = 256 * KIB
@@ -180,3 +181,10 @@ _pools: dict[int, BufferPool] = {}
 def process_pool() -> BufferPool:
     """Return the one pool of this process. A forked child has its own, as the parent's lock may be held."""
     return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), BufferPool())
+
+
+class Pooled(Workspace):
+    """Works on the calling thread. With malloc, the page faults of a large sample take longer than its decoding."""
+
+    def allocate(self, size: int) -> Array:
+        return process_pool().allocate(size)

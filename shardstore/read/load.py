@@ -71,6 +71,9 @@ class _Reads:
         ranges[0], ranges[1].T[:], ranges[2], ranges[3] = pieces.owners, arrays, starts, bounds[:, 1:] - bounds[:, :-1]
         ranges[4].T[:], ranges[5] = range(len(self._targets), len(self._targets) + len(targets)), bounds[:, :-1]
         self._targets += targets
+        if len(pieces.owners) == 1:
+            self._waiting.append(ranges[:, :, 0])
+            return
         order = np.lexsort((pieces.starts, pieces.owners))
         chunks = ((1 + pieces.counts * self._density[pieces.owners])[order] * len(arrays)).cumsum()
         first = 0
@@ -87,7 +90,7 @@ class _Reads:
         if not self._waiting:
             return None
         ranges, self._waiting, self._chunks = np.concatenate(self._waiting, axis=1), [], 0
-        if not (ranges := ranges[:, ranges[3] > 0]).size:
+        if not (ranges := ranges.compress(ranges[3] > 0, axis=1)).size:
             return None
         execute(plan := plan_reads(self.shards, Ranges(*ranges), tuple(self._targets), self.space), self.space)
         self._plans += 1

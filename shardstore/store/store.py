@@ -23,6 +23,7 @@ from ..columns.unpack import build_samples, unpack
 from ..errors import printable
 from ..files import Location, PathLike, folder_at, not_a_path
 from ..files.cache import Cache, with_cache
+from ..read.buffers import Pooled
 from ..tree.fields import first_steps, is_position, lacking, names_of
 from ..tree.nodes import has_inner_fields, key_label
 from ..tree.objects import Classes, lighten
@@ -68,7 +69,7 @@ class Store:
         if not -len(self) <= position < len(self):
             raise IndexError(f"index {position} is out of range for {len(self):,} samples")
         position %= len(self)
-        return next(build_samples(self._view.assembler, self._view.load_range(position, position + 1)))
+        return next(build_samples(self._view.assembler, self._view.load_range(position, position + 1, Pooled())))
 
     def __iter__(self) -> Iterator[Any]:
         for samples in self._view.scan():

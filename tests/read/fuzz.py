@@ -17,6 +17,7 @@ from numcodecs import blosc
 
 from shardstore.base import _kernels as kernels
 from shardstore.formats import tar, zarr
+from shardstore.read.plan import _rows
 
 ODD = [-1, 0, 1, 2, 3, 4, 15, 16, 17, 19, 20, 255, 256, 2**16, 2**31 - 1, 2**31, 2**32 + 5, 2**62, 2**63 - 1, -(2**63)]
 
@@ -105,6 +106,25 @@ def read_boxes(rng):
     return "read" if done.all() else "refused"
 
 
+def plan(rng):
+    """Plan ranges of arrays whose chunks may leave gaps, and then with a wrong number."""
+    draws, cuts, ranges, tables = np.random.default_rng(rng.getrandbits(32)), [0], [], []
+    for _ in range(rng.randint(1, 3)):
+        table = draws.integers(1, 9, (7, rng.randint(1, 12)))
+        table[5] = (table[6] + (draws.random(table.shape[1]) < 0.03)).cumsum() - table[6]
+        starts = draws.integers(table[5:, -1].sum(), size=rng.randint(1, 3))
+        ranges += [
+            (start, rng.randint(1, table[5:, -1].sum() - start), *draws.integers(99, size=2)) for start in starts
+        ]
+        cuts, tables = [*cuts, len(ranges)], [*tables, table]
+    given = np.array(ranges).T.copy(), np.array(cuts), tuple(tables), draws.integers(9, size=len(tables))
+    made, expected = kernels.plan_rows(*given), _rows(*given)
+    assert isinstance(expected, int) if made is None else made == expected.tobytes()
+    spoil(rng, rng.choice([*given[:2], *tables]))
+    kernels.plan_rows(*given)
+    return "planned" if made else "had a gap"
+
+
 def long_runs(rng):
     """Gather so much that it is written past the cache."""
     draws = np.random.default_rng(rng.getrandbits(32))
@@ -160,7 +180,7 @@ def main(folder, rounds, seed=0):
     for number in range(seed, seed + rounds):
         rng = random.Random(number)
         try:
-            outcomes.update([read(rng, Path(folder, "chunks")), read_boxes(rng), gather(rng)])
+            outcomes.update([read(rng, Path(folder, "chunks")), read_boxes(rng), plan(rng), gather(rng)])
             if number % 100 == 0:
                 outcomes[long_runs(rng)] += 1
         except Exception as error:

@@ -38,7 +38,7 @@ def datasets(folder):
 
 def epochs(store, options, count, cores):
     data = ShardDataset(store, shuffle=True, **options)
-    with mock.patch.object(rank, "usable_cores", lambda: cores):
+    with mock.patch.object(rank, "usable_cores", return_value=cores):
         for epoch in range(count):
             for steps in (2, None):  # a pass that is left early stops its threads in the middle of their work
                 data.set_epoch(epoch)

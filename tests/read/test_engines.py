@@ -74,7 +74,7 @@ def test_the_kernels_survive_a_short_fuzzing(tmp_path):
     from tests.read import fuzz
 
     outcomes = fuzz.main(tmp_path, 1500)
-    assert min(outcomes[name] for name in ("read", "refused", "gathered", "did not fit")) > 100
+    assert min(outcomes[name] for name in ("read", "refused", "planned", "had a gap", "gathered", "did not fit")) > 100
 
 
 def test_sixteen_threads_give_the_batches_of_one(tmp_path):

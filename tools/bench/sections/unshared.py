@@ -17,6 +17,7 @@ from ..run import Contest, Results, Run
 from ..system import warm
 
 WORKLOADS = ("table", "tokens", "images", "graphs", "volumes", "fingerprints")
+# Not `plan_rows`, which holds the lock.
 KERNELS = ("read_rows", "shuffle_piles", "deal", "gather")
 
 
