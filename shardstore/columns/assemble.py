@@ -110,7 +110,7 @@ def _unordered(form: bytes) -> str:
     def describe(number: int, is_free: bool) -> str:
         kind, meta, args, keys, values = Node(*rows[number])
         is_free = is_free and kind == "dict"
-        names = [repr(key) if type(key) is str else leaves[key] or describe(key, False) for key in keys]
+        names = [repr(key) if isinstance(key, str) else leaves[key] or describe(key, False) for key in keys]
         parts = [leaves[child] or describe(child, is_free) for child in (*args, *values)]
         return repr(sorted(zip(names, parts)) if is_free else (kind, meta, names, parts))
 

@@ -66,7 +66,7 @@ class RowTemplate:
             listed = listed if len(listed) <= 12 else [*listed[:10], listed[max(odd, 10)], "..."]
             raise SourceError(
                 f'split="rows" needs one length, but {", ".join(listed)}',
-                advice="Leave some out with fields= (--fields).",
+                advice="Leave some out with fields= (--fields), or leave split out if each file is one sample.",
             )
         self.count = lengths[0]
         for path, content in (self._undivided or {}).items():

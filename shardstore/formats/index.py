@@ -122,17 +122,15 @@ def _inflate(data: bytes, crc: int, limit: int) -> bytes:
 def decode_page(data: bytes, page: Page, padded: int) -> Array:
     """Return a page's table, with a column for each chunk. They follow one another in the array, without overlap."""
     fields = np.frombuffer(_inflate(data, page.crc, PAGE_CHUNKS * _FIELDS * 8), "<i8").reshape(_FIELDS, -1)
-    is_single = fields.shape[1] == 1  # as in small shards, where numpy's cost for each call would outweigh the reading
-    lows = fields[:, 0].tolist() if is_single else fields.min(axis=1).tolist()
-    highs = lows if is_single else fields.max(axis=1).tolist()
+    highs = np.maximum.reduce(fields.view("<u8"), axis=1).tolist()  # where a negative number is huge
     too_large = max(highs) > 2**50 or highs[1] > MAX_CHUNK_BYTES or highs[4] > (padded or MAX_CHUNK_BYTES)
-    if too_large or min(lows) < 0 or not lows[4] or fields.item(3, 0) != page.start:
+    if too_large or np.count_nonzero(fields[4]) < fields.shape[1] or fields.item(3, 0) != page.start:
         raise ValueError("it lists an impossible chunk")
     table = fields.take(_COLUMNS, axis=0)
     if padded:
         table[DECODED] = padded
-    if not is_single:  # from gaps to places
-        table[[OFFSET, START]] = np.cumsum(fields[[0, 3]] + fields[[1, 4]], axis=1) - fields[[1, 4]]
+    gaps, lengths = fields[0::3], fields[1::3]  # in the file, and in the array
+    np.subtract(np.add.accumulate(gaps + lengths, axis=1), lengths, out=table[OFFSET::START])
     return table
 
 

@@ -54,7 +54,7 @@ def _natively(rows: Array, files: Files, targets: tuple[Array, ...], space: Work
     room, step = thread_buffer("room", threads * (stored + decoded)), max(1, _CALL_BYTES // max(1, decoded))
     firsts = [0]
     if len(rows) > step:  # a call ends with a chunk, or the next would read that again
-        firsts = np.diff(rows[:, [FILE, OFFSET]], axis=0, prepend=-1).any(axis=1).nonzero()[0][::step].tolist()
+        firsts = np.flatnonzero(np.diff(rows[:, [FILE, OFFSET]], axis=0, prepend=-1).any(axis=1))[::step].tolist()
     for part in map(slice, firsts, [*firsts[1:], None]):
         read = engines.kernels.read_rows(rows[part], files, targets, done[part], room, stored, decoded, space.stop)
         space.count_read(read)

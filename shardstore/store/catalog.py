@@ -12,7 +12,7 @@ import numpy as np
 from ..base.sizes import MIB
 from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
-from ..columns.boxes import Boxes, cropped
+from ..columns.boxes import Boxes
 from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.schema import Schema
@@ -51,6 +51,10 @@ class Catalog(ABC):
     @abstractmethod
     def load(self, starts: Array, stops: Array, choose: Choice, space: Workspace) -> Samples:
         """Return the samples of these runs, in order, in memory that nothing else refers to."""
+
+    @abstractmethod
+    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
+        """Like `load`, but with some fields cut to a box for each sample. It reads little more than that."""
 
     @abstractmethod
     def rerouted(self, reroute: Reroute) -> "Catalog":
@@ -112,15 +116,6 @@ class Catalog(ABC):
         places = np.empty(len(order), np.int64)
         places[order] = np.arange(len(order))
         return joined.take(places, space)
-
-    def crop(self, starts: Array, stops: Array, boxes: Boxes, choose: Choice, space: Workspace) -> Samples:
-        """Like `load`, but with some fields cut to a box for each sample. Override this to read no more than that."""
-
-        def with_values(layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
-            values, shapes = choose(layout)
-            return [*values, *shapes], ()
-
-        return cropped(self.load(starts, stops, with_values, space.scratch), boxes, space)
 
     def _block_starts(self, samples: Array) -> Array:
         """Return where each block begins among sorted samples, and where the last ends. Few samples are looked at."""

@@ -179,8 +179,10 @@ def decoder(leaf_type: LeafType, tensors: bool = False) -> Callable[[Array], Any
         return lambda array: READERS[name](array.tobytes())
     if leaf_type == WORDS:
         return lambda array: array.tobytes().decode("utf-8", "surrogatepass").split("\0")
+    if leaf_type == MIXED:
+        return _mixed_list
     if family in ("python", "list"):
-        return _mixed_list if leaf_type == MIXED else np.ndarray.tolist
+        return np.ndarray.tolist
     if family.startswith("torch") and (family != "torch" or name in _CARRIED):
         return partial(to_tensor, dtype=name, requires_grad="+grad" in family, parameter="+parameter" in family)
     if family == "torch" or (tensors and _torch_has(carrier(leaf_type))):

@@ -119,7 +119,7 @@ class Cut:
 
         This is `tensors` at a fraction of its cost for each column, since a table may have thousands.
         """
-        rows, kinds, made = self.groups[0].rows, dict[Any, Any](), []
+        rows, kinds, made = self.groups[0].rows, dict[Any, tuple[Any, Shapes, str | None, list[int]]](), []
         for column, dtype in zip(columns, dtypes):
             if (key := (column.shape, dtype)) not in kinds:
                 carrier, shapes = TORCH_CARRIERS[dtype], [(size, *(column.shape or ())) for size in self.sizes]

@@ -150,7 +150,7 @@ class BatchStructure:
         masks: dict[str, Any] = {}
         columns = list(map(cut.groups[0].table.columns.__getitem__, self._columns))
         plain = self._plain if columns and None not in map(attrgetter("shape"), columns) else ()
-        stacked = cut.stacked(columns, self._dtypes) if plain else None  # each of its makers takes the next tensor
+        stacked = cut.stacked(columns, self._dtypes) if plain else iter(())  # each place takes its next tensor
         values = [
             stacked if at in plain else maker(cut, masks) if type(maker) is Padder else maker(cut)  # type: ignore[call-arg]
             for at, maker in enumerate(self._makers)
