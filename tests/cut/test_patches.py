@@ -162,3 +162,15 @@ def test_tiles_that_cannot_be_stored_are_refused(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         write(tmp_path, scans(np.random.default_rng(0), 1), **options)
     assert not (tmp_path / "manifest.json").exists()
+
+
+def test_patches_of_large_values_without_tiles_get_a_warning(tmp_path):
+    scan = {"image": np.zeros((1, 40, 300, 300), "f4")}
+    for name, chunks in (("slices", None), ("tiles", {"image": (32, 32, 32)})):
+        with shardstore.Writer(tmp_path / name, chunks=chunks) as writer:
+            writer.add(scan)
+    with pytest.warns(UserWarning, match=r"about 92 times its size.*chunks={'image': \(16, 16, 16\)}") as caught:
+        shardstore.open(tmp_path / "slices").patches((32, 32, 32), of="image")
+    assert caught[0].filename == __file__
+    shardstore.open(tmp_path / "slices").patches((32, 300, 200), of="image")
+    shardstore.open(tmp_path / "tiles").patches((32, 32, 32), of="image")

@@ -2,19 +2,22 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...base.sizes import parse_shape
-from ...base.values import Array
+from ...base.sizes import MIB, parse_shape
+from ...base.values import Array, Path
 from ...base.workspace import Workspace
 from ...columns.boxes import Boxes, cells
 from ...columns.gather import running_total
 from ...columns.schema import Tally, scaled
 from ...columns.table import Samples
+from ...errors import printable
+from ...formats.base import CHUNK_BYTES
 from ...read.load import Choice
 from ...tree.leaves import WORDS, carrier
 from ...tree.nodes import find_paths, path_text
@@ -23,6 +26,7 @@ from ..view import View
 from .base import CutCatalog, entry_of, most_of
 
 _LAST_AXES = "A patch is cut from the last axes, so store channels first."
+_MANY_TIMES, _MANY_BYTES = 8, 8 * MIB  # that a patch may read of a field without a warning
 # The shuffle depends on these, so they must never change.
 _MOST_COVERS = 8  # how often patches may cover their samples, and still be shuffled in blocks
 _NUMBER_BYTES = 128  # of the numbers that a load holds for each axis of a patch
@@ -92,6 +96,9 @@ class Patches(CutCatalog):
             if node.kind != "leaf" or node.meta == WORDS:
                 raise self.refusal(f"{path_text(path)!r} is no array")
         self._paths = frozenset(leaves)
+        self._warn_if_untiled(
+            {path: (found[path_text(path)][0], carrier(one.meta).itemsize) for path, one in leaves.items()}
+        )
         items = {
             path: math.prod(self._size.tolist()) * found[path_text(path)][:, :-axes].prod(axis=1).max().item()
             for path in leaves
@@ -113,6 +120,24 @@ class Patches(CutCatalog):
         entry = entry_of(sizes, max(entry.nodes for entry in catalog.entries), layout, block, most_of(sizes, block))
         requires = tuple({name for entry in catalog.entries for name in entry.requires})
         self.describe(schema, replace(entry, requires=requires))
+
+    def _warn_if_untiled(self, fields: dict[Path, tuple[Array, int]]) -> None:
+        """Judge by each field's first shape, and the size of its items. Without tiles, a chunk is some whole slices."""
+        untiled = (one for _, one in self.stores if not any("tiles" in entry.requires for entry in one.shards))
+        for path in {tally.path for manifest in untiled for tally in manifest.schema.tallies} & fields.keys():
+            shape, itemsize = fields[path]
+            box, read, whole = [*shape[: -len(self._size)], *self._size], itemsize, itemsize
+            for length, own in zip(shape[::-1], box[::-1]):
+                read = min(length * whole, own * whole + CHUNK_BYTES) if whole <= CHUNK_BYTES else own * read
+                whole *= length
+            if read > _MANY_BYTES and (times := read / itemsize / math.prod(box)) > _MANY_TIMES:
+                tiles = {path_text(path): tuple((-(-self._size // 2)).tolist())}
+                message = (
+                    f"{self.name} has {path_text(path)!r} in whole slices, so a patch reads about {times:,.0f} times "
+                    f"its size. Copy it into tiles: shardstore.convert(store, ..., chunks={tiles})."
+                )
+                warnings.warn(printable(message), stacklevel=5)
+                return
 
     def _cut(self, tally: Tally, items: int | None) -> Tally:
         """Return the tally of a field whose patches have at most so many items, if it is cut."""
