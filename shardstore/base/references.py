@@ -83,7 +83,7 @@ def _items(value: Any) -> Iterable[Any] | None:
     base: Any = next((one for one in (list, tuple, deque, dict) if issubclass(cls, one)), None)
     if base is None:
         return None
-    items = list(dict.values(value) if base is dict else base.__iter__(value))
+    items = [*(dict.values(value) if base is dict else ()), *base.__iter__(value)]
     parts = (items[start : start + _SLICE] for start in range(0, len(items), _SLICE))
     return items if len(items) < _SLICE else [item for part in parts if not _is_table(part) for item in part]
 

@@ -57,6 +57,7 @@ def in_a_held_module(generator):
         lambda one: nested(one, lambda inner: SimpleNamespace(inner=inner), 300),
         lambda one: np.array([None, one], object),
         lambda one: {one},
+        lambda one: {one: 0.5},
         in_a_thread_local,
         beside_a_lists_items,
         through_modules,
