@@ -118,6 +118,15 @@ def test_what_is_not_ragged_is_never_padded(tmp_path):
     )
 
 
+@pytest.mark.parametrize("spell", [list, np.array])
+def test_a_field_of_one_length_is_ragged_only_with_an_empty_list_in_view(tmp_path, spell):
+    store = write(tmp_path, [{"e": one} for one in (None, spell([1, 2, 3]), spell([4, 5, 6]), [])])
+    widths = [
+        [b["e"].shape[1] for b in ShardDataset(store[1:n], batch_size=1, collate=Pad(multiple=2))] for n in (3, 4)
+    ]
+    assert widths == [[3, 3], [4, 4, 0]]
+
+
 def test_a_transforms_field_of_one_length_has_it_in_every_batch(tmp_path):
     store = write(tmp_path, [{"t": np.arange(n)} for n in (3, 3, 5, 2)])
     data = ShardDataset(store, batch_size=2, collate=Pad(multiple=8), sample_transform=lambda s: s | {"y": np.ones(3)})

@@ -98,10 +98,19 @@ class BatchLayout:
             found = changes(view, {one.path: range(one.type.ndim) for one in unknown})
             for path, axis in (way for ways in found.values() for way in ways):
                 layout.fields[path] = layout[path]._replace(ragged=layout[path].ragged | ({axis} - {None}))  # type: ignore[arg-type]
+        if padded and 0 < len(view) < len(catalog):
+            layout._narrow_to(view, cls.of(tallies, 0))
         if is_varied and len(view):
             layout.order = {path: at for at, path in enumerate(find_paths(first_structure(view, names)).values())}
         layout.dropped.difference_update((name,) for name in names or ())
         return layout
+
+    def _narrow_to(self, view: View, without_gaps: "BatchLayout") -> None:
+        """A field that some samples lack is ragged, as they may have empty lists. Not so if none of them is in view."""
+        rare = {path for path, own in self.fields.items() if own.ragged != without_gaps[path].ragged and not own.items}
+        varying = {path for ways in changes(view, dict.fromkeys(rare, ())).values() for path, _ in ways}
+        for path in rare - varying:
+            self.fields[path] = self[path]._replace(ragged=without_gaps[path].ragged)
 
     def __post_init__(self) -> None:
         # The rows of a frame with the default index have no label, and are batched with those of other frames.
