@@ -192,7 +192,7 @@ def _pasted(cut: Cut, values: Gather, dtype: str, shapes: Array, widths: Array, 
 def _paste(flat: torch.Tensor, shapes: Array, shape: tuple[int, ...], fill: bytes) -> torch.Tensor:
     padded = flat.new_full(shape, torch.frombuffer(bytearray(fill), dtype=flat.dtype).item())
     for number, (own, value) in enumerate(zip(shapes.tolist(), flat.split(shapes.prod(axis=1).tolist()))):
-        padded[number, *map(slice, own)] = value.view(own)
+        padded[number][tuple(map(slice, own))] = value.view(own)
     return padded
 
 
