@@ -60,7 +60,10 @@ class _Pile:
             self.add(column.data.data, column.shape, column.count, borrow)
         else:
             self._ragged().frombytes(column.all_shapes().tobytes())
-            self.data += column.data.data  # type: ignore[operator]
+            if borrow:
+                self.data = column.data.data
+            else:
+                self.data += column.data.data  # type: ignore[operator]
             self.count += column.count
 
     def _ragged(self) -> "array.array[int]":

@@ -46,6 +46,7 @@ class Line(NamedTuple):
         threads = ReadThreads(cores, budget.memory, budget.requests, stats.count_read)
         process_pool().keep_for(budget, budget.memory)
         before = sum(segment.steps for segment in schedule.origin.segments)
+        is_lent = self.batcher.form == "list" and budget.steps_per_load == 1  # the functions get the load itself
 
         def read(numbered: tuple[int, Span]) -> Load:
             with feed.arena(numbered[0], threads) if feed else contextlib.nullcontext(threads) as space:
@@ -70,7 +71,7 @@ class Line(NamedTuple):
                 parts = self._cut(parts, before, True) if isinstance(parts, Chunk) else parts
                 if feed:
                     parts = [_Built(count, feed.cut(plan, values)) for count, values, plan in parts]
-                if ends_load:
+                if ends_load and not is_lent:
                     feed.end_load(loads.release) if feed else loads.release()
                 last: list[Any] = []
                 while parts:
@@ -82,6 +83,8 @@ class Line(NamedTuple):
                 cuts.release()  # before its last batch, and with no reference left to any
                 if last:
                     yield last.pop()
+                if ends_load and is_lent:
+                    loads.release()
         finally:
             try:
                 threads.close()

@@ -83,16 +83,18 @@ class Pipeline:
             options.sample_transform, None, collate, options.transform, options.seed, view.identity
         )
         if options.sample_transform is not None and collate is None and not options.single:
-            self._functions = replace(self._functions, stack=SampleStacker(options.padding, self._ragged_results()))
+            stack = SampleStacker(options.padding, self._ragged_results(), self._batcher.layout)
+            self._functions = replace(self._functions, stack=stack)
         self.has_functions = any(one is not None for one in (options.sample_transform, collate, options.transform))
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
 
     def _make_batcher(self) -> Batcher:
         options, view, padding = self.options, self.view, self.options.padding
-        is_stacked = options.sample_transform is None and (options.collate is None or padding is not None)
+        is_ours = not options.single and (options.collate is None or padding is not None)
+        is_stacked = is_ours and options.sample_transform is None
         form: Form = "sample" if options.single else "batch" if is_stacked else "list"
-        layout = BatchLayout.of_view(view, padding is not None) if form == "batch" or padding else BatchLayout({})
+        layout = BatchLayout.of_view(view, padding is not None) if is_ours else BatchLayout({})
         if padding and is_stacked and len(view) and view.catalog.schema.complete:
             fields = {path_text(path): own for path, own in layout.fields.items() if own.is_sequence or own.items}
             if not padding.named <= fields.keys():  # the schema lists a list that has several names only once

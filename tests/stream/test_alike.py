@@ -34,3 +34,9 @@ def test_the_batch_is_that_of_the_same_samples_in_a_store(tmp_path, monkeypatch,
     one_by_one = calls_of(monkeypatch, samples, "flatten")
     assert_same(Pad()(made), stored)
     assert bool(one_by_one) == (kind in UNLIKE)
+
+
+def test_a_batch_of_only_gaps_is_the_same_after_a_sample_transform(tmp_path):
+    store = write(tmp_path, [{"f": None, "s": None, "l": []}] * 4 + [{"f": 0.5, "s": "a", "l": [1]}] * 4)
+    plain, transformed = (ShardDataset(store, batch_size=4, collate=Pad(), sample_transform=f) for f in (None, dict))
+    assert_same(list(transformed), list(plain))

@@ -1,5 +1,7 @@
 """How much is read, counted at the files."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -95,3 +97,16 @@ def test_a_load_that_comes_again_is_not_planned_again_and_is_still_checked(tmp_p
     damaged.write_bytes(data)
     with pytest.raises(shardstore.CorruptStoreError, match="checksum"):
         store[0]
+
+
+def test_samples_that_a_function_works_on_count_as_read(tmp_path):
+    """With room for one batch, the next is not read beside them."""
+    store, read = write(tmp_path, [np.ones(400_000)] * 3, codec="none"), []
+
+    def note(sample):
+        time.sleep(0.03)
+        read.append(data.stats["bytes_read"] // 3_200_000)
+        return 0
+
+    list(data := ShardDataset(store, batch_size=1, memory="4MiB", sample_transform=note))
+    assert read == [1, 2, 3]

@@ -27,18 +27,23 @@ _SLAB_FROM = 4  # samples
 
 
 class SampleStacker:
-    """Stacks or pads samples. Without `ragged`, each call's samples say which axes are."""
+    """Stacks or pads samples. Without `ragged`, each call's samples say which axes are.
 
-    def __init__(self, padding: Padding | None, ragged: RaggedAxes | None = None) -> None:
+    Where a batch has only gaps or empty lists, the field of that name in the `stored` samples says what they are of.
+    """
+
+    def __init__(
+        self, padding: Padding | None, ragged: RaggedAxes | None = None, stored: BatchLayout | None = None
+    ) -> None:
         self._padding, self._ragged, self._batchers = padding, ragged, Lru(16)
+        self._with_gaps = {path: own for path, own in (stored.fields if stored else {}).items() if own.is_rare}
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         table, schema = _as_table(samples)
         layout = BatchLayout.of(schema.tallies, len(samples))
         ragged = ragged_axes([layout], [schema], self._padding, {}) if self._ragged is None else self._ragged
-        layout.fields = {
-            path: own._replace(ragged=ragged.get(path, frozenset())) for path, own in layout.fields.items()
-        }
+        fields = self._with_gaps | layout.fields
+        layout.fields = {path: own._replace(ragged=ragged.get(path, frozenset())) for path, own in fields.items()}
 
         def batcher() -> tuple[Batcher, int]:
             classes = {name_of(type(part)): type(part) for part in _parts(samples) if type(part) is not Record}
