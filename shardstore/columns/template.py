@@ -13,7 +13,7 @@ import numpy as np
 from ..base.library import as_dataset, library_of
 from ..base.sizes import MIB
 from ..base.values import Foreign, Path, Undivided, WithGaps, unwrapped
-from ..errors import SourceError
+from ..errors import SourceError, amended
 from ..record import METHOD, Record, new_record
 from ..tree.flatten import flatten
 from ..tree.nodes import key_label, path_text
@@ -94,7 +94,10 @@ class RowTemplate:
                     advice="Pick it out with transform= (--transform).",
                 )
             return self._find(dataset.take(np.arange(dataset.size)) if dataset.size else [], path)
-        value = value.tolist() if type(value) is PackedArray else lighten(value)
+        try:
+            value = value.tolist() if type(value) is PackedArray else lighten(value)
+        except SourceError as error:
+            raise amended(error, place=f"field {path_text(path)}" if path else "the rows") from error.__cause__
         if isinstance(value, Foreign):
             columns = self._instead.get(path) or library_of(value.kind).columns(value)
             if columns is None:

@@ -1,19 +1,20 @@
 """How much a pass may read ahead. Sizes are upper bounds from the manifest, so they hold for any order."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base.sizes import KIB, MIB, format_size
+from ..columns.schema import Tally
 from ..errors import printable
 from ..files import RemoteFolder
 from ..plan.orders.order import Order
 from ..store.catalog import GROUP_BYTES
 from ..store.stored import wide_index_bytes
 from ..store.view import View
-from ..tree.leaves import WORDS
+from ..tree.leaves import WORDS, carrier, is_numeric
 
 DEFAULT_MEMORY = 256 * MIB
 
@@ -89,6 +90,7 @@ class _Sizes:
         self.uniform = len({entry.layout for entry in entries}) <= 1 and not self.structured
         self.uniform &= not any("choices" in entry.requires for entry in entries)
         self.ragged = any(None in tally.shape for tally in tallies)
+        self.widened = _widened(tallies)
         self.texts = sum(tally.type.family == "text" for tally in tallies)
         self.words = sum(tally.largest for tally in tallies if tally.type == WORDS)  # at most, in one sample
         self.listed = sum(tally.largest for tally in tallies if tally.type.family == "list") - self.words
@@ -108,6 +110,16 @@ class _Sizes:
             if (left := left - count) <= 0:
                 break
         return total
+
+
+def _widened(tallies: Sequence[Tally]) -> int:
+    """Return the most bytes that a sample has in the fields whose numbers differ in width, once all are the widest."""
+    found: dict[object, list[tuple[int, int]]] = defaultdict(list)
+    for tally in tallies:
+        if is_numeric(tally.type):
+            found[tally.path].append((size := carrier(tally.type).itemsize, tally.largest // size))
+    mixed = (own for own in found.values() if min(own)[0] < max(own)[0])
+    return sum(max(own)[0] * max(items for _, items in own) for own in mixed)
 
 
 class _LoadSize(NamedTuple):
@@ -153,7 +165,9 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
         picked_from = min(GROUP_BYTES + sizes.largest_block, sum(entry.bytes for entry in view.catalog.entries))
         total += load.nbytes + picked_from * (max(sizes.blocks) > 1)
     cut = 0 if load.steps == 1 else 1 if demand.single or load.steps else 2  # one that spans two windows is joined
-    total += batch * (cut + 2 * (not sizes.uniform and not demand.single) + demand.copies)
+    total += batch * (cut + demand.copies)
+    if not sizes.uniform and not demand.single:  # values of several types are cast, joined, and put in order
+        total += max(2 * batch, 3 * _widened_batch(sizes, demand))
     made = _made(sizes, demand)
     if not demand.single and (
         demand.padded_bytes is not None or (load.steps == 1 and sizes.ragged and not demand.collated)
@@ -172,10 +186,16 @@ def _objects(sizes: _Sizes, demand: Demand, samples: int, nbytes: int) -> int:
     return total + samples * (_OBJECT_BYTES * sizes.nodes if built else _TEXT_BYTES * sizes.texts)
 
 
+def _widened_batch(sizes: _Sizes, demand: Demand) -> int:
+    samples, batch = _batch(sizes, demand)
+    return min(samples * sizes.widened, 8 * batch)
+
+
 def _made(sizes: _Sizes, demand: Demand) -> int:
     """Return the most bytes of a finished batch."""
     samples, batch = _batch(sizes, demand)
-    return batch if demand.padded_bytes is None else min(demand.padded_bytes or 2**62, samples * sizes.largest)
+    made = batch if demand.padded_bytes is None else min(demand.padded_bytes or 2**62, samples * sizes.largest)
+    return made if demand.single else max(made, _widened_batch(sizes, demand))
 
 
 def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int]:

@@ -57,6 +57,7 @@ def stores(tmp_path_factory):
         ],
         "bytes": lambda writer: [writer.add_rows({"x": np.ones(10**7, "u1")}) for _ in range(3)],
         "ragged": lambda writer: [writer.add({"x": np.ones(int(n))}) for n in rng.lognormal(7.5, 1.3, 13_000)],
+        "widened": lambda writer: [writer.add({"x": np.ones(10**6, "u1" if n % 8 else "f8")}) for n in range(24)],
         "large": lambda writer: [writer.add({"x": torch.ones(15 * 10**6)}) for _ in range(7)],
     }
     with shardstore.Writer(folder / "tar", format="webdataset") as writer:
@@ -71,6 +72,7 @@ CASES = [
     ("rows", False, {"batch_size": 128_000, "shuffle": True}),
     ("rows", False, {"batch_size": 3_000_000, "shuffle": True, "shuffle_window": "8MiB"}),
     ("rows", False, {"batch_size": 4096}),
+    ("widened", False, {"batch_size": 8}),
     ("rows", True, {"batch_size": 128_000, "shuffle": True}),
     ("bytes", False, {"batch_size": 10**6, "shuffle": True}),
     ("ragged", False, {"shuffle": True}),

@@ -59,6 +59,7 @@ def test_tables_of_different_layouts_follow_one_another(tmp_path):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
+        ({"x": np.zeros(2), "f": (n for n in ())}, "field f: a .*generator"),
         ({"x": np.zeros(512), "y": [0] * 511}, "x has 512 rows, y has 511 rows. Leave some out"),
         ({"a": 1}, "found no array"),
         ([np.zeros((9, 2)), np.zeros(9)], "make it a tuple"),
