@@ -21,7 +21,7 @@ from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
 from ..record import Record
 from ..tree.leaves import WORDS, LeafType, as_array, decode
-from ..tree.nodes import find_paths, path_text
+from ..tree.nodes import find_named, path_text
 from .view import View
 
 _STEP_BYTES, _STEP_SAMPLES = 16 * MIB, 1 << 18
@@ -120,14 +120,14 @@ def _parts(view: View, name: str) -> Iterator[Values]:
     if not tallies and schema.complete and name not in (schema.keys or ()) and len(view):
         raise _unknown(view, name)
     mean = sum(tally.nbytes for tally in tallies) // max(1, len(view.catalog))
-    if not all(entry.layout or "choices" in entry.requires for entry in view.catalog.entries):
-        mean = max(entry.bytes // entry.samples for entry in view.catalog.entries)
+    if not tallies or not all(entry.layout or "choices" in entry.requires for entry in view.catalog.entries):
+        mean = max((entry.bytes // entry.samples for entry in view.catalog.entries), default=0)
     step, is_found = max(1, min(_STEP_SAMPLES, _STEP_BYTES // max(1, mean))), False
     assembler = Assembler(None, view.assembler.classes, view.catalog.name)
     for start in range(0, len(view), step):
         run = np.array([start]), np.array([min(start + step, len(view))])
         groups = unpack(assembler, view.load(*run, choose=partial(_columns, name)))
-        numbers = [_number(group, name) for group in groups]
+        numbers = [find_named(group.recipe.nodes, name) for group in groups]
         is_found |= numbers.count(None) < len(numbers)
         if all(n is None or group.recipe.nodes[n].kind in ("leaf", "none") for group, n in zip(groups, numbers)):
             yield _leaves(groups, numbers)
@@ -145,13 +145,11 @@ def _unknown(view: View, name: str) -> ValueError:
 def _columns(name: str, layout: Layout) -> tuple[Sequence[int], Sequence[int]]:
     own = [n for n, spec in enumerate(layout.columns) if spec.role == "field" and path_text(spec.path) == name]
     is_elsewhere = not own or layout.form is None  # in the pool, perhaps
+    if is_elsewhere and layout.linked:  # or under another of its names
+        return range(len(layout.columns)), ()
     return own + [
         n for n in (layout.choices, layout.structure, layout.pool if is_elsewhere else None) if n is not None
     ], ()
-
-
-def _number(group: Group, name: str) -> int | None:
-    return next((n for n, path in find_paths(group.recipe.nodes).items() if path_text(path) == name), None)
 
 
 def _leaves(groups: list[Group], numbers: list[int | None]) -> Values:
@@ -191,7 +189,9 @@ def _as_numpy(leaf_type: LeafType, array: Array) -> Array:
 def _built(groups: list[Group], name: str) -> Values:
     """The slow way, for a field that has parts of its own."""
     parts = [
-        repeat(None, group.count) if (number := _number(group, name)) is None else map(itemgetter(number), nodes)
+        repeat(None, group.count)
+        if (number := find_named(group.recipe.nodes, name)) is None
+        else map(itemgetter(number), nodes)
         for group, nodes in zip(groups, build_nodes(groups, copy=True))
     ]
     values = list(interleaved([group.samples for group in groups], parts))

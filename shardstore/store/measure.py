@@ -22,7 +22,7 @@ from ..columns.table import Samples, Table
 from ..columns.unpack import Group, build_nodes, unpack
 from ..errors import printable
 from ..tree.leaves import WORDS, LeafType, carrier
-from ..tree.nodes import Nodes, find_paths, leaves_under, path_text
+from ..tree.nodes import Nodes, find_named, find_paths, leaves_under
 from ..tree.objects import Classes
 from .view import View
 
@@ -237,8 +237,7 @@ class _AlikeRows:
 
     def length(self, name: str, axis: int) -> Array | int | None:
         """Return each row's length along an axis of a field. For axis -1, return one more than its number of axes."""
-        number, path = next(((n, path) for n, path in self.paths.items() if path_text(path) == name), (None, ()))
-        if number is None:
+        if (number := find_named(self.recipe.nodes, name)) is None:
             return None
         if (node := self.recipe.nodes[number]).kind == "list" or node.meta == WORDS:
             return 2 if axis < 0 else self.measure(name)
@@ -247,7 +246,7 @@ class _AlikeRows:
             axes = -1 if field.type is None else 0 if field.type.family == "text" else field.type.ndim
             return axes + 1 if axis < 0 else field.shapes()[:, axis] if axis < axes else 0
 
-        return self.by_type(self.recipe.paths.get(number, path), rate)
+        return self.by_type(self.recipe.paths.get(number, self.paths[number]), rate)
 
     def measure(self, name: str) -> Array | int | None:
         nodes = self.recipe.nodes
@@ -257,13 +256,11 @@ class _AlikeRows:
         libraries = {n: library_of(nodes[n].meta[0]) for n in self.paths if nodes[n].kind == "foreign"}
         if counts := [one.count(_Objects(self, n), name) for n, one in libraries.items() if name in one.counts]:
             return sum(counts)
-        for number, path in self.paths.items():
-            if path_text(path) == name:
-                node = nodes[number]
-                if node.kind == "leaf":
-                    return self._lengths(number) if node.meta.ndim else None
-                return len(node.values or node.args or node.keys) if node.kind != "foreign" else None
-        return None
+        if (number := find_named(nodes, name)) is None:
+            return None
+        if (node := nodes[number]).kind == "leaf":
+            return self._lengths(number) if node.meta.ndim else None
+        return len(node.values or node.args or node.keys) if node.kind != "foreign" else None
 
 
 class _Objects:

@@ -123,6 +123,19 @@ def find_paths(nodes: Sequence[Node], top: int = 0) -> dict[int, Path]:
     return paths
 
 
+def find_named(nodes: Sequence[Node], name: str) -> int | None:
+    """Return the node at a dotted path. Unlike `find_paths`, this knows each name of a part that has several."""
+    queue: list[tuple[int, Path]] = [(0, ())]
+    for number, path in queue:
+        if path_text(path) == name:
+            return number
+        for label, child in branches(nodes, nodes[number]):
+            step = child, path if label is None else (*path, label)
+            if (label is None or f"{name}.".startswith(f"{path_text(step[1])}.")) and step not in queue:
+                queue.append(step)
+    return None
+
+
 def leaves_under(nodes: Nodes, top: int) -> dict[Path, int]:
     """Return the leaves below a node, by their paths from it."""
     return {path: number for number, path in find_paths(nodes, top).items() if nodes[number].kind == "leaf"}

@@ -210,3 +210,18 @@ def test_short_rows_are_padded_without_an_index_of_them(tmp_path):
     assert peak < batch["image"].nbytes
     assert batch["image"].bool().equal(batch["m"])
     assert batch["m"].sum((1, 2, 3)).tolist() == [500 * (500 - n) * (3 + n % 2) for n in range(4)]
+
+
+def test_one_list_is_measured_under_each_of_its_names(tmp_path):
+    store = write(tmp_path, [{"x": (ones := [1] * n), "y": ones if n > 1 else [2]} for n in (1, 2, 3)])
+    assert store.sizes("y").tolist() == store.shapes("y")[:, 0].tolist() == [1, 2, 3]
+    assert list(map(list, store.column("y"))) == [[2], [1, 1], [1, 1, 1]]
+    assert [batch["y"].shape for batch in ShardDataset(store, batch_limit={"y": 4}, collate=Pad())] == [(2, 2), (1, 3)]
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+def test_a_batch_of_only_empty_lists_or_gaps_is_padded_too(tmp_path, number):
+    store = write(tmp_path, [{"t": one, "s": [None]} for one in ([], [], [None], [None] * 2, [number(1)], [])])
+    batches = list(ShardDataset(store, batch_size=2, collate=Pad()))
+    assert [one["t"].nan_to_num(9).tolist() for one in batches] == [[[], []], [[9, 0], [9, 9]], [[1], [0]]]
+    assert [one["s"] for one in batches] == [[None]] * 3

@@ -58,10 +58,15 @@ def refuse_unknown(named: Iterable[str], known: list[str]) -> None:
 
 
 def can_be_padded(nodes: Nodes, node: Node) -> bool:
-    """Whether a node is an array or a list of numbers. A list may be empty, or stored item by item."""
-    if node.kind == "leaf":
-        return is_sequence(node.meta)
-    return node.kind == "list" and all(nodes[n].kind == "leaf" and is_item(nodes[n].meta) for n in node.values)
+    """Whether a node is an array or a list of numbers. A list may be blank, or stored item by item."""
+    if node.kind != "list":
+        return node.kind == "leaf" and is_sequence(node.meta)
+    return is_blank(nodes, node) or all(nodes[n].kind == "leaf" and is_item(nodes[n].meta) for n in node.values)
+
+
+def is_blank(nodes: Nodes, node: Node) -> bool:
+    """Whether a node is a list with no values, which does not show what it is a list of."""
+    return node.kind == "list" and all(nodes[n].kind == "none" for n in node.values)
 
 
 def sequences_in(nodes: Nodes) -> Iterator[str]:

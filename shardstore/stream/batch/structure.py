@@ -19,7 +19,7 @@ from ...tree.rebuild import SampleBuilder
 from .cut import Cut, Numbers
 from .layout import BatchLayout
 from .objects import listed_objects
-from .padding import Padder, Padding, can_be_padded, refuse_unknown
+from .padding import Padder, Padding, can_be_padded, is_blank, refuse_unknown
 from .stacking import Leaves, Maker, stack_lists, unlike
 
 _CONTAINERS = {*MAPPINGS.values(), *SEQUENCES.values()}
@@ -189,8 +189,8 @@ class BatchStructure:
         stored = (recipe.paths[number] for recipe, number in pairs if number in recipe.paths)
         layout = self._layout[next(stored, self._paths.setdefault(numbers, path))]
         if self._padding is not None and all(map(can_be_padded, self._structures, nodes)):
-            is_known = layout.is_sequence or path_text(path) in self._padding.named
-            if is_known or any(node.kind == "leaf" or node.values for node in nodes):  # or they are just empty lists
+            is_known = layout.is_sequence or layout.items or path_text(path) in self._padding.named
+            if is_known or not all(map(is_blank, self._structures, nodes)):
                 return Padder(self._padding, layout, numbers, path)
         if all(node.kind in ("leaf", "none") for node in nodes):
             return Leaves(numbers, path, layout)
