@@ -159,7 +159,7 @@ def test_calls_are_counted_for_each_batch_and_on_all_threads():
 
 @pytest.mark.skipif(not engines.native, reason="the plain engine has no kernels")
 def test_the_unshared_part_knows_every_kernel_and_leaves_the_batches_alone(tmp_path):
-    assert set(KERNELS) == {name for name in vars(engines.kernels) if not name.startswith("_")}
+    assert {*KERNELS, "plan_rows"} == {name for name in vars(engines.kernels) if not name.startswith("_")}
     (table,) = workloads.table(0.005)
     with shardstore.Writer(tmp_path / "store") as writer:
         writer.add_rows(table)

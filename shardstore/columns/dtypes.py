@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base.values import TORCH_CARRIERS, Array, Path
+from ..base.workspace import PLAIN, Workspace
 from ..errors import printable
 from ..tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, is_numeric, to_tensor
 from ..tree.nodes import path_text
@@ -18,6 +19,8 @@ _FILL_ADVICE = (
     " Only floats have NaN for a missing value. Fill the gaps with store.column() and store.with_fields(), as "
     '"Filling missing integers" in docs/fields.md shows, or make them floats.'
 )
+
+_CAST_AT_ONCE = 1 << 15  # numbers, which keeps the temporaries small, and torch on one thread
 
 
 def ragged(path: Path, cause: str, advice: str = "") -> ValueError:
@@ -64,23 +67,23 @@ def number_bytes(number: Any, dtype: str) -> bytes:
     return torch.tensor([float(number)], dtype=getattr(torch, dtype), device="cpu").view(torch.uint8).numpy().tobytes()
 
 
-def cast(field: Field, leaf_type: LeafType, path: Path) -> Field:
+def cast(field: Field, leaf_type: LeafType, path: Path, space: Workspace = PLAIN) -> Field:
     """Return a field in another type, unless that would change a value. None becomes NaN."""
     if field.type is None:
         nan = np.frombuffer(bytearray(number_bytes(np.nan, dtype_name(leaf_type))), np.uint8)
         return Field(leaf_type, Column(nan, len(nan), 1, ()), np.zeros(field.length, np.int64), field.samples)
     if field.type != MIXED and dtype_name(field.type) == dtype_name(leaf_type):
         return field
-    column, dtype = field.compact(), carrier(leaf_type)
+    column, dtype = field.compact(space), carrier(leaf_type)
     own, own_type = column.data.view(field.dtype), field.type
     if own_type == MIXED:
         if not has_nan(dtype_name(leaf_type)) and (own["kind"] == MIXED_KINDS[type(None)]).any():
             raise has_gaps(path, "some of its items are None")
         with np.errstate(invalid="ignore"):
             values = np.ascontiguousarray(own["value"], dtype)
-        changed = (values != own["value"]) & (own["value"] == own["value"])
+        changed = own[(values != own["value"]) & (own["value"] == own["value"])]
     elif is_numeric(own_type):
-        values, changed = _cast_numbers(own, dtype_name(own_type), dtype_name(leaf_type))
+        values, changed = _cast_numbers(own, dtype_name(own_type), dtype_name(leaf_type), space)
     else:  # strings of several widths, or dates of several units
         try:
             values = own.astype(dtype)
@@ -88,25 +91,28 @@ def cast(field: Field, leaf_type: LeafType, path: Path) -> Field:
             raise ragged(
                 path, f"its dtypes differ between samples, and their common one cannot hold {own.max()}"
             ) from None
-        changed = (values.astype(own.dtype) != own) & (own == own)  # NaT equals nothing
-    if changed.any():
-        raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {own[changed][0]}")
+        changed = own[(values.astype(own.dtype) != own) & (own == own)]  # NaT equals nothing
+    if len(changed):
+        raise ragged(path, f"its dtypes differ between samples, and their common one cannot hold {changed[0]}")
     return Field.of(leaf_type, values, column, field.samples)
 
 
-def _cast_numbers(array: Array, stored: str, common: str) -> tuple[Array, Array]:
-    """Return values in the carrier of another dtype, and which of them that has changed."""
-    import torch
+def _cast_numbers(array: Array, stored: str, common: str, space: Workspace) -> tuple[Array, Array]:
+    """Return values in the carrier of another dtype, and some that this has changed, if there are any."""
+    values = space.allocate(len(array) * TORCH_CARRIERS[common].itemsize).view(TORCH_CARRIERS[common])
+    for start in range(0, len(array), _CAST_AT_ONCE):
+        part = slice(start, start + _CAST_AT_ONCE)
+        own, wider = to_tensor(array[part], stored), to_tensor(values[part], common)
+        wider.copy_(own)
+        if not (own.is_floating_point() or own.is_complex()):  # promotion never narrows the others
+            changed = ((wider.real.to(own.dtype) != own) | wider.real.float().isinf()).numpy()
+            if changed.any():
+                return values, array[part][changed]
+    return values, array[:0]
 
-    own = to_tensor(array, stored)
-    wider = own.to(getattr(torch, common))
-    whole = not (own.is_floating_point() or own.is_complex())  # promotion never narrows the others
-    changed = ((wider.real.to(own.dtype) != own) | wider.real.float().isinf()).numpy() if whole else np.zeros(0, bool)
-    return wider.view(torch.uint8).numpy().view(TORCH_CARRIERS[common]), changed
 
-
-def unified(fields: Sequence[Field], leaf_type: LeafType, path: Path) -> Field:
+def unified(fields: Sequence[Field], leaf_type: LeafType, path: Path, space: Workspace = PLAIN) -> Field:
     """Return fields as one, of this type."""
     if not fields[1:]:
-        return cast(fields[0], leaf_type, path)
-    return merged([cast(field, leaf_type, path) for field in fields])
+        return cast(fields[0], leaf_type, path, space)
+    return merged([cast(field, leaf_type, path, space) for field in fields], space)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.values import Array, array_over
+from ..base.workspace import PLAIN, Workspace
 from ..tree.leaves import LeafType, carrier, decoder
 from ..tree.plain import READERS
 from .column import Column, join_columns
@@ -45,9 +46,9 @@ class Field(NamedTuple):
         axes = [axis[self.rows] for axis in self.column.shapes.T]  # several times as fast as indexing by rows
         return np.array(axes, np.int64).reshape(len(axes), len(self.rows)).T
 
-    def compact(self) -> Column:
+    def compact(self, space: Workspace = PLAIN) -> Column:
         """Return a column of just these values."""
-        return self.column.dense() if self.rows is None else self.column.take(self.rows)
+        return self.column.dense() if self.rows is None else self.column.take(self.rows, space)
 
     def direct(self) -> "Field":
         """Return the same values in a column that has them at its `bounds`."""
@@ -96,11 +97,11 @@ def places_of(parts: Sequence[Array | None]) -> Array | None:
     return np.concatenate([part for part in parts if part is not None]).argsort(kind="stable")
 
 
-def merged(fields: Sequence[Field]) -> Field:
+def merged(fields: Sequence[Field], space: Workspace = PLAIN) -> Field:
     """Return fields of one type as one."""
     if len(fields) == 1:
         return fields[0]
-    column = join_columns([field.compact() for field in fields])
+    column = join_columns([field.compact(space) for field in fields], space)
     return Field(fields[0].type, column, places_of([field.samples for field in fields]), None)
 
 

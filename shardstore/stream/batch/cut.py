@@ -54,7 +54,7 @@ class Cut:
 
     def __init__(self, groups: list[Group], sizes: list[int], space: Workspace, is_own: bool, for_device: bool) -> None:
         """If the samples are the cut's own, nothing else will use their memory."""
-        self.groups, self.sizes, self.for_device, self._space, self._is_own = groups, sizes, for_device, space, is_own
+        self.groups, self.sizes, self.for_device, self.space, self._is_own = groups, sizes, for_device, space, is_own
         self.outputs: list[Output] = []
         self.leaves_tensors = False  # whether the values have tensors on the CPU that belong on the device
         self._objects: _Objects | None = None
@@ -140,7 +140,7 @@ class Cut:
             return self.groups
         rows = [slice(0, group.count) if group.rows is None else group.rows for group in self.groups]
         return [
-            Group(group.assembler, group.table.take(own, self._space), group.recipe, None, group.samples)
+            Group(group.assembler, group.table.take(own, self.space), group.recipe, None, group.samples)
             for group, own in zip(self.groups, rows)
         ]
 
@@ -165,12 +165,12 @@ class Cut:
             if max(sizes) < MAPPED_FROM:
                 arrays = list(map(np.empty, shapes, repeat(dtype)))
             else:
-                arrays = list(map(array_over, shapes, repeat(dtype), map(self._space.allocate, sizes)))
+                arrays = list(map(array_over, shapes, repeat(dtype), map(self.space.allocate, sizes)))
             gathers.append(gather)
             outs.append(arrays)
             made += arrays[::-1]
         if gathers:
-            run_gathers(gathers, outs, self._space.cores)
+            run_gathers(gathers, outs, self.space.cores)
 
 
 SHARED = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # by numpy and torch

@@ -43,7 +43,7 @@ class ObjectBatcher(ABC):
     def field(self, cut: Cut, leaf: int) -> Field:
         """Return a leaf of all the objects, by its number in `nodes`."""
         path = cut.groups[0].recipe.paths.get(leaf, self.path)
-        return unified(cut.fields(self.twins[leaf]), self.nodes[leaf].meta, path)
+        return unified(cut.fields(self.twins[leaf]), self.nodes[leaf].meta, path, cut.space)
 
     @abstractmethod
     def from_objects(self, objects: list[Any]) -> Any:

@@ -92,7 +92,7 @@ class Padder:
             self._packed(group, own, leaf_type) if is_loose else own
             for group, (own, is_loose) in zip(cut.groups, found)
         ]
-        field = unified([one for own in parts for one in own], leaf_type, self._path)
+        field = unified([one for own in parts for one in own], leaf_type, self._path, cut.space)
         shapes, axes = field.shapes(), sorted(axis for axis in self._layout.ragged if axis < leaf_type.ndim)
         widths = np.maximum.reduceat(shapes, cut.bounds[:-1])
         widths[:, axes] += -widths[:, axes] % self._padding.multiple

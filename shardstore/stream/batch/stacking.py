@@ -140,7 +140,7 @@ def joined(cut: Cut, field: Field, last: bool, shifts: Array | None = None) -> t
 def _stack_numbers(
     path: Path, leaf_type: LeafType, grad: bool, is_list: bool, cut: Cut, fields: list[Field]
 ) -> Iterator[Any]:
-    gather, shapes = stacked(cut, unified(fields, leaf_type, path), path)
+    gather, shapes = stacked(cut, unified(fields, leaf_type, path, cut.space), path)
     tensors = cut.tensors(gather, leaf_type.dtype, shapes, grad)
     return map(_by_place, tensors) if is_list else tensors
 
@@ -151,7 +151,7 @@ def _by_place(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _stack_others(path: Path, leaf_type: LeafType, cut: Cut, fields: list[Field]) -> Iterator[Any]:
-    gather, shapes = stacked(cut, unified(fields, leaf_type, path), path)
+    gather, shapes = stacked(cut, unified(fields, leaf_type, path, cut.space), path)
     return map(partial(decode, leaf_type), cut.arrays(gather, carrier(leaf_type), shapes))
 
 
