@@ -205,7 +205,8 @@ class Stage(Generic[R]):
         self._work, self._items, self._depth, self._closed, self._expect = work, items, depth, closed, expect
         self._permits: SimpleQueue[bool] = SimpleQueue()
         self._permits.put(True)
-        self._withheld = [True] * (depth - 1)  # until the first result is there, which so gets all the cores
+        # Each result frees one more. So the first gets all the cores, and a slow loop is not crowded by several.
+        self._withheld = [True] * (depth - 1)
         self.working: list[None] = []  # an entry for each thread that is
         self._turn = threading.Lock()  # of the stage's own threads, which no signal reaches
         self._slots: SimpleQueue[_Slot] = SimpleQueue()
@@ -236,13 +237,9 @@ class Stage(Generic[R]):
         self._expect(False)
         self.finished.append(None)
         slot.put((item.pop(), None))
-        self._give_permits()
-        return True
-
-    def _give_permits(self) -> None:
         with contextlib.suppress(IndexError):
-            while self._withheld:
-                self._permits.put(self._withheld.pop())
+            self._permits.put(self._withheld.pop())
+        return True
 
     def release(self) -> None:
         """Say that the memory of a result is free."""

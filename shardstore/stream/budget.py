@@ -277,7 +277,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     if not windowed and (view.catalog.concurrency or not view.ascending):
         larger = _stretch(sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
-    spare, each = memory - least_with(load), max(1, load.nbytes)
+    spare, each = memory - least_with(load) + order.passing_bytes, max(1, load.nbytes)
     # A second load matters most, then cuts that are made ahead, then requests and further loads.
     loads = 1 + (spare >= each)
     spare -= (loads - 1) * each

@@ -132,7 +132,8 @@ class Pipeline:
 
     def _demand(self, samples: int) -> Demand:
         options, count, order = self.options, len(self.view), self.planner.order
-        size, fixed, padded = None, 16 * count * (self._given is not None) + order.nbytes + self._sizes.nbytes, 0
+        sorting = (16 + 8 * (order.options.weights is not None)) * count * (self._given is not None)
+        size, fixed, padded = None, sorting + order.nbytes + self._sizes.nbytes, 0
         if options.limits:
             samples, size = self._sizes.most_samples(), self._sizes.most_bytes()
             padded = self._sizes.most_padded_bytes() if options.padding else 0

@@ -112,6 +112,7 @@ class Order(ABC):
     resamples = False  # whether epochs differ in which samples they hold, or how often
     windowed = False  # whether spans have `rows`
     nbytes = 0  # what it keeps for each sample, in all
+    passing_bytes = 0  # the part of that which is free again once the order has been made
     line_bytes = 0  # what it needs besides to work out an epoch's whole line
     place_bytes = 9  # of a sample in a window, besides its own
     most_copies = 1  # of one sample in a batch or a window

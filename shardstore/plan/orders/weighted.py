@@ -50,6 +50,7 @@ class Weighted(Listed):
         self.per_visit = np.maximum(self.samples, least)
         self._most_visits = _visits((self.totals >> self.bits) + (self.totals > 0), self.per_visit)
         self.nbytes = 32 * len(selection) + _VISIT_BYTES * (len(self.starts) + int(self._most_visits.sum()))
+        self.passing_bytes = 16 * len(selection)  # the weights and `expected` stay
 
     @staticmethod
     def serves(options: OrderOptions) -> bool:
