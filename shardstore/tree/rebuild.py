@@ -202,7 +202,7 @@ def build_foreign(foreign: Foreign, classes: Classes) -> Any:
 
 
 def _keys(node: Node, values: list[Any]) -> list[Any]:
-    return [key if isinstance(key, str) else values[key] for key in node.keys]
+    return [key if type(key) is str else values[key] for key in node.keys]  # type: ignore[index]
 
 
 def _members(node: Node, values: list[Any]) -> list[Any]:
