@@ -278,15 +278,16 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
         larger = _stretch(sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
     spare, each = memory - least_with(load) + order.passing_bytes, max(1, load.nbytes)
-    # A second load matters most, then cuts that are made ahead, then requests and further loads.
+    # A second load matters most, then requests to a server, then cuts that are made ahead, then further loads.
     loads = 1 + (spare >= each)
     spare -= (loads - 1) * each
+    more = min(view.catalog.concurrency - requests, spare // request)
+    spare -= more * request
     steps, nbytes, cuts, held = _cuts(sizes, demand, spare)
     if load.steps == 1:  # its cut takes the place of a load
         steps, held, cuts = 1, 0, 0 if demand.single or demand.collated or demand.on_demand else _STEPS_AHEAD
         each = max(each, _made(sizes, demand))
     spare = max(0, spare - held)
-    more = min(view.catalog.concurrency - requests, spare // request)
-    loads += min((_STEPS_AHEAD if load.steps == 1 else _LOADS_AHEAD) - loads, (spare - more * request) // each)
+    loads += min((_STEPS_AHEAD if load.steps == 1 else _LOADS_AHEAD) - loads, spare // each)
     room, is_uniform = load.nbytes + sizes.columns * KIB, sizes.uniform and not sizes.ragged
     return MemoryBudget(memory, samples, load.steps, room, loads, steps, nbytes, cuts, is_uniform, requests + more)

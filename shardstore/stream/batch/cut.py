@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, islice, pairwise, repeat
+from itertools import accumulate, chain, groupby, islice, pairwise, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,11 +139,14 @@ class Cut:
         """Return the groups in memory that the load does not need back."""
         if self._is_own:
             return self.groups
-        rows = [slice(0, group.count) if group.rows is None else group.rows for group in self.groups]
-        return [
-            Group(group.assembler, group.table.take(own, self.space), group.recipe, None, group.samples)
-            for group, own in zip(self.groups, rows)
-        ]
+        own = []
+        for table, same in groupby(self.groups, attrgetter("table")):  # one copy, as there may be hundreds of groups
+            groups = list(same)
+            rows = slice(0, table.count) if groups[0].rows is None else np.concatenate([one.rows for one in groups])
+            taken, bounds = table.take(rows, self.space), accumulate((one.count for one in groups), initial=0)
+            for group, (start, stop) in zip(groups, pairwise(bounds)):
+                own.append(Group(group.assembler, taken.part(start, stop), group.recipe, None, group.samples))
+        return own
 
     def objects(self, numbers: Numbers, cast: Cast | None = None) -> Iterator[list[Any]]:
         """Yield each sample's value of a node. This builds every sample, so it is the slow way."""
