@@ -4,6 +4,7 @@ Each figure is the untidy one's over the clean one's: the median of three rounds
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -132,10 +133,12 @@ def measure(fill: Fill, untidy: bool, scale: int, format: str) -> tuple[float, f
         path, start = Path(folder, "store"), time.process_time()
         options = fill(path, untidy, scale, format)
         written = time.process_time()
+        gc.collect()  # a full collection that the writing left due takes longer than most of these epochs
+        begun = time.process_time()
         for _ in shardstore.ShardDataset(path, batch_size=1024, shuffle=True, **options):
             pass
         size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-        return written - start, time.process_time() - written, size
+        return written - start, time.process_time() - begun, size
 
 
 def main() -> None:
