@@ -45,7 +45,7 @@ NEEDS = {"graphs_dgl": "dgl", "graphs_lightning": "lightning"}
 
 def run_programs(parts, scratch):
     """Run the tests and the examples side by side, and return whether all passed."""
-    commands = {"tests/gpu": ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"]} if "tests" in parts else {}
+    commands = {"tests/gpu": ["-m", "pytest", "-q", "--tb=line", "tests/gpu"]} if "tests" in parts else {}
     for script in sorted(ROOT.glob("examples/*.py")) if "examples" in parts else ():
         if script.stem in NEEDS and not importlib.util.find_spec(NEEDS[script.stem]):
             print(f"{script.name}: not run, as {NEEDS[script.stem]} is not installed")
