@@ -192,7 +192,7 @@ class Generators:
     def _with_late(self, seeds: Seeds) -> Seeds:
         if len(seeds) + len(self.late) != len(self._all()):
             return seeds
-        return (*seeds, *(derive_key(str(seeds[0]), number) >> 16 for number in self.late))
+        return (*seeds, *(derived_seed(str(seeds[0]), number) for number in self.late))
 
     def seeders(self) -> list[Callable[[int], Any]]:
         """Return what seeds each, for a caller that does so at every sample and has imported torch."""
@@ -204,6 +204,10 @@ class Generators:
                 one[0].seed(one[1], seed)
 
 
+def derived_seed(*parts: int | str) -> int:
+    return derive_key(*parts) >> 16
+
+
 def derived_seeds(seeds: Seeds, *label: int | str) -> Seeds:
     """Return the seeds for one source or batch. Generators that were in step, as for an image and its mask, stay so."""
-    return tuple(None if seed is None else derive_key(seed, *label) >> 16 for seed in seeds)
+    return tuple(None if seed is None else derived_seed(seed, *label) for seed in seeds)

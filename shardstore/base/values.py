@@ -31,6 +31,7 @@ TORCH_CARRIERS: dict[str, np.dtype[Any]] = {
         "complex32": "uint32",
     }.items()
 }
+NUMPY_HAS = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # those that carry themselves
 
 
 @dataclass(eq=False, slots=True)

@@ -11,6 +11,7 @@ from ..base.values import Array
 from ..base.workspace import PLAIN, Workspace
 from .gather import Gather, run_gathers, running_total
 
+UNREAD = np.empty(0, np.uint8)  # the `data` of a column of which only the shapes are known
 _FILLED_BYTES = 32  # a rare value up to this size costs no more as zeros than as a ragged value's extent
 
 

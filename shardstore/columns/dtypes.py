@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.values import TORCH_CARRIERS, Array, Path
+from ..base.values import NUMPY_HAS, TORCH_CARRIERS, Array, Path
 from ..base.workspace import PLAIN, Workspace
 from ..errors import printable
 from ..tree.leaves import MIXED, MIXED_KINDS, LeafType, carrier, is_numeric, to_tensor
@@ -51,7 +51,7 @@ def common_dtype(names: Iterable[str]) -> str:
     try:
         return str(reduce(torch.promote_types, (getattr(torch, name) for name in names))).removeprefix("torch.")
     except RuntimeError:  # torch has no rule for its wide unsigned and its 8-bit float types
-        return np.result_type(*(name if TORCH_CARRIERS[name].name == name else "float32" for name in names)).name
+        return np.result_type(*(name if name in NUMPY_HAS else "float32" for name in names)).name
 
 
 def has_nan(dtype: str) -> bool:

@@ -111,7 +111,7 @@ class Graft:
                     places = own if group.samples is None else own[group.samples]
                     yield _Part(_unpooled(group), 0, np.arange(group.count), places)
             elif (root := self._root(table.layout)).kind == "choice":
-                chosen = _chosen(table)[samples.rows[own], root.meta]
+                chosen = table.chosen()[samples.rows[own], root.meta]
                 for one in np.unique(chosen).tolist():
                     yield _Part(table, root.values[one], samples.rows[own[chosen == one]], own[chosen == one])
             else:
@@ -128,7 +128,7 @@ class Graft:
         columns, count = {at: column for at, column in found.items() if column is not None}, base.table.count
         if plan.choices:
             data = space.allocate(count * len(plan.choices))
-            chosen = {side: _chosen(tables[side]) for side, _ in dict(plan.choices).items()}
+            chosen = {side: tables[side].chosen() for side, _ in dict(plan.choices).items()}
             np.stack([chosen[side][:, n] for side, n in plan.choices], 1, out=data.reshape(count, -1))
             columns[len(plan.columns)] = Column(data, 1, count, (len(plan.choices),))
         return Table(plan.layout, count, columns)
@@ -194,10 +194,6 @@ def _renumbered(node: Node, new: Callable[[int], int]) -> Node:
 
 def _is_plain(layout: Layout) -> bool:
     return layout.form is not None and layout.pool is None
-
-
-def _chosen(table: Table) -> Array:
-    return table.columns[table.layout.choices or 0].data.reshape(table.count, -1)
 
 
 def _places(parts: list[_Part], count: int) -> tuple[Array, Array]:

@@ -28,6 +28,10 @@ class Table:
         """Return a view of consecutive samples."""
         return Table(self.layout, stop - start, {n: column.part(start, stop) for n, column in self.columns.items()})
 
+    def chosen(self) -> Array:
+        """Return a row of bytes for each sample, if the layout has choices."""
+        return self.columns[self.layout.choices or 0].data.reshape(self.count, -1)
+
     def sizes(self) -> Array:
         """Return each sample's bytes."""
         columns = self.columns.values()

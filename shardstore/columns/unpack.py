@@ -49,7 +49,7 @@ class Group:
         """Return a field for each type that the rows have at a node, which is a leaf or None."""
         if (choice := self.recipe.choices.get(leaf)) is None:
             return [self.field(leaf) if self.recipe.nodes[leaf].kind == "leaf" else nones(self.count, self.samples)]
-        chosen = _chosen(self.table)[slice(None) if self.rows is None else self.rows, choice.number]
+        chosen = self.table.chosen()[slice(None) if self.rows is None else self.rows, choice.number]
         present = np.bincount(chosen).nonzero()[0].tolist()
         with self.assembler.explaining:
             return [
@@ -97,11 +97,6 @@ def _at(numbers: Array | None, which: Array | None) -> Array | None:
     return numbers if which is None else which if numbers is None else numbers[which]
 
 
-def _chosen(table: Table) -> Array:
-    """Return a row of bytes for each sample of a table with choices."""
-    return table.columns[table.layout.choices or 0].data.reshape(table.count, -1)
-
-
 def unpack(assembler: Assembler, samples: Samples, rows: Array | None = None, any_order: bool = False) -> list[Group]:
     """Return some rows, or all, in groups of one recipe. There is one group unless structures or layouts differ.
 
@@ -146,7 +141,7 @@ def _by_recipe(
     if not len(deciding := assembler.deciding(layout.form)):
         return [(assembler.recipe(layout.form, b""), None)]
     with assembler.explaining:
-        chosen = _chosen(table)[:, deciding] if rows is None else _chosen(table)[rows[:, None], deciding]
+        chosen = table.chosen()[:, deciding] if rows is None else table.chosen()[rows[:, None], deciding]
     patterns = np.ascontiguousarray(chosen).view(f"S{len(deciding)}")[:, 0]
     return [(assembler.recipe(layout.form, chosen[first].tobytes()), which) for first, which in _equal(patterns)]
 
@@ -174,7 +169,7 @@ def unpack_samples(samples: Samples, store: str) -> Iterator[Flat | Slab]:
     for table in _runs(samples):
         if table.layout.form and table.layout.pool is None:
             nodes, columns = Structure.parse(table.layout.form)
-            chosen = None if table.layout.choices is None else _chosen(table)
+            chosen = None if table.layout.choices is None else table.chosen()
             slab = Slab(nodes, [table.columns[number].dense() for number in columns.values()], table.count, chosen)
             yield from [slab] if has_one_shape(nodes) else without_choices(slab)
         else:

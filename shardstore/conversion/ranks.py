@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,7 +36,7 @@ def conversion_group(distributed: bool) -> Iterator[ConversionGroup]:
     from torch.distributed.rendezvous import rendezvous
 
     from ..distributed.group import Group
-    from ..distributed.rank import find_rank, group_rank, local_ranks
+    from ..distributed.rank import find_rank, group_rank, key_prefix, local_ranks
 
     if find_rank().world == 1:
         yield ConversionGroup()
@@ -46,8 +45,7 @@ def conversion_group(distributed: bool) -> Iterator[ConversionGroup]:
         # Under a prefix of its own: torchrun's store outlives the group, and a group that the script starts later
         # would find this one's addresses in it.
         store, rank, world = next(rendezvous("env://"))
-        prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_CALLS)}"
-        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+        store = dist.PrefixStore(f"{key_prefix()}/{next(_CALLS)}", store)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", timeout=_PATIENCE, store=store, rank=rank, world_size=world)
         group = None
     else:

@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..base.permutations import derive_key
-from .rank import Sharing, group_rank
+from .rank import Sharing, group_rank, job_store, key_prefix
 
 _KEPT = 8  # passes
 _SLIPS = {"seed", "epoch", "position", "store"}  # two passes that differ in no more were meant to be the same
@@ -62,8 +62,7 @@ class Agreement:
     def __init__(self, sharing: Sharing, peers: list[int], stream: dict[str, Any]) -> None:
         self._sharing, self._me, self._warned = sharing, dist.get_rank(), False
         self._peer = peers[self._me == peers[0]]
-        # torchrun's store outlasts a restart.
-        self._prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{derive_key(*peers)}/"
+        self._prefix = f"{key_prefix()}/{derive_key(*peers)}/"
         now = self._collectives()
         self._own: _Entry | None = _Entry(json.loads(json.dumps(stream)), now, now)
 
@@ -90,7 +89,7 @@ class Agreement:
         own.last = now
         mine[:] = [*(one for one in mine if one is not own), own][-_KEPT:]
         try:
-            store = dist.distributed_c10d._get_default_store()
+            store = job_store()
             store.set(key, json.dumps(list(map(astuple, mine))))
             text = store.compare_set(self._prefix + str(self._peer), "", "[]")  # `get` would wait for the key
         except (AttributeError, RuntimeError, ValueError):  # the group, or the process that serves its store, is gone

@@ -162,3 +162,13 @@ def decode_threads() -> int:
     with contextlib.suppress(OSError):
         pool = max(own, usable_cores(os.getppid())) if local_ranks() > 1 else own
     return max(1, min(own, pool // local_ranks()) // (worker.num_workers if worker else 1))
+
+
+def job_store() -> Any:
+    """Return the key-value store in which the job's ranks met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def key_prefix() -> str:
+    """Return the start of our keys in that store. It changes with a restart, which torchrun's store outlasts."""
+    return f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

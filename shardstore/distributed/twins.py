@@ -1,6 +1,5 @@
 """Groups of one job that make the same call, as the data-parallel groups of a model in several parts do."""
 
-import os
 import pickle
 from collections import Counter
 from datetime import timedelta
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from ..base.permutations import derive_key
 from .group import Group, described, relayed
-from .rank import group_rank
+from .rank import group_rank, job_store, key_prefix
 
 _PATIENCE = timedelta(days=7)
 _calls: Counter[int] = Counter()  # this process's, by name
@@ -27,15 +26,15 @@ class Twins:
         self._ranks, self._prefix, self._told, self.is_first = ranks, "", 0, True
         if (job := group_rank()) is not None and ranks.rank.world < job.world:
             _calls[key := derive_key(name, ranks.rank.world)] += 1
-            if not ranks.rank.number:  # torchrun's store outlasts a restart
-                self._prefix = f"shardstore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}/{_calls[key]}/"
-            self.is_first = ranks.together(lambda: not ranks.rank.number and _store().add(self._prefix, 1) == 1)[0]
+            if not ranks.rank.number:
+                self._prefix = f"{key_prefix()}/{key}/{_calls[key]}/"
+            self.is_first = ranks.together(lambda: not ranks.rank.number and job_store().add(self._prefix, 1) == 1)[0]
 
     def tell(self, value: Any, failure: Any = None) -> None:
         """Give the other groups what their next `hear` returns."""
         self._told += 1
         if self._prefix:
-            _store().set(f"{self._prefix}{self._told}", pickle.dumps((value, failure, dist.get_rank())))
+            job_store().set(f"{self._prefix}{self._told}", pickle.dumps((value, failure, dist.get_rank())))
 
     def hear(self) -> Any:
         """Wait for the first group's next word, and raise what it raised."""
@@ -43,8 +42,8 @@ class Twins:
         def read() -> Any:
             if not self._prefix:
                 return None
-            _store().wait([key := f"{self._prefix}{self._told}"], _PATIENCE)
-            return pickle.loads(_store().get(key))
+            job_store().wait([key := f"{self._prefix}{self._told}"], _PATIENCE)
+            return pickle.loads(job_store().get(key))
 
         self._told += 1
         value, failure, rank = self._ranks.together(read)[0]
@@ -59,7 +58,3 @@ class Twins:
         """The first group's last word is None, or its error."""
         if self.is_first:
             self.tell(None, error and described(error))
-
-
-def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()

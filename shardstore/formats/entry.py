@@ -1,10 +1,13 @@
 """What the manifest says of one shard: enough to plan an epoch and its memory without opening the shard."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..base.values import Array
 from .index import IndexRef, check_name, natural
+
+Histogram = tuple[tuple[int, int], ...]  # so many bytes at most, for so many samples
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +22,7 @@ class ShardEntry:
     block: int  # samples in a block: the unit of reading and of the first stage of the shuffle
     block_bytes: int  # no block is larger, but for those in `large_blocks`
     large_blocks: tuple[tuple[int, int], ...]  # block number, bytes
-    sizes: tuple[tuple[int, int], ...]  # a histogram: so many bytes at most, for so many samples
+    sizes: Histogram
     layout: str  # equal for shards of equal layout; "" if its samples differ in structure or have a pool
     nodes: int  # the most nodes in a sample's structure
     requires: tuple[str, ...] = ()  # the features of its layout
@@ -51,3 +54,17 @@ class ShardEntry:
         ):
             raise ValueError(f"the entry for {entry.name} contradicts itself")
         return entry
+
+
+def most_of(sizes: Iterable[tuple[int, int]], samples: int) -> int:
+    """Return the bytes of so many samples of a histogram in which the largest come first.
+
+    >>> most_of(((100, 2), (10, 5)), 3)
+    210
+    """
+    total = 0
+    for size, count in sizes:
+        total += size * min(count, samples)
+        if (samples := samples - count) <= 0:
+            break
+    return total

@@ -9,7 +9,7 @@ import numpy as np
 from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.boxes import Boxes, crop_pool
-from ..columns.column import Column, column_of
+from ..columns.column import UNREAD, Column, column_of
 from ..columns.gather import expand_runs, running_total
 from ..columns.layout import Layout
 from ..columns.table import MixedTable, Samples, Table
@@ -24,7 +24,6 @@ Choice = Callable[[Layout], tuple[Sequence[int], Sequence[int]]]
 
 _CHUNKS_AT_ONCE = 1 << 14  # planning one takes some hundred bytes, and a tar has one for each value
 _MAX_RATIO = 1 << 20  # no codec expands further, so a larger value is a lie
-_UNREAD = np.empty(0, np.uint8)
 
 
 class Shards(Protocol):
@@ -154,7 +153,7 @@ class _Loader:
     def table(self) -> Table:
         """Return the table, whose values are there once the reads have run."""
         header, pieces, rows, count = self._header, self._pieces, self._rows, self._rows.item(-1)
-        columns = {n: Column(_UNREAD, header.itemsizes[n], count, header.shapes[n]) for n in self._wanted}
+        columns = {n: Column(UNREAD, header.itemsizes[n], count, header.shapes[n]) for n in self._wanted}
         is_ragged = dict.fromkeys(self._ragged, True)
         starts, bounds = np.empty((0, len(rows) - 1), np.int64), np.empty((0, len(rows)), np.int64)
         parted, items = self._parted(), {}
@@ -169,7 +168,7 @@ class _Loader:
             ends = _value_bounds(extents, parts, itemsizes)
             for number, part, own in zip(self._ragged, parts, ends):
                 columns[number] = Column(
-                    _UNREAD, header.itemsizes[number], count, None, extents[:, part.start + 1 : part.stop], own
+                    UNREAD, header.itemsizes[number], count, None, extents[:, part.start + 1 : part.stop], own
                 )
             items = {number: extents[:, part.start] for number, part in zip(self._ragged, parts) if number in parted}
             whole = set(self._values).difference(parted)
@@ -202,7 +201,7 @@ class _Loader:
         self._reads.check(_Pieces(owners, rows, counts), sizes[None])
         boxes = self._boxes if self._boxes is not None and self._boxes.cuts(layout.columns[number]) else None
         corners, lengths = (np.zeros_like(shapes), shapes) if boxes is None else boxes.within(shapes)
-        column = column_of(_UNREAD, stored.itemsize, lengths)
+        column = column_of(UNREAD, stored.itemsize, lengths)
         if number in self._values:
             column.data = space.allocate(column.bounds().item(-1))
             firsts = rows * math.prod(stored.shape or ()) if items is None else items

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..base.workspace import Workspace
-from ..columns.column import Column
+from ..columns.column import UNREAD, Column
 from ..columns.table import Table
 from .engine import execute
 from .plan import ReadPlan
 
 _COLUMN_BYTES = 600
-_NOTHING = np.empty(0, np.uint8)
 
 
 class Replay:
@@ -30,7 +27,7 @@ class Replay:
     def read(self, space: Workspace) -> Table:
         targets = tuple(map(space.allocate, self._sizes))
         execute(ReadPlan(self._rows, self._files, targets), space)
-        data = dict.fromkeys(self._columns, _NOTHING) | dict(zip(self._numbers, targets))
+        data = dict.fromkeys(self._columns, UNREAD) | dict(zip(self._numbers, targets))
         columns = {
             number: Column(data[number], one.itemsize, one.count, one.shape, one.shapes, one._bounds)
             for number, one in self._columns.items()
@@ -40,7 +37,7 @@ class Replay:
 
 def _emptied(column: Column) -> Column:
     shapes, bounds = (None, None) if column.shapes is None else (column.shapes.copy(), column.bounds().copy())
-    return Column(_NOTHING, column.itemsize, column.count, column.shape, shapes, bounds)
+    return Column(UNREAD, column.itemsize, column.count, column.shape, shapes, bounds)
 
 
 def _weight(column: Column) -> int:

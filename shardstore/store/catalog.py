@@ -33,7 +33,7 @@ def identity_of(*facts: object) -> str:
 
 
 class Catalog(ABC):
-    """Numbered samples, and how to load them. It is picklable, and never changes."""
+    """Numbered samples, and how to load them. It is picklable, and never changes but in what it has `borrowed`."""
 
     is_cut = False  # its samples are pieces of stored ones, and may share data
 
@@ -85,6 +85,10 @@ class Catalog(ABC):
     def corners(self, samples: Array) -> Array:
         """Return what `Store.corners` says of these samples."""
         raise AttributeError("only what Store.patches() returned has corners")
+
+    def borrowed(self) -> list[Array]:
+        """Return the bytes of the fields in memory that it draws on. They are the user's, and so may change."""
+        return []
 
     def layout_at(self, sample: int) -> Layout:
         table = self.load(np.array([sample]), np.array([sample + 1]), lambda _: ((), ()), PLAIN)
@@ -155,6 +159,9 @@ class Concatenation(Catalog):
         owners = self._firsts.searchsorted(samples, "right") - 1
         parts = [part.corners(samples[owners == n] - self._firsts[n]) for n, part in enumerate(self._parts)]
         return np.concatenate(parts)[owners.argsort(kind="stable").argsort()]
+
+    def borrowed(self) -> list[Array]:
+        return [array for part in self._parts for array in part.borrowed()]
 
     def rerouted(self, reroute: Reroute) -> Catalog:
         return Concatenation([part.rerouted(reroute) for part in self._parts])

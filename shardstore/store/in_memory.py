@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from ..base.values import Array
 from ..base.workspace import Workspace
 from ..columns.boxes import Boxes, cropped
 from ..columns.builder import TableBuilder
+from ..columns.column import UNREAD
 from ..columns.gather import expand_runs
 from ..columns.rows import split_rows, whole_slab
 from ..columns.slab import Slab
@@ -45,6 +44,9 @@ class InMemory(Catalog):
     def name(self) -> str:
         return "fields in memory"
 
+    def borrowed(self) -> list[Array]:
+        return [column.data for column in self._table.columns.values()]
+
     def rerouted(self, reroute: Reroute) -> Catalog:
         return self
 
@@ -59,5 +61,5 @@ class InMemory(Catalog):
     def pick(self, samples: Array, choose: Choice, space: Workspace) -> Samples:
         table, (values, shapes) = self._table, choose(self._table.layout)
         columns = {n: table.columns[n] for n in values}
-        columns |= {n: replace(table.columns[n], data=np.empty(0, np.uint8)) for n in shapes}
+        columns |= {n: replace(table.columns[n], data=UNREAD) for n in shapes}
         return Table(table.layout, table.count, columns).take(samples, space)

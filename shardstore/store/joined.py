@@ -60,6 +60,9 @@ class Joined(Catalog):
     def corners(self, samples: Array) -> Array:
         return self.base.corners(samples)
 
+    def borrowed(self) -> list[Array]:
+        return self.base.borrowed() + self.added.catalog.borrowed()
+
     def rerouted(self, reroute: Reroute) -> Catalog:
         other = copy.copy(self)
         other.base = self.base.rerouted(reroute)

@@ -10,6 +10,7 @@ from ..base.sizes import KIB, MIB, format_size
 from ..columns.schema import Tally
 from ..errors import printable
 from ..files import RemoteFolder
+from ..formats.entry import most_of
 from ..plan.orders.order import Order
 from ..store.catalog import GROUP_BYTES
 from ..store.stored import wide_index_bytes
@@ -22,7 +23,7 @@ _LOADS_AHEAD, _STEPS_AHEAD = 4, 6  # where a load is one step, it is often small
 _CUTS_AHEAD = 4
 # Steps are cut together up to these sizes. Tiny ones always are, within the 64 MiB that the promise allows besides.
 _CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 16 * MIB, 512, 256 * KIB
-_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD = 64 * MIB, 2  # there, a cut's cost is the loop's, and its size matters little
+_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD = 64 * MIB, 2  # the loop's thread pays for each cut, whatever its size
 _ARRAY_BYTES = 150  # of an array in a batch, besides its values
 _FREE_STAGING_BYTES = 16 * MIB
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
@@ -104,12 +105,7 @@ class _Sizes:
         self.largest_block = max(blocks, default=0)
 
     def of(self, samples: int) -> int:
-        total, left = self.overhead * samples, samples
-        for size, count in self.histogram:
-            total += size * min(left, count)
-            if (left := left - count) <= 0:
-                break
-        return total
+        return self.overhead * samples + most_of(self.histogram, samples)
 
 
 def _widened(tallies: Sequence[Tally]) -> int:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..base.generators import GLOBALS, Generators
-from ..base.permutations import derive_key
+from ..base.generators import GLOBALS, Generators, derived_seed
 from ..base.values import Array
 
 Function = Callable[[Any], Any]
@@ -40,7 +39,7 @@ class _Seeded:
     def __call__(self, value: Any, label: str) -> Any:
         """Run the functions with the generators seeded for a label. The caller keeps their states."""
         for origin, seed in self._seeders:
-            seed(derive_key(f"{origin} {label}") >> 16)
+            seed(derived_seed(f"{origin} {label}"))
         try:
             for function in self._functions:
                 value = function(value)

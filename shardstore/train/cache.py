@@ -4,18 +4,14 @@ import contextlib
 import io
 import pickle
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from ..base.values import Array
 from ..distributed.rank import Rank
 from ..read.buffers import process_pool
-from ..store.catalog import Catalog
-from ..store.in_memory import InMemory
-from ..store.view import View
 from ..stream.full_pass import Batches, FullPass
 
 _TENSOR_BYTES = 400  # besides its values
@@ -31,7 +27,7 @@ class BatchCache:
     def __init__(self, data: FullPass, rank: Rank, limit: int) -> None:
         self._data, self._rank, self._limit, self._room = data, rank, limit, limit
         self._kept: list[_Copy] = []
-        self._borrowed, self._checksums = list(_borrowed(data.view.catalog)), list[int]()
+        self._borrowed, self._checksums = data.view.catalog.borrowed(), list[int]()
 
     def share(self, epoch: int) -> Batches:
         """Yield what `FullPass.share` does."""
@@ -54,17 +50,6 @@ class BatchCache:
             if self._room >= 0:
                 self._kept.append(copy)
         return item
-
-
-def _borrowed(part: Any) -> Iterator[Array]:
-    """Yield the bytes of the fields in memory that a catalog draws on."""
-    if isinstance(part, InMemory):
-        yield from (column.data for column in part._table.columns.values())
-    elif isinstance(part, View):
-        yield from _borrowed(part.catalog)
-    elif isinstance(part, Catalog | list):
-        for inner in part if isinstance(part, list) else vars(part).values():
-            yield from _borrowed(inner)
 
 
 class _Copy:

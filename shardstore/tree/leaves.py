@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.values import TORCH_CARRIERS, Array, TensorData
+from ..base.values import NUMPY_HAS, TORCH_CARRIERS, Array, TensorData
 from ..errors import SourceError
 from .dtypes import dtype_text, parse_dtype
 from .plain import READERS, SPELLINGS
@@ -65,7 +65,6 @@ ROW_LABEL_DTYPE = np.dtype("<i8", metadata={"is": "row label"})
 ROW_LABEL = LeafType("scalar", dtype_text(ROW_LABEL_DTYPE), 0)
 MIXED_KINDS = {float: 0, int: 1, bool: 2, type(None): 3}
 PLACE_DTYPES = {"b": "|b1", "i": "<i8", "f": "<f8"}  # for the letters of `widest_by_place`
-_CARRIED = {name for name, dtype in TORCH_CARRIERS.items() if dtype.name != name}  # numpy lacks these
 MAX_PLACES = 4096  # later places of a mixed list are batched as floats
 _MIXED_ITEM = np.dtype([("value", "<f8"), ("kind", "u1")])
 
@@ -159,7 +158,7 @@ def to_tensor(array: Array, dtype: str, requires_grad: bool = False, parameter: 
     import torch
 
     tensor = torch.from_numpy(array)
-    if dtype in _CARRIED:
+    if dtype not in NUMPY_HAS:
         tensor = tensor.view(getattr(torch, dtype))
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)
@@ -183,7 +182,7 @@ def decoder(leaf_type: LeafType, tensors: bool = False) -> Callable[[Array], Any
         return _mixed_list
     if family in ("python", "list"):
         return np.ndarray.tolist
-    if family.startswith("torch") and (family != "torch" or name in _CARRIED):
+    if family.startswith("torch") and (family != "torch" or name not in NUMPY_HAS):
         return partial(to_tensor, dtype=name, requires_grad="+grad" in family, parameter="+parameter" in family)
     if family == "torch" or (tensors and _torch_has(carrier(leaf_type))):
         import torch

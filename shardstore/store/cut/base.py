@@ -21,7 +21,7 @@ from ...columns.schema import Schema, Tally
 from ...columns.table import Samples, interleave_samples, join_samples
 from ...columns.unpack import unpack
 from ...errors import printable
-from ...formats.entry import ShardEntry
+from ...formats.entry import Histogram, ShardEntry, most_of
 from ...formats.index import IndexRef
 from ...read.load import Choice
 from ...tree.leaves import LeafType, carrier
@@ -30,8 +30,6 @@ from ...tree.objects import Classes
 from ..catalog import GROUP_BYTES, Catalog, Reroute, identity_of
 from ..measure import with_types_in
 from ..view import View
-
-Histogram = tuple[tuple[int, int], ...]  # so many bytes at most, for so many samples. The largest come first.
 
 
 class CutCatalog(Catalog):
@@ -58,6 +56,9 @@ class CutCatalog(Catalog):
     @property
     def identity(self) -> str:
         return self._identity
+
+    def borrowed(self) -> list[Array]:
+        return self.base.catalog.borrowed()
 
     def rerouted(self, reroute: Reroute) -> Catalog:
         other = copy.copy(self)
@@ -111,7 +112,8 @@ class CutCatalog(Catalog):
     def sizes_of(self, count: int, copies: int, size: Callable[[int], int]) -> Histogram:
         """Bound the sizes of samples, of which `copies` share one of the base's, by the largest that each is cut from.
 
-        So one odd value does not make them all count as large, which would shrink every window of the shuffle.
+        The largest come first. So one odd value does not make them all count as large, which would shrink every
+        window of the shuffle.
         """
         found, repeats = Counter[int](), not self.base.sorted().ascending
         for stored, own in sorted((pair for entry in self.base.catalog.entries for pair in entry.sizes), reverse=True):
@@ -172,18 +174,6 @@ def entry_of(sizes: Histogram, nodes: int, layout: str, borders: Array | int, bl
     blocks = max(1, min(block, samples)), block_bytes, ()
     entry = ShardEntry("", samples, most_of(sizes, samples), 0, IndexRef(0, 0, 0), *blocks, sizes, layout, nodes)
     return entry if isinstance(borders, int) else replace(entry, borders=borders)
-
-
-def most_of(sizes: Histogram, samples: int) -> int:
-    """Return the bytes of so many of the largest samples.
-
-    >>> most_of(((100, 2), (10, 5)), 3)
-    210
-    """
-    total = 0
-    for size, count in sizes:
-        total, samples = total + size * min(count, samples), max(0, samples - count)
-    return total
 
 
 def form_of(

@@ -18,12 +18,13 @@ from ...columns.schema import Tally, scaled
 from ...columns.table import Samples
 from ...errors import printable
 from ...formats.base import CHUNK_BYTES
+from ...formats.entry import most_of
 from ...read.load import Choice
 from ...tree.leaves import WORDS, carrier
 from ...tree.nodes import find_paths, path_text
 from ..measure import first_structure, shapes
 from ..view import View
-from .base import CutCatalog, entry_of, most_of
+from .base import CutCatalog, entry_of
 
 _LAST_AXES = "A patch is cut from the last axes, so store channels first."
 _MANY_TIMES, _MANY_BYTES = 8, 8 * MIB  # that a patch may read of a field without a warning

@@ -8,7 +8,7 @@ import numpy as np
 from ...base.values import Array, Path
 from ...base.workspace import Workspace
 from ...columns.boxes import Boxes
-from ...columns.column import Column
+from ...columns.column import UNREAD, Column
 from ...columns.dtypes import common_dtype, dtype_name, unified
 from ...columns.field import Field
 from ...columns.gather import expand_runs, running_total
@@ -225,9 +225,7 @@ class Rows(CutCatalog):
         table = Table(self._layout, len(samples), {})
         for number in others:
             _, (_, leaf_type, rest) = fields[number]
-            table.columns[number] = Column(
-                np.empty(0, np.uint8), carrier(leaf_type).itemsize, len(samples), (length, *rest)
-            )
+            table.columns[number] = Column(UNREAD, carrier(leaf_type).itemsize, len(samples), (length, *rest))
         if not values:
             return table
         parts = self._plan.parts(samples)

@@ -14,7 +14,7 @@ from ...base.values import Array, Path
 from ...base.workspace import PLAIN, Workspace
 from ...columns.assemble import Unfit
 from ...columns.boxes import Boxes
-from ...columns.column import Column, column_of
+from ...columns.column import UNREAD, Column, column_of
 from ...columns.dtypes import common_dtype, dtype_name, has_nan, unified
 from ...columns.field import Field, nones, places_of
 from ...columns.gather import expand_runs, running_total
@@ -22,7 +22,7 @@ from ...columns.pieces import Pieces
 from ...columns.schema import Tally
 from ...columns.table import MixedTable, Samples, Table
 from ...errors import printable
-from ...formats.entry import ShardEntry
+from ...formats.entry import ShardEntry, most_of
 from ...read.load import Choice
 from ...tree.leaves import MIXED, ROW_LABEL, WORDS, LeafType, carrier, is_numeric
 from ...tree.nodes import Node, Nodes, find_paths, leaf_numbers, path_text
@@ -30,12 +30,11 @@ from ...tree.skeleton import fields_are_in_values
 from ..field import changes_of
 from ..measure import changes, first_structure
 from ..view import View
-from .base import CutCatalog, entry_of, form_of, most_of
+from .base import CutCatalog, entry_of, form_of
 
 _LEAVE_OUT = "Leave it out with open(fields=)."
 _CONTAINERS = ("dict", "ordereddict", "defaultdict", "list", "tuple", "deque")
 _MANY_RUNS, _FEW_ROWS = 100, 0.1  # so many runs with so few of their rows in windows are hardly meant
-_UNREAD = np.empty(0, np.uint8)
 # The sizes that these go into decide the shuffle's windows, so they must never change.
 _NUMBER_BYTES = 48  # of the numbers that a load holds for each window
 _ROW_BYTES = 24  # and for each row
@@ -283,7 +282,7 @@ class Windows(CutCatalog):
             else:
                 shapes = np.concatenate([field.shapes()[:, : row_type.ndim] for field in fields])
                 places = places_of([field.samples for field in fields])
-                column = column_of(_UNREAD, carrier(row_type).itemsize, shapes if places is None else shapes[places])
+                column = column_of(UNREAD, carrier(row_type).itemsize, shapes if places is None else shapes[places])
         except Unfit as error:
             raise self.refusal(f"the dtypes of {name!r} have no common one that holds all values") from error
         if column.shapes is None or row_type.family == "text":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...base.values import NUMPY_HAS
 from ...columns.column import Column, column_of
 from ...columns.slab import Slab
 from ...tree.flatten import flatten
@@ -39,7 +40,7 @@ def as_slab(samples: Sequence[Any]) -> Slab | None:
 
 def _column(values: Sequence[Any], leaf_type: LeafType) -> Column | None:
     dtype = carrier(leaf_type)
-    if leaf_type.family == "torch" and dtype.name == leaf_type.dtype:
+    if leaf_type.family == "torch" and leaf_type.dtype in NUMPY_HAS:
         if set(map(type, values)) != {torch.Tensor} or len(set(map(_TENSOR, values))) > 1 or any(map(vars, values)):
             return None
         try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, pairwise, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ...columns.field import Field, interleaved
 from ...columns.gather import Gather, expand_runs, run_gathers, running_total
 from ...columns.unpack import Cast, Group, build_nodes
 from ...read.buffers import MAPPED_FROM
-from ...tree.leaves import to_tensor
+from ...tree.leaves import LeafType, decoder
 
 Numbers = Sequence[int]  # a node's number in each group
 Shapes = Sequence[tuple[int, ...]]  # of an array in each step
@@ -112,11 +112,11 @@ class Cut:
         carrier, is_moved = TORCH_CARRIERS[dtype], self.for_device and not on_host
         made = self.arrays(gather, carrier, shapes, dtype if is_moved else None)
         if not is_moved:
-            made = map(torch.from_numpy if dtype in SHARED else partial(to_tensor, dtype=dtype), made)
+            made = map(decoder(LeafType("torch", dtype, 0)), made)
         return map(torch.Tensor.requires_grad_, made) if grad else made
 
     def stacked(self, columns: list[Column], dtypes: list[str]) -> Iterator[torch.Tensor]:
-        """Yield the tensors of the first step, then of the next. Each column has one shape, and a `SHARED` dtype.
+        """Yield the tensors of the first step, then of the next. Each column has one shape, and a dtype that numpy has.
 
         This is `tensors` at a fraction of its cost for each column, since a table may have thousands.
         """
@@ -175,9 +175,6 @@ class Cut:
             made += arrays[::-1]
         if gathers:
             run_gathers(gathers, outs, self.space.cores)
-
-
-SHARED = {name for name, carrier in TORCH_CARRIERS.items() if carrier.name == name}  # by numpy and torch
 
 
 class _Objects:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...base.values import TORCH_CARRIERS, Path
+from ...base.values import NUMPY_HAS, TORCH_CARRIERS, Path
 from ...columns.dtypes import common_dtype, dtype_name
 from ...columns.layout import Structure
 from ...columns.schema import Tally
@@ -52,7 +52,7 @@ class FieldLayout(NamedTuple):
         common = common_dtype(names)
         if stored.family.startswith("torch"):
             return stored._replace(dtype=common)
-        return stored._replace(dtype=TORCH_CARRIERS[common].str) if TORCH_CARRIERS[common].name == common else stored
+        return stored._replace(dtype=TORCH_CARRIERS[common].str) if common in NUMPY_HAS else stored
 
 
 @dataclass

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...base.values import Array, Path
+from ...base.values import NUMPY_HAS, Array, Path
 from ...columns.assemble import Unfit
 from ...columns.dtypes import common_dtype, dtype_name, has_gaps, has_nan, ragged, unified
 from ...columns.field import Field
 from ...columns.gather import Gather
 from ...tree.leaves import MIXED, MIXED_KINDS, PLACE_DTYPES, WORDS, LeafType, carrier, decode, is_numeric
 from ...tree.nodes import Node
-from .cut import SHARED, Cut, Numbers, Shapes
+from .cut import Cut, Numbers, Shapes
 from .layout import FieldLayout
 
 Maker = Callable[[Cut], Iterator[Any]]  # yields one value of each step's batch
@@ -50,7 +50,7 @@ class Leaves:
         if not all(one.family in ("numpy", "scalar", "python", "torch") and is_numeric(one) for one in every):
             return None
         (name, _), *others = {(dtype_name(one), one.ndim) for one in every}
-        return name if name in SHARED and not others else None
+        return name if name in NUMPY_HAS and not others else None
 
     def _choose(self, found: frozenset[LeafType | None]) -> _Way:
         types, path = sorted(one for one in found if one), self._path
