@@ -76,8 +76,10 @@ class ReadThreads(Workspace):
         if (stage := getattr(_running, "stage", None)) is None:
             return self._cores
         # A stage that is well ahead leaves most cores to the loop. One that just keeps up leaves it one.
-        in_time = any(one.in_time for one in self._stages[-1:])
-        cores = self._cores // 3 if len(stage.finished) > 1 else self._cores - in_time
+        # Results also pile up behind one that is late, so they count only if the loop has not had to wait of late.
+        in_time = sum(one.in_time for one in self._stages[-1:])
+        is_well_ahead = len(stage.finished) > 1 and in_time >= stage.depth
+        cores = self._cores // 3 if is_well_ahead else self._cores - bool(in_time)
         return max(1, math.ceil(cores / max(1, len(stage.working))))
 
     def count_read(self, size: int) -> None:
@@ -202,7 +204,7 @@ class Stage(Generic[R]):
     def __init__(
         self, work: Callable[[Any], R], items: Iterator[Any], depth: int, closed: _Flag, expect: Callable[[bool], Any]
     ) -> None:
-        self._work, self._items, self._depth, self._closed, self._expect = work, items, depth, closed, expect
+        self._work, self._items, self.depth, self._closed, self._expect = work, items, depth, closed, expect
         self._permits: SimpleQueue[bool] = SimpleQueue()
         self._permits.put(True)
         # Each result frees one more. So the first gets all the cores, and a slow loop is not crowded by several.
@@ -212,7 +214,7 @@ class Stage(Generic[R]):
         self._slots: SimpleQueue[_Slot] = SimpleQueue()
         self._next: _Slot | None = None
         self.finished: list[None] = []  # and for each result that has not been released
-        self.in_time = False  # whether the last result was ready when it was asked for
+        self.in_time = 0  # how many results in a row were ready when they were asked for
 
     def run(self) -> None:
         _running.stage = self
@@ -243,7 +245,7 @@ class Stage(Generic[R]):
 
     def release(self) -> None:
         """Say that the memory of a result is free."""
-        if self._depth:
+        if self.depth:
             self.finished.pop()
             self._expect(True)
             self._permits.put(True)
@@ -269,10 +271,10 @@ class Stage(Generic[R]):
         return self
 
     def __next__(self) -> R:
-        if not self._depth:
+        if not self.depth:
             return self._work(next(self._items))
         slot, self._next = self._next or self._slots.get(), None
-        self.in_time = not slot.empty()
+        self.in_time = 0 if slot.empty() else self.in_time + 1
         result, error = slot.get()
         if error is None:
             return result
