@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +13,6 @@ from google_crc32c import value as crc32c
 from ..base.lru import Lru
 from ..base.sizes import MIB
 from ..base.values import Array
-from ..columns.gather import expand_runs
 from ..errors import CorruptStoreError
 from ..files import Folder, StoredFile
 from . import index
@@ -26,6 +25,12 @@ T = TypeVar("T")
 
 _SMALL_INDEX = 1 << 16  # read in one request and kept
 _START = attrgetter("start")
+
+
+def _pages_of(pages: Sequence[index.Page], start: int, stop: int) -> range:
+    """Return the numbers of the pages that list some bytes of an array."""
+    first = max(1, bisect_right(pages, start, key=_START))
+    return range(first - 1, bisect_left(pages, stop, first, key=_START))
 
 
 class ChunkFile(NamedTuple):
@@ -79,6 +84,8 @@ class Shard:
 
     def _page(self, array: int, number: int) -> Array:
         """Read a page's table of chunks, which has a column for each."""
+        if (held := self._cache.peek((self._key, array, number))) is not None:
+            return held
         pages, padded = self.header.arrays[array].pages, self.header.arrays[array].padded
         page = pages[number]
 
@@ -104,18 +111,14 @@ class Shard:
         pages = self.header.arrays[array].pages
         if not pages:
             raise damaged(self.folder, self.index_name, "it lists no chunk for some values")
-        number = 0 if pages[0] is pages[-1] else None  # as most arrays have one page
-        if number is None and ranges.size == 2:  # and most lone ranges lie in one
-            (start,), (length,) = ranges.tolist()
-            after = bisect_right(pages, start, key=_START)
-            number = after - 1 if 0 < after == bisect_right(pages, start + length - 1, key=_START) else None
-        if number is not None:
-            held = self._cache.peek((self._key, array, number))
-            return self._page(array, number) if held is None else held
-        edges = [ranges[0], ranges[0] + ranges[1] - 1]
-        firsts, lasts = np.maximum(np.array(list(map(_START, pages))).searchsorted(edges, "right") - 1, 0)
-        numbers = sorted(set(expand_runs(firsts, np.maximum(lasts - firsts, 0) + 1).tolist()))
-        return np.concatenate([self._page(array, number) for number in numbers], axis=1)
+        numbers: Sequence[int] = [0]  # as most arrays have one page
+        if pages[1:]:
+            starts, stops = ranges[0], ranges[0] + ranges[1]
+            numbers = _pages_of(pages, starts.item(starts.argmin()), stops.item(stops.argmax()))
+            if len(numbers) > len(starts):  # then most of those pages may lie between the ranges
+                numbers = sorted({number for own in zip(starts, stops) for number in _pages_of(pages, *own)})
+        tables = [self._page(array, number) for number in numbers]
+        return np.concatenate(tables, axis=1) if tables[1:] else tables[0]
 
     def file_of(self, array: int) -> ChunkFile | None:
         """Return an array's file, or None for a minor array that is yet to be kept."""

@@ -24,7 +24,7 @@ _CUTS_AHEAD = 4
 # Steps are cut together up to these sizes. Tiny ones always are, within the 64 MiB that the promise allows besides.
 _CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 16 * MIB, 512, 256 * KIB
 _DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD = 64 * MIB, 2  # the loop's thread pays for each cut, whatever its size
-_ARRAY_BYTES = 150  # of an array in a batch, besides its values
+_ARRAY_BYTES, _DEVICE_ARRAY_BYTES = 150, 600  # of an array in a batch, besides its values. A GPU gives 512 at least.
 _FREE_STAGING_BYTES = 16 * MIB
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _OBJECT_BYTES = 400  # of one Python value with its tensor
@@ -201,7 +201,8 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int
     samples, batch = _batch(sizes, demand)
     # Values of several types are copied twice more. Those of Python's own come on top of their bytes.
     growth = 1 if sizes.uniform else 3
-    besides = _ARRAY_BYTES * sizes.columns + _objects(sizes, demand, samples, batch) + sizes.overhead * samples
+    besides = (_DEVICE_ARRAY_BYTES if demand.on_device else _ARRAY_BYTES) * sizes.columns
+    besides += _objects(sizes, demand, samples, batch) + sizes.overhead * samples
     largest = besides + growth * _made(sizes, demand)  # of one step
     most, depth = (_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD) if demand.on_device else (_CUT_BYTES, _CUTS_AHEAD)
     share = max(_FREE_CUT_BYTES, min(most, max(spare // _CUTS_AHEAD, min(spare, largest))))

@@ -285,8 +285,7 @@ class Pipeline:
         if given is None and workers:
             given = closed(self.tables(schedule, steps, stats))
         if given is None:
-            # A GPU cuts what no function sees: batches, and samples that are a load each.
-            feed = None if self.has_functions or (options.single and budget.steps_per_load != 1) else feed
+            feed = None if self.has_functions else feed  # a GPU cuts what no function sees
             values = closed(
                 Line(self.view, self._batcher, budget, as_steps, options.labelled, feed).values(schedule, steps, stats)
             )

@@ -4,7 +4,8 @@ import contextlib
 import io
 import pickle
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -59,12 +60,13 @@ class _Copy:
         pickler = _Pickler(file := io.BytesIO())
         pickler.dump(batch)
         self._structure = file.getvalue()
-        self._apart = [_clone(one) if torch.is_tensor(one) else one for _, one in pickler.apart.values()]
-        self.nbytes = len(self._structure) + sum(_TENSOR_BYTES + one.nbytes for one in filter(_is_plain, self._apart))
+        apart = [one for _, one in pickler.apart.values()]
+        self._makers = list(map(_maker, apart))
+        self.nbytes = len(self._structure) + sum(_TENSOR_BYTES + one.nbytes for one in filter(_is_plain, apart))
 
     def new(self) -> Any:
         unpickler: Any = pickle.Unpickler(io.BytesIO(self._structure))
-        unpickler.persistent_load = [_pooled(one) if torch.is_tensor(one) else one for one in self._apart].__getitem__
+        unpickler.persistent_load = [make() for make in self._makers].__getitem__
         return unpickler.load()
 
 
@@ -87,14 +89,17 @@ def _is_plain(value: Any) -> bool:
     return value.layout == torch.strided and not (value.is_nested or value.is_quantized or vars(value))
 
 
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _maker(value: Any) -> Callable[[], Any]:
+    """Return what gives a new copy of a tensor as it is now, and any other value itself."""
+    if not torch.is_tensor(value):
+        return lambda: value
+    kept = value.detach().clone()
+    clone = partial(_pooled, kept) if kept.is_cpu and kept.nbytes >= _LARGE_BYTES else kept.clone
+    return (lambda: clone().requires_grad_()) if value.requires_grad else clone
 
 
 def _pooled(tensor: torch.Tensor) -> torch.Tensor:
     """Clone into a buffer that is used again. malloc would give it back each time, and its page faults cost most."""
-    if not tensor.is_cpu or tensor.nbytes < _LARGE_BYTES:
-        return _clone(tensor)
     memory = torch.from_numpy(process_pool().allocate(tensor.nbytes)).untyped_storage()
     clone = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, tensor.shape, tensor.stride())
-    return clone.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return clone.copy_(tensor)

@@ -43,7 +43,8 @@ def scalar(value: Any, what: str) -> Any:
             raise TypeError(f"{what} must be a number or a tensor, not a {type(value).__name__}") from None
     if value.numel() != 1:
         raise ValueError(f"{what} must be one number, but has the shape {list(value.shape)}: sum or average it")
-    return value.detach().reshape(()) if value.is_cuda else float(value.detach())
+    value = value.detach()
+    return (value.reshape(()) if value.ndim else value) if value.is_cuda else float(value)
 
 
 def global_terms(parts: list[Part], mean: bool) -> dict[str, float]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,39 +11,78 @@ import torch
 from ...base.values import Array
 from ...base.workspace import Workspace
 from ...columns.gather import Gather, run_gathers
-from ..batch.cut import Cut, Output
+from ..batch.cut import Cut, Output, Shapes
 from .pinned import ALIGNMENT, Arena
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _split_copy: Callable[..., tuple[torch.Tensor, ...]] = torch.split_with_sizes_copy  # type: ignore[assignment]
 _INDEX_BYTES = 12  # that an item of a run takes on the device while it is gathered
 
+_Place = tuple[bool, int]  # whether it is among the staged bytes or else in the load, and at which byte
 
-class _Place(NamedTuple):
-    """Some bytes of the load's copy, or of the staged ones."""
 
-    is_staged: bool
-    start: int
-    stop: int
+class _View(NamedTuple):
+    """An array on the device. The last three are the arguments of `as_strided`."""
+
+    window: tuple[bool, torch.dtype]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class _Windows(dict[tuple[bool, torch.dtype], torch.Tensor]):
+    """The load's copy and the staged bytes on the device, by dtype. Their sizes are multiples of any dtype's."""
+
+    def __missing__(self, key: tuple[bool, torch.dtype]) -> torch.Tensor:
+        return self.setdefault(key, self[key[0], torch.uint8].view(key[1]))
+
+    def at(self, view: _View) -> torch.Tensor:
+        return self[view.window].as_strided(*view[1:])
+
+
+class _Rows(NamedTuple):
+    table: _View
+    rows: _View
+
+    def gather(self, windows: _Windows) -> torch.Tensor:
+        return windows.at(self.table).index_select(0, windows.at(self.rows))
 
 
 class _Runs(NamedTuple):
-    """Staged rows of int32s: each run's count, what to add to an item's number to find it, and to place it."""
+    """A gather of runs. An item is a row of integers that are as wide as it allows."""
 
-    numbers: _Place
+    source: _View | None
+    numbers: _View  # rows of int32s: each run's count, and what to add to an item's number to find it and to place it
     items: int
-    shifts: _Place | None
-    fill: _Place | None
+    shifts: _View | None
+    fill: _View | None
+    places: int  # the items of the result, with those that are filled in
+    dtype: torch.dtype
+
+    def gather(self, windows: _Windows) -> torch.Tensor:
+        counts, to_source, to_place = windows.at(self.numbers).unbind()
+        owners = torch.repeat_interleave(counts, output_size=self.items)  # which does not wait, as it knows the size
+        values = None if self.shifts is None else windows.at(self.shifts).index_select(0, owners)
+        if self.source or self.fill:
+            numbers = torch.arange(self.items, dtype=torch.int32, device=owners.device)
+        if self.source:
+            found = windows.at(self.source).index_select(0, to_source.index_select(0, owners).add_(numbers))
+            values = found if values is None else found.add_(values)
+        assert values is not None
+        if self.fill:
+            padded = windows.at(self.fill).repeat(self.places, 1)
+            values = padded.index_copy_(0, to_place.index_select(0, owners).add_(numbers).long(), values)
+        return values.view(-1).view(self.dtype)
 
 
 class _Job(NamedTuple):
-    """Without `rows` or `runs`, the source is the result."""
+    """The values of all steps of one output. They are split along the first axis of `shape`, into `lengths`."""
 
-    output: Output
-    source: _Place | None
-    width: int = 1
-    rows: _Place | None = None
-    runs: _Runs | None = None
+    values: _View | _Rows | _Runs
+    shape: tuple[int, ...]
+    lengths: list[int] | None  # None for one step
+    shapes: Shapes | None  # of the steps, unless the split gives those
+    made: list[Any]
 
 
 class DeviceCut:
@@ -52,110 +92,90 @@ class DeviceCut:
         """`room` is the device's memory for indices. `take` gives a pinned buffer."""
         self.leaves_tensors, self._room, self._size = cut.leaves_tensors, room, 0
         self._load = load if isinstance(load, Arena) else None
-        self._copies: list[tuple[Gather, _Place]] = []
+        self._copies: list[tuple[Gather, slice]] = []
         self._jobs = [self._plan(output) for output in cut.outputs if output.on_device]
         self.staged = take(self._size) if self._size else None
         if self.staged is not None:
             whole = self.staged.allocate(self._size)
-            outs = [[whole[place.start : place.stop]] for _, place in self._copies]
-            run_gathers([gather for gather, _ in self._copies], outs, load.cores)
+            gathers, places = zip(*self._copies)
+            run_gathers(gathers, [[whole[place]] for place in places], load.cores)
         self._load, self._copies = None, []
 
     def _stage(self, gather: Gather, size: int) -> _Place:
         start = self._size + -self._size % ALIGNMENT
-        self._copies.append((gather, place := _Place(True, start, start + size)))
-        self._size = place.stop
-        return place
+        self._copies.append((gather, slice(start, start + size)))
+        self._size = start + size
+        return True, start
 
-    def _find(self, array: Array) -> _Place | None:
-        start = self._load.find(array) if self._load else None
-        return None if start is None else _Place(False, start, start + array.nbytes)
+    def _find(self, array: Array | None) -> _Place | None:
+        start = None if self._load is None or array is None else self._load.find(array)
+        return None if start is None else (False, start)
 
-    def _numbers(self, array: Array) -> _Place:
-        return self._find(array) or self._stage(Gather.whole(array.reshape(-1).view(np.uint8)), array.nbytes)
+    def _numbers(self, array: Array) -> _View:
+        place = self._find(array) or self._stage(Gather.whole(array.reshape(-1).view(np.uint8)), array.nbytes)
+        return _view(place, _WORDS[array.itemsize], array.shape)
 
     def _plan(self, output: Output) -> _Job:
-        gather, size = output.gather, sum(output.sizes)
-        output = output._replace(gather=None)  # type: ignore[arg-type]
-        if not size:
-            return _Job(output, None)
-        source = None if gather.source is None else self._find(gather.source)
-        if source and gather.is_whole:
-            return _Job(output, source)
-        if source and gather.counts is None:
-            return _Job(output, source, gather.width, self._numbers(gather.starts))
-        counts, places = gather.counts, gather.places
-        if source and source.start % math.gcd(gather.width, 8):  # the device reads it as words
-            source = None
-        if (source or gather.source is None) and counts is not None and places is not None:
-            items, packed = int(counts.sum()), counts.cumsum() - counts
-            reach = max(size, source.stop - source.start if source else 0) // gather.width
-            if 0 < items * _INDEX_BYTES <= self._room and reach < 2**31:
-                numbers = self._numbers(np.array([counts, gather.starts - packed, places - packed], np.int32))
-                word = f"i{math.gcd(gather.width, 8)}"
-                shifts = None if gather.shifts is None else self._numbers(gather.shifts.astype(word))
-                pattern = np.frombuffer(gather.fill * (gather.width // max(1, len(gather.fill))), np.uint8)
-                runs = _Runs(numbers, items, shifts, self._numbers(pattern) if gather.fill else None)
-                return _Job(output, source, gather.width, None, runs)
-        return _Job(output, self._stage(gather, size))
+        gather, _, shapes, name, sizes, made = output
+        dtype, shape, size = getattr(torch, name or ""), shapes[0], sum(sizes)
+        lengths, is_even = None, True
+        if shapes[1:]:
+            is_even = bool(shape) and all(other[1:] == shape[1:] for other in shapes)
+            lengths = [other[0] for other in shapes] if is_even else list(map(math.prod, shapes))
+            shape = (sum(lengths), *shape[1:] * is_even)
+        source = self._find(gather.source) if size else (False, 0)
+        if source and (gather.is_whole or not size):
+            values: Any = _view(source, dtype, shape)
+        elif source and gather.counts is None:
+            values = _Rows(_items(source, gather, dtype), self._numbers(gather.starts))
+        else:
+            values = self._runs(gather, source, size, dtype) or _view(self._stage(gather, size), dtype, shape)
+        return _Job(values, shape, lengths, None if is_even else shapes, made)
+
+    def _runs(self, gather: Gather, source: _Place | None, size: int, dtype: torch.dtype) -> _Runs | None:
+        """Return None where the host has to gather them."""
+        array, width, starts, counts, places, shifts, fill = gather
+        word = math.gcd(width, 8)
+        if counts is None or places is None or (array is not None and (not source or source[1] % word)):
+            return None
+        items, packed = int(counts.sum()), counts.cumsum() - counts
+        reach = max(size, 0 if array is None else array.nbytes) // width
+        if not 0 < items * _INDEX_BYTES <= self._room or reach >= 2**31:
+            return None
+        return _Runs(
+            source and _items(source, gather, _WORDS[word]),
+            self._numbers(np.array([counts, starts - packed, places - packed], np.int32)),
+            items,
+            None if shifts is None else self._numbers(shifts.astype(f"i{word}")[:, None]),
+            self._numbers(np.frombuffer(fill * (width // len(fill)), f"i{word}")) if fill else None,
+            size // width,
+            dtype,
+        )
 
     def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
         """Make the outputs, each step's in memory of its own. Each call of torch counts: it lets go of the lock."""
-        windows = _Windows(load, staged)
-        for output, source, width, rows, runs in self._jobs:
-            dtype, (first, *others) = getattr(torch, output.on_device or ""), output.shapes
-            is_even = bool(first) and all(shape[1:] == first[1:] for shape in others)
-            lengths = [shape[0] for shape in output.shapes] if is_even else list(map(math.prod, output.shapes))
-            shape = first if not others else (sum(lengths), *first[1:]) if is_even else (sum(lengths),)
-            if runs:
-                values = _gather_runs(windows, runs, source, width, math.prod(shape) * dtype.itemsize)
-                values = values.view(dtype).view(shape)
-            elif source and rows:
-                table = windows.at(source, dtype, (-1, width // dtype.itemsize))
-                values = table.index_select(0, windows.at(rows, torch.int64, (-1,))).view(shape)
+        windows = _Windows({(False, torch.uint8): load, (True, torch.uint8): staged})  # type: ignore[dict-item]
+        for values, shape, lengths, shapes, made in self._jobs:
+            if lengths:
+                every = windows.at(values) if isinstance(values, _View) else values.gather(windows).view(shape)
+                parts = _split_copy(every, lengths)[::-1]
+                made += map(torch.Tensor.view, parts, shapes[::-1]) if shapes else parts
+            elif isinstance(values, _View):
+                made.append(torch.as_strided_copy(windows[values.window], *values[1:]))
             else:
-                values = windows.at(source or _Place(False, 0, 0), dtype, shape)
-            if not others:
-                output.made.append(values.detach() if runs or rows else values.clone())
-            elif is_even:
-                output.made.extend(_split_copy(values, lengths)[::-1])
-            else:  # views, but each of its own memory
-                output.made.extend(map(torch.Tensor.view, _split_copy(values, lengths)[::-1], output.shapes[::-1]))
+                made.append(values.gather(windows).view(shape).detach())
 
 
-class _Windows:
-    """The load's copy and the staged bytes on the device. Their sizes are multiples of any dtype's."""
-
-    def __init__(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
-        self._bytes, self._typed = (load, staged), dict[tuple[bool, torch.dtype], torch.Tensor]()
-
-    def at(self, place: _Place, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-        """Return a view. A first length of -1 takes as many as fit."""
-        if (typed := self._typed.get((place.is_staged, dtype))) is None:
-            typed = self._typed[place.is_staged, dtype] = self._bytes[place.is_staged].view(dtype)  # type: ignore[union-attr]
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        if shape[:1] == (-1,):
-            shape = ((place.stop - place.start) // dtype.itemsize // strides[0], *shape[1:])
-        return typed.as_strided(shape, strides, place.start // dtype.itemsize)
+def _view(place: _Place, dtype: torch.dtype, shape: tuple[int, ...]) -> _View:
+    return _View((place[0], dtype), shape, _strides(shape[1:]) if shape else (), place[1] // dtype.itemsize)
 
 
-def _gather_runs(windows: _Windows, runs: _Runs, source: _Place | None, width: int, size: int) -> torch.Tensor:
-    """Return `size` bytes, as flat integers that are as wide as an item allows."""
-    word = _WORDS[math.gcd(width, 8)]
-    row = width // word.itemsize
-    counts, to_source, to_place = windows.at(
-        runs.numbers, torch.int32, (3, (runs.numbers.stop - runs.numbers.start) // 12)
-    )
-    owners = torch.repeat_interleave(counts, output_size=runs.items)  # which does not wait, as it knows the size
-    shifts = None if runs.shifts is None else windows.at(runs.shifts, word, (-1, 1)).index_select(0, owners)
-    numbers = torch.arange(runs.items, dtype=torch.int32, device=owners.device) if source or runs.fill else owners
-    if source is None:
-        assert shifts is not None
-        values = shifts
-    else:
-        values = windows.at(source, word, (-1, row)).index_select(0, to_source.index_select(0, owners).add_(numbers))
-        values = values if shifts is None else values.add_(shifts)
-    if runs.fill is not None:
-        padded = windows.at(runs.fill, word, (row,)).repeat(size // width, 1)
-        values = padded.index_copy_(0, to_place.index_select(0, owners).add_(numbers).long(), values)
-    return values.view(-1)
+def _items(place: _Place, gather: Gather, dtype: torch.dtype) -> _View:
+    """Return a gather's source, with a row for each item."""
+    assert gather.source is not None
+    return _view(place, dtype, (gather.source.nbytes // gather.width, gather.width // dtype.itemsize))
+
+
+@lru_cache(maxsize=256)
+def _strides(row: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(row[axis:]) for axis in range(len(row) + 1))
