@@ -188,6 +188,7 @@ def _moved(move: Callable[[Any], Any], classes: Container[type], done: dict[int,
         moved = [visit(item) for item in value]
         make = cls if hasattr(cls, "n_sequence_fields") else partial(tuple.__new__, cls)  # as topk's result has
         result = make(moved) if any(new is not old for new, old in zip(moved, value)) else value
+        result = done.setdefault(id(value), result)  # within a cycle, it has been made already
     elif isinstance(value, dict | UserDict | list | UserList | deque):
         result = done[id(value)] = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict | UserDict) else enumerate(value):
