@@ -56,6 +56,14 @@ def test_the_section_of_cut_samples_has_a_row_for_each_target(tmp_path):
     assert "**failed**" not in [row[-1] for row in rows]
 
 
+def test_the_hosts_share_of_feeding_a_gpu_is_measured(tmp_path):
+    main([*TINY, "--data", str(tmp_path / "data"), "--out", str(tmp_path), "--only", "feeding", "fingerprints"])
+    ours = json.loads((tmp_path / "results.json").read_text())["sections"]["feeding"]["fingerprints"]["shardstore"]
+    assert ours["transfers"] == [1]
+    assert 11 <= ours["operations"][0] <= 13  # a copy for each tensor, and the window
+    assert 0 < ours["unshared"][0] <= ours["cpu"][0]
+
+
 def test_the_ways_to_add_a_field_agree(tmp_path):
     for name in fields.WORKLOADS:
         with shardstore.Writer(tmp_path / name) as writer:

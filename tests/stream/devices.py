@@ -11,6 +11,8 @@ from shardstore import Pad
 from tests.cut.stores import cut_store
 from tests.stores import write
 
+_DTYPES = ("bool", "uint16", "bfloat16", "float8_e5m2", "complex128")
+
 
 @dataclass
 class Pair:
@@ -58,6 +60,13 @@ def _large(n):
     return {"big": np.full(70_000, n, "f4"), "parts": parts, "odd": odd, "pair": (Pair(torch.randn(2), "a"), None)}
 
 
+def _pre_made(n):
+    rows = n * 7 % 40
+    every = {name: torch.full((n % 3, 16), n % 2, dtype=torch.uint8).view(getattr(torch, name)) for name in _DTYPES}
+    extra = None if n % 4 == 0 else torch.nn.Parameter(torch.randn(2))
+    return {"x": torch.randn(rows, 6, requires_grad=True), "y": np.arange(rows), "n": n, "extra": extra, **every}
+
+
 def _untidy(n):
     return {"v": None if n % 5 == 0 else n if n % 2 else n / 2, "list": [n, 0.5], "set": {n}}
 
@@ -72,6 +81,7 @@ STORES = {
     "odd bytes": lambda path: write(
         path, [np.arange(h * w, dtype="u1").reshape(h, w) for h, w in [(1, 3), (2, 3), (1, 8), (2, 8)]]
     ),
+    "pre-made": lambda path: write(path, map(_pre_made, range(400))),
     "untidy": lambda path: write(path, map(_untidy, range(300))),
 }
 _WINDOWS = {"shuffle": True, "shuffle_window": "200kB"}
@@ -87,6 +97,11 @@ CASES = {
     "padded bytes at odd places": ("odd bytes", {"batch_size": 2, "collate": Pad()}),
     "a result of torch's": ("rows", {"batch_size": 9000, "transform": lambda batch: batch["x"].topk(2)}),
     "small samples": ("texts", {"epoch_size": 50, **_WINDOWS}),
+    "pre-made batches": ("pre-made", _WINDOWS),
+    "pre-made batches in order": ("pre-made", {"with_index": True}),
+    "single graphs": ("hetero", {"shuffle": True}),
+    "single windows": ("windows", _WINDOWS),
+    "single packed rows": ("cut rows", {}),
     "graphs": ("graphs", {"batch_size": 25, **_WINDOWS}),
     "heterogeneous graphs": ("hetero", {"batch_size": 7, "shuffle": True}),
     "large samples": ("large", {"shuffle": True, "with_index": True}),
@@ -118,5 +133,6 @@ def dataset(stores, case, **more):
 def plain(batch):
     """Return a batch with each graph as all that it holds."""
     if hasattr(batch, "stores"):
-        return [store.to_dict() for store in batch.stores], batch._slice_dict, batch._inc_dict
+        shared = vars(batch.stores[0])
+        return [store.to_dict() for store in batch.stores], shared.get("_slice_dict"), shared.get("_inc_dict")
     return batch

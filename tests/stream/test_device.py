@@ -1,19 +1,22 @@
 """The GPU's buffers and cut on the CPU, with the same torch operations, over a link that is as late as CUDA may be."""
 
 import ctypes
+import tempfile
 import threading
 from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardstore
-from shardstore.stream import pipeline
 from shardstore.stream.device import pinned
-from tests.stores import assert_same, numbered
+from tests import strategies
+from tests.stores import assert_same, numbered, write
 from tests.stream.devices import CASES, dataset, plain, stores_in
+from tools.bench.stand_in import Operations, standing_in
 
 
 class Copy:
@@ -85,12 +88,10 @@ class Idle(deque):
 
 
 @pytest.fixture
-def link(monkeypatch):
-    monkeypatch.setattr(pipeline, "CudaLink", link := LateLink())
-    monkeypatch.setattr(pinned, "_pools", {})
-    pinned.pinned_pool()._idle = idle = Idle(link)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    yield link
+def link():
+    with standing_in(LateLink()) as link:
+        pinned.pinned_pool()._idle = idle = Idle(link)
+        yield link
     assert not idle.too_soon, "a buffer came back with a copy under way"
     assert link.threads <= {threading.get_ident()}
     assert all(copy.query() for copy in link.copies), "a pass has ended with a copy under way"
@@ -108,9 +109,21 @@ def test_the_batches_are_those_of_the_cpu(stores, link, case):
     assert link.copies
 
 
+@settings(max_examples=60)
+@given(st.lists(strategies.trees, min_size=1, max_size=3), st.lists(strategies.leaves, max_size=4), st.booleans())
+def test_any_samples_are_those_of_the_cpu(trees, leaves, shuffle):
+    with tempfile.TemporaryDirectory() as folder, standing_in(LateLink()):
+        write(folder, [*trees, *({"a": leaf, "b": leaves[0]} for leaf in leaves)] * 2)
+        store = shardstore.open(folder, classes=strategies.CLASSES)
+        on_cpu, on_device = (shardstore.ShardDataset(store, shuffle=shuffle, device=one) for one in (None, "cuda:0"))
+        assert_same(list(on_device), list(on_cpu))
+
+
 def test_each_tensor_has_memory_of_its_own(stores, link):
-    batches = [*dataset(stores, "graphs", device="cuda:0"), *dataset(stores, "padding", device="cuda:0")]
-    tensors = [one for batch in batches for _, one in batch.items() if torch.is_tensor(one)]
+    batches = [
+        one for case in ("graphs", "padding", "pre-made batches") for one in dataset(stores, case, device="cuda")
+    ]
+    tensors = [one for batch in batches for _, one in batch.items() if torch.is_tensor(one) and one.numel()]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
     assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
 
@@ -125,21 +138,13 @@ def test_an_empty_tensor_that_requires_a_gradient_is_a_leaf(stores, link):
         ]
 
 
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        self.count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += not function.is_view
-        return function(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize(
     ("name", "options", "copies", "operations"),
     [
         ("rows", {"batch_size": 100, "shuffle": True}, 0.01, 0.2),
         ("graphs", {"batch_size": 10, "shuffle": True}, 0.1, 3),
         ("volumes", {"batch_size": 2, "shuffle": True}, 1, 5),
+        ("pre-made", {"shuffle": True}, 0.05, 1),
         ("rows", {"batch_size": 999, "transform": dict}, 1, 11),
     ],
 )

@@ -77,8 +77,8 @@ class Batcher:
                 )
             return cut, structure(cut)
         if for_device and self.form == "sample" and not any(group.recipe.late for group in cut.groups):
-            built = [self._on_device(cut, group) for group in cut.groups]
-            return cut, map(itemgetter(0), interleaved([group.samples for group in cut.groups], built))
+            nodes = [self._on_device(cut, group) for group in cut.groups]
+            return cut, map(itemgetter(0), interleaved([group.samples for group in cut.groups], nodes))
         cut.leaves_tensors, built = True, _built(cut.own_groups(), len(sizes) > 1)
         return cut, built if self.form == "sample" else map(list, map(islice, repeat(built), sizes))
 

@@ -1,6 +1,21 @@
 """One module for each kind of measurement, with `WORKLOADS`, `measure(run, workload)` and `details(results)`."""
 
-from . import busy, calls, closure, convert, cuts, epochs, fields, latency, orders, scaling, small, startup, unshared
+from . import (
+    busy,
+    calls,
+    closure,
+    convert,
+    cuts,
+    epochs,
+    feeding,
+    fields,
+    latency,
+    orders,
+    scaling,
+    small,
+    startup,
+    unshared,
+)
 
 SECTIONS = {
     "epochs": epochs,
@@ -10,6 +25,7 @@ SECTIONS = {
     "cuts": cuts,
     "calls": calls,
     "unshared": unshared,
+    "feeding": feeding,
     "convert": convert,
     "fields": fields,
     "startup": startup,

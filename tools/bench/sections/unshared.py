@@ -21,7 +21,7 @@ WORKLOADS = ("table", "tokens", "images", "graphs", "volumes", "fingerprints")
 KERNELS = ("read_rows", "shuffle_piles", "deal", "gather")
 
 
-def _timed(kernel: Callable[..., Any], seconds: list[float], *arguments: Any) -> Any:
+def timed(kernel: Callable[..., Any], seconds: list[float], *arguments: Any) -> Any:
     started = time.thread_time()
     result = kernel(*arguments)
     seconds.append(time.thread_time() - started)
@@ -34,10 +34,10 @@ def timing_kernels() -> Iterator[dict[str, list[float]]]:
     from shardstore.base.engines import kernels
 
     seconds: dict[str, list[float]] = {name: [] for name in KERNELS}
-    timed = {name: partial(_timed, getattr(kernels, name), seconds[name]) for name in KERNELS}
-    deal = timed["deal"]
-    timed["deal"] = lambda *arguments: deal(*arguments[:-1], 1)  # it would start a thread even on one core
-    with mock.patch.multiple(kernels, **timed):
+    patches = {name: partial(timed, getattr(kernels, name), seconds[name]) for name in KERNELS}
+    deal = patches["deal"]
+    patches["deal"] = lambda *arguments: deal(*arguments[:-1], 1)  # it would start a thread even on one core
+    with mock.patch.multiple(kernels, **patches):
         yield seconds
 
 
@@ -81,8 +81,8 @@ def details(results: dict[str, Results]) -> str:
     return f"""{times}
 
 Three later epochs in each round, shuffled, on one core. The unshared part is the process's CPU time, less that inside
-the compiled kernels, which free the interpreter lock and share their work among threads. It is also the host's share of
-the work that no GPU can take over. The last column is the samples' bytes over that time.
+the compiled kernels, which free the interpreter lock and share their work among threads.
+The last column is the samples' bytes over that time.
 
 - It counts too much where numpy or the system works without the lock, which the threads of several loads do at once.
 - It counts too little where a kernel's call is too small to share, or to free the lock (a `gather` under 64 KiB), and
