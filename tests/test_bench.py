@@ -59,7 +59,7 @@ def test_the_section_of_cut_samples_has_a_row_for_each_target(tmp_path):
 def test_the_hosts_share_of_feeding_a_gpu_is_measured(tmp_path):
     main([*TINY, "--data", str(tmp_path / "data"), "--out", str(tmp_path), "--only", "feeding", "fingerprints"])
     ours = json.loads((tmp_path / "results.json").read_text())["sections"]["feeding"]["fingerprints"]["shardstore"]
-    assert ours["transfers"] == [1]
+    assert ours["transfers"][0] == 1
     assert 11 <= ours["operations"][0] <= 13  # a copy for each tensor, and the window
     assert 0 < ours["unshared"][0] <= ours["cpu"][0]
 

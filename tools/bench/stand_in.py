@@ -15,17 +15,16 @@ from shardstore.stream.device import pinned
 class PromptLink:
     """A `CudaLink` whose copies end at once. It is its own stream, and its own event."""
 
-    device = torch.device("cpu")
-
     def __init__(self) -> None:
-        self.transfers = 0
+        self.device, self.transfers = torch.device("cpu"), 0
 
     def __call__(self, device: torch.device) -> "PromptLink":
         return self
 
     def copy(self, source: Any, target: torch.Tensor, after: Any) -> "PromptLink":
         self.transfers += 1
-        target.numpy()[:] = source
+        if target.is_cpu:
+            target.numpy()[:] = source
         return self
 
     def _nothing(self, *_: Any) -> "PromptLink":

@@ -2,8 +2,8 @@
 
 import os
 import time
-from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from ..calls import calls_per_batch
@@ -23,15 +23,23 @@ class OneCore:
 
     def __init__(self, workload: str, folder: str) -> None:
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        import torch
+
         import shardstore
 
-        from ..stand_in import PromptLink, standing_in
+        from ..stand_in import Operations, PromptLink, standing_in
 
         self._folder, self._link = Path(folder), PromptLink()
-        with standing_in(self._link):
-            self._data = shardstore.ShardDataset(
-                folder, batch_size=BATCH_SIZES[workload], shuffle=True, device="cuda:0"
-            )
+        self._standing_in = standing_in(self._link)
+        self._standing_in.__enter__()  # for as long as the process lasts, so that the buffers are kept
+        data = shardstore.ShardDataset(folder, batch_size=BATCH_SIZES[workload], shuffle=True, device="cuda:0")
+        self._data, self._bytes, self._link.transfers = data, sum(map(sample_bytes, data)), 0
+        with Operations() as operations:
+            self._pass()
+        self._counts = {"transfers": self._link.transfers / len(data), "operations": operations.count / len(data)}
+        self._counts["calls"] = calls_per_batch(data)
+        self._link.device = torch.device("meta")  # which has no values, so that no time goes to copying or freeing them
+        self._pass()
 
     def _pass(self) -> None:
         for _ in self._data:
@@ -40,30 +48,23 @@ class OneCore:
     def epoch(self) -> dict[str, float]:
         from shardstore.stream.device.gathers import DeviceCut
 
-        from ..stand_in import Operations, standing_in
-
         warm(self._folder)
-        link, steps, of_device = self._link, len(self._data), list[float]()
-        with standing_in(link):
-            size, calls, link.transfers = sum(map(sample_bytes, self._data)), calls_per_batch(self._data), 0
-            with Operations() as operations:
-                self._pass()
-            counts = {"calls": calls, "transfers": link.transfers / steps, "operations": operations.count / steps}
-            run = partial(timed, DeviceCut.run, of_device)
-            with (
-                mock.patch.object(link, "copy", partial(timed, link.copy, of_device)),
-                mock.patch.object(DeviceCut, "run", lambda *arguments: run(*arguments)),
-                timing_kernels() as kernels,
-            ):
-                started = time.process_time()
-                self._pass()
-                cpu = time.process_time() - started - sum(of_device)
+        on_device: list[float] = []
+        cut = DeviceCut.run
+
+        def run(*arguments: Any) -> None:
+            timed(cut, on_device, *arguments)
+
+        with mock.patch.object(DeviceCut, "run", run), timing_kernels() as kernels:
+            started = time.process_time()
+            self._pass()
+            cpu = time.process_time() - started - sum(on_device)
         rest = cpu - sum(map(sum, kernels.values()))
-        return counts | {"cpu": cpu, "unshared": rest, "limit": size / rest}
+        return self._counts | {"cpu": cpu, "unshared": rest, "limit": self._bytes / rest}
 
 
 def measure(run: Run, workload: str) -> Results:
-    with Contest(run.rounds) as contest:
+    with Contest(3 * run.rounds) as contest:
         contest.enter(OURS.name, run.process("sections.feeding:OneCore", workload, run.folder(OURS, workload)))
         return contest.take_turns(lambda _, process: process.call("epoch"))
 
@@ -80,6 +81,6 @@ def details(results: dict[str, Results]) -> str:
     )
     return f"""{figures}
 
-A later shuffled epoch on one core. Transfers, the device's operations and calls are for each batch. The times leave out
+Three later shuffled epochs in each round, on one core. The counts are for each batch. The times leave out
 the transfers and the device's cut, and so also what a host spends on starting those. The unshared part is the rest,
 less the compiled kernels."""
