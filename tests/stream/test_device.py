@@ -4,6 +4,7 @@ import ctypes
 import tempfile
 import threading
 from collections import deque
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardstore
+from shardstore.record import map_movable
 from shardstore.stream.device import pinned
 from tests import strategies
 from tests.stores import assert_same, numbered, write
-from tests.stream.devices import CASES, dataset, plain, stores_in
-from tools.bench.stand_in import Operations, standing_in
+from tests.stream.devices import CASES, Pair, dataset, plain, stores_in
+from tools.bench.stand_in import Operations, PromptLink, standing_in
 
 
 class Copy:
@@ -107,6 +109,16 @@ def test_the_batches_are_those_of_the_cpu(stores, link, case):
     batches = list(map(plain, dataset(stores, case, device="cuda:0")))
     assert_same(batches, list(map(plain, dataset(stores, case))))
     assert link.copies
+
+
+@pytest.mark.parametrize("case", [case for case in CASES])
+def test_no_tensor_is_left_on_the_host(stores, case):
+    (link := PromptLink()).device, devices = torch.device("meta"), set()
+    with standing_in(link):
+        for batch in islice(dataset(stores, case, device="cuda:0"), 30):
+            batch = batch[1] if CASES[case][1].get("with_index") else batch
+            map_movable(batch, lambda tensor: devices.add(tensor.device.type) or tensor, [Pair])
+    assert devices == {"meta"}
 
 
 @settings(max_examples=60)

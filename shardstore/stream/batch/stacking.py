@@ -147,7 +147,7 @@ def _stack_numbers(
 
 def _by_place(tensor: torch.Tensor) -> list[torch.Tensor]:
     """A list stays a list: of a tensor for each place, as with torch's own collate."""
-    return list(tensor.T.contiguous()) if tensor.is_cuda else list(torch.from_numpy(tensor.numpy().T.copy()))
+    return list(torch.from_numpy(tensor.numpy().T.copy()) if tensor.is_cpu else tensor.T.contiguous())
 
 
 def _stack_others(path: Path, leaf_type: LeafType, cut: Cut, fields: list[Field]) -> Iterator[Any]:
