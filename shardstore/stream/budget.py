@@ -194,7 +194,7 @@ def _made(sizes: _Sizes, demand: Demand) -> int:
     return made if demand.single else max(made, _widened_batch(sizes, demand))
 
 
-def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int]:
+def _cuts(sizes: _Sizes, demand: Demand, spare: int, load: int) -> tuple[int, int, int, int]:
     """Return the steps and the bytes of a cut, how many to make ahead, and the memory that all those take."""
     if demand.on_demand:
         return 1, 0, 0, 0
@@ -205,6 +205,9 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int) -> tuple[int, int, int, int
     besides += _objects(sizes, demand, samples, batch) + sizes.overhead * samples
     largest = besides + growth * _made(sizes, demand)  # of one step
     most, depth = (_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD) if demand.on_device else (_CUT_BYTES, _CUTS_AHEAD)
+    # With a third load, one is planned while another is decoded. That is worth cutting each in three.
+    if demand.on_device and (beside_third := (spare - load) // depth) >= load // 3:
+        most = min(most, beside_third)
     share = max(_FREE_CUT_BYTES, min(most, max(spare // _CUTS_AHEAD, min(spare, largest))))
     if sizes.ragged and demand.padded_bytes is None:  # the bytes that each cut really has are counted
         steps = max(1, min(_CUT_STEPS, share // 4 // besides))
@@ -271,7 +274,9 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
         )
     memory = max(DEFAULT_MEMORY, least) if memory is None else memory
     # Fewer, larger reads pay where each waits for a server, or where a subset's order makes each touch every block.
-    if not windowed and (view.catalog.concurrency or not view.ascending):
+    # So they do where each is a small transfer, for which the loop's thread makes as many calls as for a large one.
+    is_small_transfer = demand.on_device and load.nbytes < memory // 16
+    if not windowed and (view.catalog.concurrency or is_small_transfer or not view.ascending):
         larger = _stretch(sizes, samples, batch, memory // 8)
         load = larger if least_with(larger) + larger.nbytes <= memory else load
     spare, each = memory - least_with(load) + order.passing_bytes, max(1, load.nbytes)
@@ -280,7 +285,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     spare -= (loads - 1) * each
     more = min(view.catalog.concurrency - requests, spare // request)
     spare -= more * request
-    steps, nbytes, cuts, held = _cuts(sizes, demand, spare)
+    steps, nbytes, cuts, held = _cuts(sizes, demand, spare, each)
     if load.steps == 1:  # its cut takes the place of a load
         steps, held, cuts = 1, 0, 0 if demand.single or demand.collated or demand.on_demand else _STEPS_AHEAD
         each = max(each, _made(sizes, demand))

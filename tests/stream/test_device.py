@@ -3,6 +3,7 @@
 import ctypes
 import tempfile
 import threading
+import weakref
 from collections import deque
 from itertools import islice
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardstore
 from shardstore.record import map_movable
@@ -168,6 +170,49 @@ def test_a_batch_takes_few_copies_and_operations(stores, link, name, options, co
         list(data)
     assert len(link.copies) - before <= copies * len(data)
     assert counted.count <= operations * len(data)
+
+
+class Held(TorchDispatchMode):
+    """Finds the most that tensors take at once, in the blocks of 512 bytes that a GPU gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.most = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            if torch.is_tensor(tensor) and tensor.is_meta:
+                self.sizes[storage] = -(-(storage := tensor.untyped_storage()).nbytes() // 512) * 512
+        self.most = max(self.most, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("rows", {"batch_size": 500}),
+        ("rows", {"batch_size": 500, "transform": dict}),
+        ("graphs", {"batch_size": 10}),
+        ("texts", {"batch_size": 10, "collate": shardstore.Pad()}),
+        ("pre-made", {}),
+    ],
+)
+def test_the_device_holds_no_more_than_the_budget(stores, name, options, shuffle):
+    (link := PromptLink()).device = torch.device("meta")
+    with standing_in(link), Held() as held:
+        options = {"shuffle": shuffle, "shuffle_window": "400kB", "memory": "2MiB", "device": "cuda:0", **options}
+        deque(shardstore.ShardDataset(stores[name], **options), maxlen=0)
+    assert 0 < held.most <= 2 << 20
+
+
+def test_small_reads_in_order_share_a_transfer(tmp_path, link):
+    store = write(tmp_path, (np.full(100_000, n, "f4") for n in range(40)))
+    for options in ({}, {"shuffle": True}, {"batch_size": 4}):
+        before, batches = len(link.copies), list(shardstore.ShardDataset(store, device="cuda:0", **options))
+        assert_same(batches, list(shardstore.ShardDataset(store, **options)))
+        assert len(link.copies) == before + 1
 
 
 def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
