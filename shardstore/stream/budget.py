@@ -25,7 +25,7 @@ _CUTS_AHEAD = 4
 _CUT_BYTES, _CUT_STEPS, _FREE_CUT_BYTES = 16 * MIB, 512, 256 * KIB
 _DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD = 64 * MIB, 2  # the loop's thread pays for each cut, whatever its size
 _ARRAY_BYTES, _DEVICE_ARRAY_BYTES = 150, 600  # of an array in a batch, besides its values. A GPU gives 512 at least.
-_FREE_STAGING_BYTES = 16 * MIB
+FREE_STAGING_BYTES = 16 * MIB  # of pinned memory, within the 64 MiB that the promise allows besides
 _READ_BLOCKS = 16  # unshuffled, a read covers this many, so the block that two reads share adds little
 _OBJECT_BYTES = 400  # of one Python value with its tensor
 _TEXT_BYTES = 100  # of a string in a batch, besides its text
@@ -97,7 +97,8 @@ class _Sizes:
         self.listed = sum(tally.largest for tally in tallies if tally.type.family == "list") - self.words
         # Shapes and bounds of ragged values, the places of mixed samples, and the numbers of scattered ones.
         shapes = sum(16 * (2 + len(tally.shape)) for tally in tallies if None in tally.shape)
-        shapes *= not view.catalog.is_cut  # whose entries count them
+        self.is_cut = view.catalog.is_cut
+        shapes *= not self.is_cut  # whose entries count them
         self.overhead = min(shapes, 64 * self.columns) + 128 * (not self.uniform) + 48 * view.scattered + place_bytes
         self.mean = self.of(len(view) * order.most_copies) / max(1, len(view) * order.most_copies)
         self.blocks = [entry.block for entry in entries] or [1]
@@ -169,7 +170,7 @@ def _besides(view: View, sizes: _Sizes, demand: Demand, load: _LoadSize) -> int:
         demand.padded_bytes is not None or (load.steps == 1 and sizes.ragged and not demand.collated)
     ):
         total += made * (1 + demand.copies)
-    total += max(0, made - _FREE_STAGING_BYTES) * demand.is_staged
+    total += max(0, made - FREE_STAGING_BYTES) * demand.is_staged
     return total + _objects(sizes, demand, samples, batch)
 
 
@@ -205,8 +206,10 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int, load: int) -> tuple[int, in
     besides += _objects(sizes, demand, samples, batch) + sizes.overhead * samples
     largest = besides + growth * _made(sizes, demand)  # of one step
     most, depth = (_DEVICE_CUT_BYTES, _DEVICE_CUTS_AHEAD) if demand.on_device else (_CUT_BYTES, _CUTS_AHEAD)
+    # What a device cannot cut is staged, in buffers with room to spare that stay taken until they have been copied.
+    times = 2 if demand.on_device and (sizes.ragged or sizes.is_cut or not sizes.uniform) else 1
     # With a third load, one is planned while another is decoded. That is worth cutting each in three.
-    if demand.on_device and (beside_third := (spare - load) // depth) >= load // 3:
+    if demand.on_device and (beside_third := (spare - load) // depth // times) >= load // 3:
         most = min(most, beside_third)
     share = max(_FREE_CUT_BYTES, min(most, max(spare // _CUTS_AHEAD, min(spare, largest))))
     if sizes.ragged and demand.padded_bytes is None:  # the bytes that each cut really has are counted
@@ -218,7 +221,7 @@ def _cuts(sizes: _Sizes, demand: Demand, spare: int, load: int) -> tuple[int, in
     steps = 1 if demand.by_step else steps
     held = largest if steps == 1 else max(share, largest)
     ahead = min(depth, 1 + (spare + _FREE_CUT_BYTES * _CUTS_AHEAD) // held)
-    return steps, nbytes, ahead, max(0, (ahead - (steps == 1)) * held - _FREE_CUT_BYTES * _CUTS_AHEAD)
+    return steps, nbytes, ahead, max(0, times * (ahead - (steps == 1)) * held - _FREE_CUT_BYTES * _CUTS_AHEAD)
 
 
 def _advice(view: View, sizes: _Sizes, demand: Demand, window: int, least: Callable[[Demand, int], int]) -> str:

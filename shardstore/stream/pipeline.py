@@ -86,8 +86,18 @@ class Pipeline:
             stack = SampleStacker(options.padding, self._ragged_results(), self._batcher.layout)
             self._functions = replace(self._functions, stack=stack)
         self.has_functions = any(one is not None for one in (options.sample_transform, collate, options.transform))
+        self._is_cut_on_gpu = self._on_gpu and not (self.has_functions or options.workers) and self._suits_a_device()
         for _, manifest in view.catalog.stores:
             find_format(manifest.format)  # imported here, and not on a thread that a fork could interrupt
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.options.device is not None and self.options.device.type == "cuda"
+
+    def _suits_a_device(self) -> bool:
+        """The first sample stands for all. Either way gives any sample the same."""
+        view = self.view
+        return not len(view) or self._batcher.suits_a_device(first_structure(view, view.assembler.fields))
 
     def _make_batcher(self) -> Batcher:
         options, view, padding = self.options, self.view, self.options.padding
@@ -140,13 +150,11 @@ class Pipeline:
         places = _LABEL_BYTES * options.labelled + bucketed.PLACE_BYTES * bool(order.options.bucket)
         layout, form = self._batcher.layout, self._batcher.form
         is_padded = form == "batch" and bool(options.padding)
-        on_gpu = bool(options.device and options.device.type == "cuda")
-        is_made_here = self.has_functions or bool(options.workers)
         return Demand(samples, size, options.single, form == "list", 3 * bool(options.workers), fixed, places)._replace(
             padded_bytes=padded if options.padding else None,
             limits_bytes=self._sizes.nbytes,
-            is_staged=on_gpu and is_made_here,
-            on_device=on_gpu and not is_made_here,
+            is_staged=self._on_gpu and not self._is_cut_on_gpu,
+            on_device=self._is_cut_on_gpu,
             by_step=bool(options.workers) or not layout.is_whole,
             on_demand=is_padded and any(len(own.ragged) > 1 for own in layout.fields.values()),
         )
@@ -285,7 +293,7 @@ class Pipeline:
         if given is None and workers:
             given = closed(self.tables(schedule, steps, stats))
         if given is None:
-            feed = None if self.has_functions else feed  # a GPU cuts what no function sees
+            feed = feed if self._is_cut_on_gpu else None
             values = closed(
                 Line(self.view, self._batcher, budget, as_steps, options.labelled, feed).values(schedule, steps, stats)
             )

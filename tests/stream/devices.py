@@ -56,7 +56,8 @@ def _hetero(n):
 
 def _large(n):
     parts = {"H": torch.randn(n % 3 * 9000, 5, dtype=torch.float64, requires_grad=True), "day": np.full(2, n, "M8[s]")}
-    odd = [torch.rand(7) > 0.5, torch.tensor(n), torch.nn.Parameter(torch.ones(2)), torch.eye(2).to_sparse()]
+    odd = [torch.rand(7) > 0.5, torch.tensor(n), torch.nn.Parameter(torch.ones(2))]
+    odd += [torch.eye(2).to_sparse()] * (n % 2)  # with one in the first sample, all would be built on the host
     return {"big": np.full(70_000, n, "f4"), "parts": parts, "odd": odd, "pair": (Pair(torch.randn(2), "a"), None)}
 
 

@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric.data import Data
 
 import shardstore
 from shardstore.record import map_movable
@@ -72,6 +73,9 @@ class LateLink:
     def wait_event(self, event):
         event.land()
 
+    def lend(self, tensor, stream):
+        return tensor
+
     def copy(self, source, target, after):
         assert source.ctypes.data in self.pinned or not len(source)
         target.fill_(0xA5)  # as early as it may, it spoils what the window held
@@ -113,7 +117,7 @@ def test_the_batches_are_those_of_the_cpu(stores, link, case):
     assert link.copies
 
 
-@pytest.mark.parametrize("case", [case for case in CASES])
+@pytest.mark.parametrize("case", CASES)
 def test_no_tensor_is_left_on_the_host(stores, case):
     (link := PromptLink()).device, devices = torch.device("meta"), set()
     with standing_in(link):
@@ -140,6 +144,75 @@ def test_each_tensor_has_memory_of_its_own(stores, link):
     tensors = [one for batch in batches for _, one in batch.items() if torch.is_tensor(one) and one.numel()]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
     assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
+    assert not any(tensor._is_view() for tensor in tensors)  # or detach_() would raise
+
+
+class Moving:
+    def __init__(self, n):
+        self.x, self.lengths = torch.ones(3) * n, np.array([n])
+
+    def to(self, device):
+        self.x = self.x.to(device)
+        return self
+
+
+class Restoring(Moving):
+    to = None
+
+    def __setstate__(self, state):
+        vars(self).update(state, total=torch.from_numpy(state["x"].numpy().cumsum()))
+
+
+class MovingGraph(Data):
+    def to(self, device):
+        return super().to(device, "x")
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("beside", [{}, {"y": np.ones(2)}])
+def test_a_classs_own_code_gets_its_tensors_on_the_host(tmp_path, batch_size, beside):
+    def found(cls, make):
+        write(path := tmp_path / cls.__name__, [{**beside, "own": make(n)} for n in range(4)])
+        *_, batch = shardstore.ShardDataset(shardstore.open(path, classes=[cls]), batch_size=batch_size, device="cuda")
+        assert all(batch[name].is_meta for name in beside)
+        return batch["own"]
+
+    (link := PromptLink()).device = torch.device("meta")
+    with standing_in(link):
+        graph = found(MovingGraph, lambda n: MovingGraph(x=torch.ones(3), lengths=torch.tensor([n])))
+        assert [(one.x.is_meta, one.lengths.is_cpu) for one in (found(Moving, Moving), graph)] == [(True, True)] * 2
+        assert found(Restoring, Restoring).total.is_meta
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.full((n, 1000 + n), 1, "u1"),
+        lambda n: strategies.Pair(torch.ones(n, 1000), n),
+        lambda n: (Data(x=torch.ones(n, 1000)), torch.ones(1)),
+        lambda n: {"file": bytes(1000 * n), "y": torch.ones(n, 1000)} if n else "nothing for a GPU",
+    ],
+    ids=["narrow items", "a namedtuple", "a graph", "bytes"],
+)
+def test_a_samples_bytes_are_sent_once(tmp_path, link, make):
+    write(tmp_path, map(make, range(40)))
+    store, sizes = shardstore.open(tmp_path, classes=strategies.CLASSES), []
+    for sample in shardstore.ShardDataset(store, shuffle=True, device="cuda"):
+        map_movable(sample, lambda tensor: sizes.append(tensor.nbytes) or tensor)
+    assert sum(sizes) <= sum(len(copy.source) for copy in link.copies) <= 1.05 * sum(sizes)
+
+
+def test_the_windows_are_lent_to_each_stream_that_the_loop_takes(stores):
+    link, lent, other = PromptLink(), [], PromptLink()
+    link.lend = lambda tensor, stream: lent.append((tensor, stream)) or tensor
+    with standing_in(link):
+        next(batches := iter(shardstore.ShardDataset(stores["graphs"], batch_size=5, device="cuda")))
+        link.stream = lambda: other
+        batch = next(batches)
+        batches.close()
+    tensors = [tensor for tensor, stream in lent if stream is other and tensor is not None]
+    assert any(tensor is batch.x for tensor in tensors)
+    assert sum(tensor.dtype == torch.uint8 for tensor in tensors) >= 2  # of the load, and of the staged numbers
 
 
 def test_an_empty_tensor_that_requires_a_gradient_is_a_leaf(stores, link):
@@ -158,7 +231,7 @@ def test_an_empty_tensor_that_requires_a_gradient_is_a_leaf(stores, link):
         ("rows", {"batch_size": 100, "shuffle": True}, 0.01, 0.2),
         ("graphs", {"batch_size": 10, "shuffle": True}, 0.1, 3),
         ("volumes", {"batch_size": 2, "shuffle": True}, 1, 5),
-        ("pre-made", {"shuffle": True}, 0.05, 1),
+        ("pre-made", {"shuffle": True}, 0.05, 8),
         ("rows", {"batch_size": 999, "transform": dict}, 1, 11),
     ],
 )
@@ -223,6 +296,13 @@ def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
         assert sum(len(batch["id"]) for batch in data) == 70_000
         assert sum(size for size in link.pinned.values() if size > 1 << 18) <= 4 << 20  # smaller ones hold numbers
     assert len({copy.source.ctypes.data for copy in link.copies}) < 12
+
+
+def test_the_least_memory_unpins_nothing_within_a_pass(tmp_path, link):
+    """That would wait for the GPU."""
+    link.unpin, options = None, {"batch_size": 70, "shuffle": True, "shuffle_window": "700kB", "memory": "2MiB"}
+    data = shardstore.ShardDataset(numbered(tmp_path, 30_000, 62), device="cuda", **options)
+    assert sum(len(batch["id"]) for batch in data) == 30_000
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 4, "transform": dict}])

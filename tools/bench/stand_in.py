@@ -30,7 +30,7 @@ class PromptLink:
     def _nothing(self, *_: Any) -> "PromptLink":
         return self
 
-    pin = unpin = stream = record_event = wait_event = query = synchronize = _nothing
+    pin = unpin = lend = stream = record_event = wait_event = query = synchronize = _nothing
 
 
 @contextlib.contextmanager

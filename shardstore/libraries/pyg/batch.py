@@ -143,6 +143,8 @@ class Batcher(ObjectBatcher):
         return all(one.stock and self._counters.keys() >= set(one.shifts) for one in self._attributes)
 
     def from_columns(self, cut: Cut) -> Iterator[Any] | None:
+        if self._has_own_move:
+            cut.stay_on_host()
         fields = {attribute: self.field(cut, attribute.leaf) for attribute in self._attributes}
         counts = {
             key: fields[a].items() if a.number else fields[a].shapes()[:, a.axis] for key, a in self._counters.items()
@@ -159,7 +161,6 @@ class Batcher(ObjectBatcher):
                 else:
                     return None
             parts += _node_vectors(cut, counts[key], nodes[key]) if key in counts else ()
-        cut.leaves_tensors |= self._has_own_move
         return map(self._build, cut.sizes, *parts)
 
     def _build(self, graphs: int, *parts: Any) -> Any:

@@ -1,6 +1,5 @@
 """Some rows of a load to what a dataset's functions get at each step: a batch, a list of samples, or one sample."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,18 +13,17 @@ from ...base.lru import Lru
 from ...base.sizes import MIB
 from ...base.values import Array
 from ...base.workspace import PLAIN, Workspace
-from ...columns.assemble import Assembler, Recipe, nodes_under
+from ...columns.assemble import Assembler, nodes_under
 from ...columns.dtypes import dtype_name
 from ...columns.field import Field, interleaved
 from ...columns.table import Samples
 from ...columns.unpack import Group, build, build_nodes, unpack
 from ...tree.leaves import LeafType, decoder, is_numeric
-from ...tree.nodes import Node
+from ...tree.nodes import Node, Nodes
 from .cut import Cut
 from .layout import BatchLayout
 from .padding import Padding
-from .stacking import item_bytes
-from .structure import BatchStructure, has_own_moves
+from .structure import BatchStructure, has_own_code
 
 Form = Literal["batch", "list", "sample", "table"]  # the last is for a worker, which makes one of the others from it
 
@@ -82,10 +80,27 @@ class Batcher:
         cut.leaves_tensors, built = True, _built(cut.own_groups(), len(sizes) > 1)
         return cut, built if self.form == "sample" else map(list, map(islice, repeat(built), sizes))
 
+    def suits_a_device(self, nodes: Nodes) -> bool:
+        """Whether samples of a structure are worth sending as they were read, or else only once they are built."""
+        hidden, _ = self._hidden(nodes)
+        leaves = {number: node.meta for number, node in enumerate(nodes) if node.kind == "leaf"}
+        if any(leaves[number].family.startswith("torch") for number in hidden & leaves.keys()):
+            return False
+        return any(self.form == "batch" or _tensor_dtype(leaves[number]) for number in leaves.keys() - hidden)
+
+    def _hidden(self, nodes: Nodes) -> tuple[set[int], bool]:
+        """Return the nodes of which something is made on the host, and whether anything is."""
+
+        def hides(node: Node) -> bool:
+            is_built = self.form == "sample" and node.kind in ("foreign", "objects")
+            return is_built or has_own_code(node, self.assembler.classes)
+
+        return nodes_under(nodes, hides), any(map(hides, nodes))
+
     def _on_device(self, cut: Cut, group: Group) -> Iterator[list[Any]]:
-        """Tensors go straight from the load to the device, but for those from which an object makes something."""
+        """Yield what `build` does for samples whose tensors go straight from the load to the device, unless hidden."""
         recipe, leaves = group.recipe, []
-        hidden, is_moved = self._structures.get(recipe, lambda: (self._hidden(recipe), 100 * len(recipe.nodes)))
+        hidden, is_moved = self._structures.get(recipe, lambda: (self._hidden(recipe.nodes), 100 * len(recipe.nodes)))
         cut.leaves_tensors |= is_moved
         for leaf in recipe.builder.inputs:
             fields = group.fields(leaf)
@@ -93,26 +108,16 @@ class Batcher:
             leaves.append(interleaved([one.samples for one in fields], values) if values[1:] else values[0])
         return build(self.assembler, recipe, leaves, group.count)
 
-    def _hidden(self, recipe: Recipe) -> tuple[set[int], bool]:
-        hidden = nodes_under(recipe.nodes, _makes_something)
-        return hidden, bool(hidden) or has_own_moves(recipe.nodes, self.assembler.classes)
-
 
 def _values(cut: Cut, field: Field, on_host: bool, tensors: bool) -> Iterator[Any]:
     """Yield each value of a field, with no reference to its load."""
     leaf_type, column, rows, _ = field
-    if leaf_type is None:
-        return repeat(None, field.length)
+    if leaf_type is None or leaf_type.family == "python":
+        return field.values()
     if on_host or (dtype := _tensor_dtype(leaf_type)) is None:
         return map(decoder(leaf_type, tensors), list(field.arrays(copy=True)))
-    if column.shapes is None:
-        shapes, width = [column.shape or ()] * field.length, 0
-    elif rows is None:
-        shapes, width = list(map(tuple, column.shapes.tolist())), 0
-    else:
-        shapes = list(map(tuple, column.shapes[rows].tolist()))
-        width = item_bytes(field, math.gcd(*map(math.prod, shapes)) * column.itemsize)
-    made = cut.tensors(column.gather(rows, width), dtype, shapes, grad := "+grad" in leaf_type.family)
+    shapes = [column.shape or ()] * field.length if column.shapes is None else list(map(tuple, field.shapes().tolist()))
+    made = cut.tensors(column.gather(rows), dtype, shapes, grad := "+grad" in leaf_type.family)
     return map(torch.nn.Parameter, made, repeat(grad)) if "+parameter" in leaf_type.family else made
 
 
@@ -121,10 +126,6 @@ def _tensor_dtype(leaf_type: LeafType) -> str | None:
     """Return torch's dtype for a leaf that a stream hands out as a tensor."""
     is_tensor = leaf_type.family.startswith(("torch", "numpy", "scalar")) and is_numeric(leaf_type)
     return dtype_name(leaf_type) if is_tensor else None
-
-
-def _makes_something(node: Node) -> bool:
-    return node.kind in ("foreign", "objects") or (node.kind == "object" and bool(node.args or "state" in node.meta[5]))
 
 
 def _built(groups: list[Group], copy: bool) -> Iterator[Any]:

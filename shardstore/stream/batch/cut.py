@@ -70,6 +70,10 @@ class Cut:
         """Each sample's step."""
         return np.arange(len(self.sizes)).repeat(self.sizes)
 
+    def stay_on_host(self) -> None:
+        """Make the tensors from here on in the host's memory. They are moved once their batch is built."""
+        self.for_device, self.leaves_tensors = False, True
+
     def fields(self, leaves: Numbers) -> list[Field]:
         """Return the fields of a leaf, which together have each sample once."""
         return [field for group, leaf in zip(self.groups, leaves) for field in group.fields(leaf)]

@@ -44,8 +44,11 @@ def _is_opaque(node: Node, classes: Classes) -> bool:
     cls = classes(name)
     container = how in _CONTAINERS or (how == "new" and (not isinstance(cls, type) or issubclass(cls, tuple)))
     # A state means what the class says. That of a frozen dataclass with slots is just the list of its fields.
-    fields = getattr(getattr(cls, "__setstate__", None), "__module__", None) == "dataclasses"
-    return ("state" in extras and not fields) or (bool(node.args) and not container)
+    return ("state" in extras and not _sets_fields(cls)) or (bool(node.args) and not container)
+
+
+def _sets_fields(cls: Any) -> bool:
+    return getattr(getattr(cls, "__setstate__", None), "__module__", None) == "dataclasses"
 
 
 def _promoted(recipe: Recipe, layout: BatchLayout) -> dict[int, LeafType]:
@@ -71,9 +74,12 @@ def _as_batched(recipe: Recipe, dropped: set[Path], promoted: dict[int, LeafType
     return tuple(nodes)
 
 
-def has_own_moves(nodes: Nodes, classes: Classes) -> bool:
-    """Whether an object of a structure is of a class with a `to` method, which a device's batches go through."""
-    return any(node.kind == "object" and hasattr(classes(node.meta[0]), "to") for node in nodes)
+def has_own_code(node: Node, classes: Classes) -> bool:
+    """Whether the user's class gets an object's tensors, to make it or to move it. It gets them on the host."""
+    if node.kind != "object" or (cls := classes(node.meta[0])) is None:
+        return False
+    takes_args = node.args and not (getattr(cls.__new__, "__module__", None) or "").startswith("namedtuple_")
+    return bool(takes_args) or hasattr(cls, "to") or (hasattr(cls, "__setstate__") and not _sets_fields(cls))
 
 
 def _are_alike_leaves(nodes: list[Node]) -> bool:
@@ -123,7 +129,7 @@ class BatchStructure:
         builder, root = SampleBuilder(tuple(nodes), self._classes), nodes[0]
         self._makers = [makers[number] for number in builder.inputs]
         self._plain, self._columns, self._dtypes = self._plain_columns([self._queue[n][0] for n in builder.inputs])
-        self._has_own_moves = has_own_moves(builder.nodes, self._classes)
+        self._has_own_code = any(has_own_code(node, self._classes) for node in builder.nodes)
         if root.kind == "dict" and list(root.values) == builder.inputs and all(type(key) is str for key in root.keys):
             self._build: Any = lambda *values: dict(
                 zip(root.keys, values)
@@ -147,6 +153,8 @@ class BatchStructure:
         return set(found), [column for column, _ in found.values()], [dtype for _, dtype in found.values()]
 
     def __call__(self, cut: Cut) -> Iterator[Any]:
+        if self._has_own_code:
+            cut.stay_on_host()
         masks: dict[str, Any] = {}
         columns = list(map(cut.groups[0].table.columns.__getitem__, self._columns))
         plain = self._plain if columns and None not in map(attrgetter("shape"), columns) else ()
@@ -155,7 +163,7 @@ class BatchStructure:
             stacked if at in plain else maker(cut, masks) if type(maker) is Padder else maker(cut)  # type: ignore[call-arg]
             for at, maker in enumerate(self._makers)
         ]
-        cut.leaves_tensors |= self._has_own_moves or self._is_late
+        cut.leaves_tensors |= self._is_late
         batches = map(self._build, *values or [repeat(None, len(cut.sizes))])
         if self._padding and masks:
             batches = map(self._padding.with_masks, batches, *map(masks.__getitem__, self._padding.masks))

@@ -13,7 +13,7 @@ from ...columns.gather import Gather, run_gathers
 from ...distributed.rank import decode_threads
 from ...record import map_movable
 from ..batch.cut import Cut
-from ..budget import MemoryBudget
+from ..budget import FREE_STAGING_BYTES, MemoryBudget
 from ..functions import Step
 from .cuda import CudaLink
 from .gathers import DeviceCut
@@ -53,13 +53,18 @@ class _Ring:
     def done(self, transfer: _Transfer, stream: Any) -> None:
         self._unused[transfer.slot] = stream.record_event()
 
+    def lend(self, stream: Any) -> None:
+        for window in self._windows:
+            self._link.lend(window, stream)
+
 
 class DeviceFeed:
     """`arena` and `plan` are for threads. All else is for the caller's."""
 
     def __init__(self, link: CudaLink, budget: MemoryBudget, classes: Container[type]) -> None:
         self._link, self._budget, self._classes, self._pool = link, budget, classes, pinned_pool()
-        self._loads, self._staging = _Ring(link, min(2, budget.loads_ahead)), _Ring(link, min(2, budget.loads_ahead))
+        self._loads, self._staging = _Ring(link, min(2, budget.loads_ahead)), _Ring(link, 1)
+        # A cut takes a quarter of what the loads leave, and its staged bytes as much again with their spare.
         self._room = max(0, budget.memory - self._loads.slots * budget.load_bytes) // 3
         self._arrived: dict[int, Arena] = {}
         self._sent = 0
@@ -68,7 +73,7 @@ class DeviceFeed:
         self._staged: deque[_Transfer] = deque()
         self._stream: Any = None
         self._cores = decode_threads()
-        self._pool.budgets[id(self)] = budget.memory
+        self._pool.budgets[id(self)] = budget.memory + FREE_STAGING_BYTES
 
     @contextlib.contextmanager
     def arena(self, number: int, scratch: Workspace) -> Iterator[Arena]:
@@ -123,6 +128,8 @@ class DeviceFeed:
         stream, before = self._link.stream(), self._stream
         if before is not None and stream != before:
             stream.wait_event(before.record_event())
+            self._loads.lend(stream)
+            self._staging.lend(stream)
         self._stream = stream
         return stream
 

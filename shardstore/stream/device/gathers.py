@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,53 +12,46 @@ import torch
 from ...base.values import Array
 from ...base.workspace import Workspace
 from ...columns.gather import Gather, run_gathers
-from ..batch.cut import Cut, Output, Shapes
+from ..batch.cut import Cut, Output
 from .pinned import ALIGNMENT, Arena
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _split_copy: Callable[..., tuple[torch.Tensor, ...]] = torch.split_with_sizes_copy  # type: ignore[assignment]
-_INDEX_BYTES = 12  # that an item of a run takes on the device while it is gathered
+_INDEX_BYTES, _PLACE_BYTES = 12, 8  # that an item of a run takes on the device while it is found, and placed in padding
 
 _Place = tuple[bool, int]  # whether it is among the staged bytes or else in the load, and at which byte
+_Window = tuple[bool, torch.dtype]  # all of the one or the other, as a flat tensor
+_Slice = tuple[tuple[int, ...], tuple[int, ...], int]  # a shape, strides and an offset, as `as_strided` takes them
+_View = tuple[_Window, _Slice]
 
 
-class _View(NamedTuple):
-    """An array on the device. The last three are the arguments of `as_strided`."""
+class _Windows(dict[_Window, torch.Tensor]):
+    """The load's copy and the staged bytes on the device. Their sizes are multiples of any dtype's."""
 
-    window: tuple[bool, torch.dtype]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-
-class _Windows(dict[tuple[bool, torch.dtype], torch.Tensor]):
-    """The load's copy and the staged bytes on the device, by dtype. Their sizes are multiples of any dtype's."""
-
-    def __missing__(self, key: tuple[bool, torch.dtype]) -> torch.Tensor:
+    def __missing__(self, key: _Window) -> torch.Tensor:
         return self.setdefault(key, self[key[0], torch.uint8].view(key[1]))
 
     def at(self, view: _View) -> torch.Tensor:
-        return self[view.window].as_strided(*view[1:])
+        return self[view[0]].as_strided(*view[1])
 
 
 class _Rows(NamedTuple):
-    table: _View
+    """A gather of single items. Here and in `_Runs`, an item is a row of integers that are as wide as it allows."""
+
+    source: _View
     rows: _View
 
     def gather(self, windows: _Windows) -> torch.Tensor:
-        return windows.at(self.table).index_select(0, windows.at(self.rows))
+        return windows.at(self.source).index_select(0, windows.at(self.rows))
 
 
 class _Runs(NamedTuple):
-    """A gather of runs. An item is a row of integers that are as wide as it allows."""
-
     source: _View | None
     numbers: _View  # rows of int32s: each run's count, and what to add to an item's number to find it and to place it
     items: int
     shifts: _View | None
     fill: _View | None
     places: int  # the items of the result, with those that are filled in
-    dtype: torch.dtype
 
     def gather(self, windows: _Windows) -> torch.Tensor:
         counts, to_source, to_place = windows.at(self.numbers).unbind()
@@ -72,24 +66,35 @@ class _Runs(NamedTuple):
         if self.fill:
             padded = windows.at(self.fill).repeat(self.places, 1)
             values = padded.index_copy_(0, to_place.index_select(0, owners).add_(numbers).long(), values)
-        return values.view(-1).view(self.dtype)
+        return values
 
 
 class _Job(NamedTuple):
-    """The values of all steps of one output. They are split along the first axis of `shape`, into `lengths`."""
+    """One output. Its values lie in a window, unless they have to be gathered first."""
 
-    values: _View | _Rows | _Runs
-    shape: tuple[int, ...]
-    lengths: list[int] | None  # None for one step
-    shapes: Shapes | None  # of the steps, unless the split gives those
+    window: _Window
+    gathered: _Rows | _Runs | None
+    slices: list[_Slice]  # each step's
+    lengths: list[int] | None  # with these, there is one slice, which they split along its first axis
     made: list[Any]
+
+    def run(self, windows: _Windows) -> None:
+        """Each step's tensor gets memory of its own. Each call of torch counts: it lets go of the lock."""
+        window, gathered, slices, lengths, made = self
+        values = windows[window] if gathered is None else gathered.gather(windows).view(-1).view(window[1])
+        if lengths:
+            made += _split_copy(values.as_strided(*slices[0]), lengths)[::-1]
+        elif gathered is None or slices[1:]:
+            made += [torch.as_strided_copy(values, *one) for one in slices[::-1]]
+        else:
+            made.append(values.as_strided(*slices[0]).detach())
 
 
 class DeviceCut:
     """Planned on a thread, and run by the caller. What the device cannot cut is cut here, into the staged bytes."""
 
     def __init__(self, cut: Cut, load: Workspace, room: int, take: Callable[[int], Arena]) -> None:
-        """`room` is the device's memory for indices. `take` gives a pinned buffer."""
+        """`room` is the device's memory for what a gather needs besides its result. `take` gives a pinned buffer."""
         self.leaves_tensors, self._room, self._size = cut.leaves_tensors, room, 0
         self._load = load if isinstance(load, Arena) else None
         self._copies: list[tuple[Gather, slice]] = []
@@ -100,6 +105,11 @@ class DeviceCut:
             gathers, places = zip(*self._copies)
             run_gathers(gathers, [[whole[place]] for place in places], load.cores)
         self._load, self._copies = None, []
+
+    def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
+        windows = _Windows({(False, torch.uint8): load, (True, torch.uint8): staged})  # type: ignore[dict-item]
+        for job in self._jobs:
+            job.run(windows)
 
     def _stage(self, gather: Gather, size: int) -> _Place:
         start = self._size + -self._size % ALIGNMENT
@@ -113,67 +123,63 @@ class DeviceCut:
 
     def _numbers(self, array: Array) -> _View:
         place = self._find(array) or self._stage(Gather.whole(array.reshape(-1).view(np.uint8)), array.nbytes)
-        return _view(place, _WORDS[array.itemsize], array.shape)
+        return _view(place, array.itemsize, array.shape)
 
     def _plan(self, output: Output) -> _Job:
         gather, _, shapes, name, sizes, made = output
-        dtype, shape, size = getattr(torch, name or ""), shapes[0], sum(sizes)
-        lengths, is_even = None, True
-        if shapes[1:]:
-            is_even = bool(shape) and all(other[1:] == shape[1:] for other in shapes)
-            lengths = [other[0] for other in shapes] if is_even else list(map(math.prod, shapes))
-            shape = (sum(lengths), *shape[1:] * is_even)
-        source = self._find(gather.source) if size else (False, 0)
-        if source and (gather.is_whole or not size):
-            values: Any = _view(source, dtype, shape)
-        elif source and gather.counts is None:
-            values = _Rows(_items(source, gather, dtype), self._numbers(gather.starts))
-        else:
-            values = self._runs(gather, source, size, dtype) or _view(self._stage(gather, size), dtype, shape)
-        return _Job(values, shape, lengths, None if is_even else shapes, made)
+        dtype, size, first = getattr(torch, name or ""), sum(sizes), shapes[0]
+        place, gathered = self._find(gather.source) if size else (False, 0), None
+        if size and not (place and gather.is_whole):
+            if place and _has_a_run_for_each(gather, sizes):
+                starts = (place[1] + gather.width * gather.starts).tolist()
+                return _Job((False, dtype), None, list(map(_slice, starts, repeat(dtype.itemsize), shapes)), None, made)
+            gathered = self._on_device(gather, place, size)
+            place = (False, 0) if gathered else self._stage(gather, size)
+        assert place is not None
+        lengths = None
+        if first and shapes[1:] and all(shape[1:] == first[1:] for shape in shapes):
+            lengths = [shape[0] for shape in shapes]
+            shapes = [(sum(lengths), *first[1:])]
+        slices = list(map(_slice, accumulate(sizes, initial=place[1]), repeat(dtype.itemsize), shapes))
+        return _Job((place[0], dtype), gathered, slices, lengths, made)
 
-    def _runs(self, gather: Gather, source: _Place | None, size: int, dtype: torch.dtype) -> _Runs | None:
-        """Return None where the host has to gather them."""
+    def _on_device(self, gather: Gather, place: _Place | None, size: int) -> _Rows | _Runs | None:
+        """Return how the device carries out a gather, or None where the host has to."""
         array, width, starts, counts, places, shifts, fill = gather
-        word = math.gcd(width, 8)
-        if counts is None or places is None or (array is not None and (not source or source[1] % word)):
-            return None
+        word, source = math.gcd(width, 8), None
+        if array is not None:
+            if place is None or place[1] % word:
+                return None
+            source = _view(place, word, (array.nbytes // width, width // word))
+        if counts is None or places is None:
+            return source and _Rows(source, self._numbers(starts))
         items, packed = int(counts.sum()), counts.cumsum() - counts
-        reach = max(size, 0 if array is None else array.nbytes) // width
-        if not 0 < items * _INDEX_BYTES <= self._room or reach >= 2**31:
+        each = _INDEX_BYTES + (_PLACE_BYTES + width) * bool(fill) + width * (shifts is not None)
+        if not 0 < items * each <= self._room or max(size, 0 if array is None else array.nbytes) // width >= 2**31:
             return None
         return _Runs(
-            source and _items(source, gather, _WORDS[word]),
+            source,
             self._numbers(np.array([counts, starts - packed, places - packed], np.int32)),
             items,
             None if shifts is None else self._numbers(shifts.astype(f"i{word}")[:, None]),
             self._numbers(np.frombuffer(fill * (width // len(fill)), f"i{word}")) if fill else None,
             size // width,
-            dtype,
         )
 
-    def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
-        """Make the outputs, each step's in memory of its own. Each call of torch counts: it lets go of the lock."""
-        windows = _Windows({(False, torch.uint8): load, (True, torch.uint8): staged})  # type: ignore[dict-item]
-        for values, shape, lengths, shapes, made in self._jobs:
-            if lengths:
-                every = windows.at(values) if isinstance(values, _View) else values.gather(windows).view(shape)
-                parts = _split_copy(every, lengths)[::-1]
-                made += map(torch.Tensor.view, parts, shapes[::-1]) if shapes else parts
-            elif isinstance(values, _View):
-                made.append(torch.as_strided_copy(windows[values.window], *values[1:]))
-            else:
-                made.append(values.gather(windows).view(shape).detach())
+
+def _has_a_run_for_each(gather: Gather, sizes: list[int]) -> bool:
+    """Whether each step's values lie together in the source as they are, so that no index is needed."""
+    if gather.counts is None or len(gather.counts) != len(sizes) or gather.shifts is not None:
+        return False
+    return not gather.fill and (gather.counts * gather.width).tolist() == sizes
 
 
-def _view(place: _Place, dtype: torch.dtype, shape: tuple[int, ...]) -> _View:
-    return _View((place[0], dtype), shape, _strides(shape[1:]) if shape else (), place[1] // dtype.itemsize)
+def _view(place: _Place, word: int, shape: tuple[int, ...]) -> _View:
+    return (place[0], _WORDS[word]), _slice(place[1], word, shape)
 
 
-def _items(place: _Place, gather: Gather, dtype: torch.dtype) -> _View:
-    """Return a gather's source, with a row for each item."""
-    assert gather.source is not None
-    return _view(place, dtype, (gather.source.nbytes // gather.width, gather.width // dtype.itemsize))
+def _slice(start: int, itemsize: int, shape: tuple[int, ...]) -> _Slice:
+    return shape, _strides(shape[1:]) if shape else (), start // itemsize
 
 
 @lru_cache(maxsize=256)
