@@ -300,9 +300,9 @@ def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
 
 def test_the_least_memory_unpins_nothing_within_a_pass(tmp_path, link):
     """That would wait for the GPU."""
-    link.unpin, options = None, {"batch_size": 70, "shuffle": True, "shuffle_window": "700kB", "memory": "2MiB"}
-    data = shardstore.ShardDataset(numbered(tmp_path, 30_000, 62), device="cuda", **options)
-    assert sum(len(batch["id"]) for batch in data) == 30_000
+    link.unpin, options = None, {"batch_size": 4, "shuffle": True, "shuffle_window": "1500kB", "memory": "2MiB"}
+    store = write(tmp_path, (np.ones(900 + n % 200, "f4") for n in range(2000)))
+    assert sum(map(len, shardstore.ShardDataset(store, collate=shardstore.Pad(), device="cuda", **options))) == 2000
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 4, "transform": dict}])
