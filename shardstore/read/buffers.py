@@ -91,12 +91,12 @@ class BufferPool:
         self._tidy()
 
     def set_budget(self, user: object, memory: int) -> None:
-        """Say that a pass begins, or with 0 that it has ended."""
+        """Say that a pass begins, or with 0 that it has ended. A negative budget is taken from the others."""
         if memory:
             self._budgets[user] = memory
         else:
             self._budgets.pop(user, None)
-        self._limit, self._expecting = sum(list(self._budgets.values())), False
+        self._limit, self._expecting = max(0, sum(list(self._budgets.values()))), False
         self._tidy()
 
     def keep_for(self, owner: Any, memory: int) -> None:

@@ -59,9 +59,13 @@ class Line(NamedTuple):
                 return chunk, chunk.ends_load
 
         try:
-            spans = enumerate(schedule_loads(schedule, steps, budget.steps_per_load))
+            at_first = -(
+                -budget.steps_per_load // (8 if feed else 1)
+            )  # a device's loads are large, and it waits for one
+            spans = enumerate(schedule_loads(schedule, steps, budget.steps_per_load, at_first))
             loads = threads.read_ahead(read, spans, budget.loads_ahead, budget.steps_per_load == 1 and not feed)
-            cuts = threads.ahead(cut, in_chunks(loads, schedule, steps, budget), budget.cuts_ahead)
+            chunks = in_chunks(loads, schedule, steps, budget, feed.staging if feed else None)
+            cuts = threads.ahead(cut, chunks, budget.cuts_ahead)
             while True:
                 if feed:
                     feed.catch_up(is_idle=not cuts.is_ready())

@@ -1,8 +1,8 @@
 """The first stages of a pass: a schedule to loads, each load to its samples, and those to chunks of whole steps."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from .budget import MemoryBudget
 
 _NARROW_BYTES = 256  # a wider value takes longer to copy than the cache miss that finds it
 _PILE_BYTES = 2 * MIB  # each thread holds a copy of one
+
+Staging = Callable[[int, Workspace], Workspace]  # gives so many bytes that a device copies from
 
 
 class Load(NamedTuple):
@@ -46,14 +48,18 @@ class Chunk(NamedTuple):
             yield Chunk(self.steps[number : number + 1], [self.sizes[number]], _part(self.load, *bounds))
 
 
-def schedule_loads(schedule: Schedule, steps: range, together: int) -> Iterator[Span]:
-    """Yield what to read at once: a window of the shuffle, or where there are none, `together` whole steps."""
+def schedule_loads(schedule: Schedule, steps: range, together: int, at_first: int) -> Iterator[Span]:
+    """Yield what to read at once: a window of the shuffle, or else whole steps: `at_first`, and then `together`."""
     stop = steps[-1] + 1
     if schedule.windowed:
         yield from schedule.spans(steps.start, stop)
         return
-    for first in steps if together == 1 else range(steps.start, stop, together):
-        yield _joined(list(schedule.spans(first, min(first + together, stop))))
+    if together == 1:
+        bounds: Iterable[tuple[int, int]] = ((step, step + 1) for step in steps)
+    else:
+        bounds = pairwise(chain([steps.start], range(steps.start + at_first, stop, together), [stop]))
+    for first, last in bounds:
+        yield _joined(list(schedule.spans(first, last)))
 
 
 def _joined(spans: list[Span]) -> Span:
@@ -87,7 +93,9 @@ def _narrow_columns(samples: Samples, pile: int) -> list[Array]:
     return [column.data.reshape(-1, column.width) for column in columns if column.width]
 
 
-def in_chunks(loads: Iterator[Load], schedule: Schedule, steps: range, budget: MemoryBudget) -> Iterator[Chunk]:
+def in_chunks(
+    loads: Iterator[Load], schedule: Schedule, steps: range, budget: MemoryBudget, staging: Staging | None
+) -> Iterator[Chunk]:
     """Yield the chunks of these steps. A step that several loads share is copied out of them, and is its own."""
     every = steps if budget.steps_per_load == 1 else range(steps.start, steps[-1] + 1)
     most = budget.steps_per_cut if steps.step == 1 else 1
@@ -105,7 +113,9 @@ def in_chunks(loads: Iterator[Load], schedule: Schedule, steps: range, budget: M
             missing, count = missing or sizes[0], min(missing or sizes[0], length - used)
             shared += [_taken(_part(load, used, used + count))] if step in steps else []
             taken, missing = 0 if missing > count else 1, missing - count
-            ready = [Chunk(range(step, step + 1), sizes[:1], _drained(shared), True) if taken and shared else _EMPTY]
+            ready = [
+                Chunk(range(step, step + 1), sizes[:1], _drained(shared, staging), True) if taken and shared else _EMPTY
+            ]
         else:
             room = length - used
             if ends is not None:
@@ -146,8 +156,10 @@ def _taken(load: Load) -> Load:
     return Load(samples, None, None if labels is None else labels.copy(), space.scratch)
 
 
-def _drained(parts: list[Load]) -> Load:
+def _drained(parts: list[Load], staging: Staging | None) -> Load:
     """Join parts, and forget them."""
     tables, _, labels, (space, *_) = zip(*parts)
     parts.clear()
+    if staging:
+        space = staging(sum(table.sizes().sum().item() for table in tables), space)
     return Load(join_samples(tables, space), None, None if labels[0] is None else np.hstack(labels), space)

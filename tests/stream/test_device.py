@@ -202,16 +202,20 @@ def test_a_samples_bytes_are_sent_once(tmp_path, link, make):
     assert sum(sizes) <= sum(len(copy.source) for copy in link.copies) <= 1.05 * sum(sizes)
 
 
-def test_the_windows_are_lent_to_each_stream_that_the_loop_takes(stores):
-    link, lent, other = PromptLink(), [], PromptLink()
+def test_a_new_stream_of_the_loop_waits_before_it_builds_and_is_lent_all(stores):
+    link, lent, other, before_wait = PromptLink(), [], PromptLink(), []
     link.lend = lambda tensor, stream: lent.append((tensor, stream)) or tensor
+    other.wait_event = lambda event: before_wait.append(operations.count)
     with standing_in(link):
         next(batches := iter(shardstore.ShardDataset(stores["graphs"], batch_size=5, device="cuda")))
         link.stream = lambda: other
-        batch = next(batches)
+        with Operations() as operations:
+            batch = next(batches)
         batches.close()
+    assert (before_wait[0], operations.count > 0) == (0, True)  # y is cast as the batch is built
     tensors = [tensor for tensor, stream in lent if stream is other and tensor is not None]
     assert any(tensor is batch.x for tensor in tensors)
+    assert any(tensor.dtype == torch.float64 for tensor in tensors)
     assert sum(tensor.dtype == torch.uint8 for tensor in tensors) >= 2  # of the load, and of the staged numbers
 
 
@@ -285,7 +289,7 @@ def test_small_reads_in_order_share_a_transfer(tmp_path, link):
     for options in ({}, {"shuffle": True}, {"batch_size": 4}):
         before, batches = len(link.copies), list(shardstore.ShardDataset(store, device="cuda:0", **options))
         assert_same(batches, list(shardstore.ShardDataset(store, **options)))
-        assert len(link.copies) == before + 1
+        assert len(link.copies) == before + 2  # the first is small
 
 
 def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
@@ -296,6 +300,16 @@ def test_buffers_are_pinned_once_and_within_the_budget(stores, link):
         assert sum(len(batch["id"]) for batch in data) == 70_000
         assert sum(size for size in link.pinned.values() if size > 1 << 18) <= 4 << 20  # smaller ones hold numbers
     assert len({copy.source.ctypes.data for copy in link.copies}) < 12
+
+
+def test_a_batch_that_spans_windows_is_joined_where_it_is_sent_from(tmp_path, link):
+    options = {"batch_size": 30_000, "shuffle": True, "shuffle_window": "2MiB", "memory": "18MiB"}
+    store = numbered(tmp_path, 150_000, 62)
+    assert_same(
+        list(shardstore.ShardDataset(store, device="cuda", **options)), list(shardstore.ShardDataset(store, **options))
+    )
+    staging = [one for one in pinned.pinned_pool()._all if one.is_staging]
+    assert [one.is_pinned for one in staging] == [True]
 
 
 def test_the_least_memory_unpins_nothing_within_a_pass(tmp_path, link):

@@ -84,7 +84,7 @@ class Batcher:
         """Whether samples of a structure are worth sending as they were read, or else only once they are built."""
         hidden, _ = self._hidden(nodes)
         leaves = {number: node.meta for number, node in enumerate(nodes) if node.kind == "leaf"}
-        if any(leaves[number].family.startswith("torch") for number in hidden & leaves.keys()):
+        if any(leaves[number].ndim and _tensor_dtype(leaves[number]) for number in hidden & leaves.keys()):
             return False
         return any(self.form == "batch" or _tensor_dtype(leaves[number]) for number in leaves.keys() - hidden)
 

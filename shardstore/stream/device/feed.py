@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,13 @@ from ...columns.gather import Gather, run_gathers
 from ...distributed.rank import decode_threads
 from ...record import map_movable
 from ..batch.cut import Cut
-from ..budget import FREE_STAGING_BYTES, MemoryBudget
+from ..budget import MemoryBudget
 from ..functions import Step
 from .cuda import CudaLink
 from .gathers import DeviceCut
-from .pinned import ALIGNMENT, Arena, pinned_pool
+from .pinned import ALIGNMENT, Arena, pinned_pool, with_spare
 
 _STAGED_AHEAD = 3  # copies of staged bytes that may be under way
-_SPARE = 0.25  # of a buffer whose need varies
 
 
 class _Transfer(NamedTuple):
@@ -35,17 +35,17 @@ class _Ring:
 
     def __init__(self, link: CudaLink, slots: int) -> None:
         self.slots, self._link, self._turn = slots, link, 0
-        self._windows: list[torch.Tensor | None] = [None] * slots
+        self.windows: list[torch.Tensor | None] = [None] * slots
         self._unused: list[Any] = [None] * slots  # for each, the event after its last use
 
     def send(self, arena: Arena) -> _Transfer:
         link, slot, self._turn = self._link, self._turn, (self._turn + 1) % self.slots
         pinned_pool().pin(arena, link)
-        if (window := self._windows[slot]) is None or len(window) < arena.used:
-            size = min(len(arena.whole), int(arena.used * (1 + _SPARE)))
+        if (window := self.windows[slot]) is None or len(window) < arena.used:
+            size = min(len(arena.whole), with_spare(arena.used))
             size += ALIGNMENT - size % ALIGNMENT
             with torch.inference_mode(False):  # a later batch may be asked for outside of it
-                window = self._windows[slot] = torch.empty(size, dtype=torch.uint8, device=link.device)
+                window = self.windows[slot] = torch.empty(size, dtype=torch.uint8, device=link.device)
             self._unused[slot] = link.stream().record_event()  # earlier work may still use that memory
         copied = link.copy(arena.whole[: arena.used], window[: arena.used], self._unused[slot])
         return _Transfer(slot, window, copied, arena)
@@ -53,27 +53,26 @@ class _Ring:
     def done(self, transfer: _Transfer, stream: Any) -> None:
         self._unused[transfer.slot] = stream.record_event()
 
-    def lend(self, stream: Any) -> None:
-        for window in self._windows:
-            self._link.lend(window, stream)
-
 
 class DeviceFeed:
-    """`arena` and `plan` are for threads. All else is for the caller's."""
+    """`arena`, `staging` and `plan` are for threads. All else is for the caller's."""
 
     def __init__(self, link: CudaLink, budget: MemoryBudget, classes: Container[type]) -> None:
         self._link, self._budget, self._classes, self._pool = link, budget, classes, pinned_pool()
         self._loads, self._staging = _Ring(link, min(2, budget.loads_ahead)), _Ring(link, 1)
-        # A cut takes a quarter of what the loads leave, and its staged bytes as much again with their spare.
+        # For indices. Of what the loads leave on the device, a cut takes a quarter, and its staged bytes as much.
         self._room = max(0, budget.memory - self._loads.slots * budget.load_bytes) // 3
+        self._most_staged = budget.memory // 8  # under way
         self._arrived: dict[int, Arena] = {}
         self._sent = 0
         self._open: deque[_Transfer] = deque()  # loads that are still to be cut from
         self._ended: deque[tuple[_Transfer, Callable[[], None]]] = deque()  # and those whose copy may be under way
         self._staged: deque[_Transfer] = deque()
         self._stream: Any = None
+        self._made: list[list[torch.Tensor]] = []  # tensors that are still to be handed out
+        self._lent_to: list[Any] = []
         self._cores = decode_threads()
-        self._pool.budgets[id(self)] = budget.memory + FREE_STAGING_BYTES
+        self._pool.set_budget(self, budget.memory)
 
     @contextlib.contextmanager
     def arena(self, number: int, scratch: Workspace) -> Iterator[Arena]:
@@ -81,8 +80,12 @@ class DeviceFeed:
         yield (arena := self._pool.take(self._budget.load_bytes, scratch))
         self._arrived[number] = arena
 
+    def staging(self, size: int, scratch: Workspace = PLAIN) -> Arena:
+        """Return a buffer for what the host puts together."""
+        return self._pool.take(size, scratch, is_staging=True)
+
     def plan(self, cut: Cut, load: Workspace) -> DeviceCut:
-        return DeviceCut(cut, load, self._room, partial(self._pool.take, scratch=PLAIN, spare=_SPARE))
+        return DeviceCut(cut, load, self._room, self.staging)
 
     def catch_up(self, is_idle: bool = False) -> None:
         """Start the copies that can start, and free the buffers of those that have ended.
@@ -108,28 +111,34 @@ class DeviceFeed:
         self.catch_up()
         stream, load = self._current(), self._open[0]
         stream.wait_event(load.copied)
-        self._make_room(plan.staged.used if plan.staged else 0)
+        self._make_room(size := plan.staged.used if plan.staged else 0)
         with self._on_device(plan.staged) as staged, torch.inference_mode(False):
-            plan.run(load.window, staged)
-        return map(partial(self._hand_out, stream, plan.leaves_tensors), values)
+            self._made = [*filter(None, self._made), *plan.run(load.window, staged)]
+        plan.staged, self._lent_to = None, [stream]
+        if size > self._most_staged:  # there is no memory for a second such buffer
+            self._make_room(0)
+        return map(partial(self._hand_out, plan.leaves_tensors), repeat(values))
 
-    def _hand_out(self, made_on: Any, leaves_tensors: bool, value: Any) -> Any:
+    def _hand_out(self, leaves_tensors: bool, values: Iterator[Any]) -> Any:
         if self._ended or (self._arrived and len(self._open) < self._loads.slots):
             self.catch_up()
-        batch = value.value if type(value) is Step else value
-        if (stream := self._current()) != made_on:
-            map_movable(batch, partial(self._link.lend, stream=stream), self._classes)
+        self._current()  # first, since building a batch may run operations of its own
+        value = next(values)
         if not leaves_tensors:
             return value
-        return value._replace(value=self.send(batch)) if type(value) is Step else self.send(batch)
+        return value._replace(value=self.send(value.value)) if type(value) is Step else self.send(value)
 
     def _current(self) -> Any:
-        """Return the caller's stream. If that is a new one, it first catches up with the one before."""
+        """Return the caller's stream. A new one first catches up with the one before, and is lent all that is held."""
         stream, before = self._link.stream(), self._stream
         if before is not None and stream != before:
             stream.wait_event(before.record_event())
-            self._loads.lend(stream)
-            self._staging.lend(stream)
+            held: list[list[Any]] = [self._loads.windows, self._staging.windows]
+            if stream not in self._lent_to:  # once, as a loop may go back and forth at each step
+                held += self._made
+                self._lent_to.append(stream)
+            for tensor in chain.from_iterable(held):
+                self._link.lend(tensor, stream)
         self._stream = stream
         return stream
 
@@ -153,10 +162,10 @@ class DeviceFeed:
 
     def _make_room(self, size: int) -> None:
         """Free the staged bytes whose copies have ended, and wait if too many are under way."""
-        staged, most = self._staged, self._budget.memory // 8
+        staged = self._staged
         while staged and (
             len(staged) >= _STAGED_AHEAD
-            or size + sum(one.arena.used for one in staged) > most
+            or size + sum(one.arena.used for one in staged) > self._most_staged
             or staged[0].copied.query()
         ):
             staged[0].copied.synchronize()
@@ -170,7 +179,7 @@ class DeviceFeed:
         if pairs:
             size = sum(len(source) + ALIGNMENT for source, _ in pairs)
             self._make_room(size)
-            arena = self._pool.take(size, PLAIN, _SPARE)
+            arena = self.staging(size)
             places = [(arena.allocate(len(source)), arena.used) for source, _ in pairs]
             run_gathers(
                 [Gather.whole(source.numpy()) for source, _ in pairs], [[out] for out, _ in places], self._cores
@@ -196,7 +205,7 @@ class DeviceFeed:
 
     def close(self) -> None:
         """Wait for the copies that are under way: their buffers are about to be used again."""
-        self._pool.budgets.pop(id(self), None)
+        self._pool.set_budget(self, 0)
         for transfer in (*self._open, *(transfer for transfer, _ in self._ended), *self._staged):
             transfer.copied.synchronize()
         for held in (self._arrived, self._open, self._ended, self._staged):

@@ -95,21 +95,29 @@ class DeviceCut:
 
     def __init__(self, cut: Cut, load: Workspace, room: int, take: Callable[[int], Arena]) -> None:
         """`room` is the device's memory for what a gather needs besides its result. `take` gives a pinned buffer."""
-        self.leaves_tensors, self._room, self._size = cut.leaves_tensors, room, 0
+        self.leaves_tensors, self._room = cut.leaves_tensors, room
         self._load = load if isinstance(load, Arena) else None
+        # A step that was joined from two loads is the first of the staged bytes.
+        joined = self._load if self._load and self._load.buffer.is_staging else None
+        self._size = joined.used if joined else 0
         self._copies: list[tuple[Gather, slice]] = []
         self._jobs = [self._plan(output) for output in cut.outputs if output.on_device]
-        self.staged = take(self._size) if self._size else None
-        if self.staged is not None:
-            whole = self.staged.allocate(self._size)
+        if joined and self._size > len(joined.whole):
+            self._copies.append((Gather.whole(joined.whole[: joined.used]), slice(joined.used)))
+            joined = None
+        self.staged = joined or take(self._size) if self._size else None
+        if self.staged and self._copies:
             gathers, places = zip(*self._copies)
-            run_gathers(gathers, [[whole[place]] for place in places], load.cores)
+            self.staged.used = self._size
+            run_gathers(gathers, [[self.staged.whole[place]] for place in places], load.cores)
         self._load, self._copies = None, []
 
-    def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> None:
+    def run(self, load: torch.Tensor, staged: torch.Tensor | None) -> list[list[torch.Tensor]]:
+        """Make the outputs, and return the lists from which they are handed out."""
         windows = _Windows({(False, torch.uint8): load, (True, torch.uint8): staged})  # type: ignore[dict-item]
         for job in self._jobs:
             job.run(windows)
+        return [job.made for job in self._jobs]
 
     def _stage(self, gather: Gather, size: int) -> _Place:
         start = self._size + -self._size % ALIGNMENT
@@ -118,8 +126,9 @@ class DeviceCut:
         return True, start
 
     def _find(self, array: Array | None) -> _Place | None:
-        start = None if self._load is None or array is None else self._load.find(array)
-        return None if start is None else (False, start)
+        if self._load is None or array is None or (start := self._load.find(array)) is None:
+            return None
+        return self._load.buffer.is_staging, start
 
     def _numbers(self, array: Array) -> _View:
         place = self._find(array) or self._stage(Gather.whole(array.reshape(-1).view(np.uint8)), array.nbytes)
@@ -132,7 +141,9 @@ class DeviceCut:
         if size and not (place and gather.is_whole):
             if place and _has_a_run_for_each(gather, sizes):
                 starts = (place[1] + gather.width * gather.starts).tolist()
-                return _Job((False, dtype), None, list(map(_slice, starts, repeat(dtype.itemsize), shapes)), None, made)
+                return _Job(
+                    (place[0], dtype), None, list(map(_slice, starts, repeat(dtype.itemsize), shapes)), None, made
+                )
             gathered = self._on_device(gather, place, size)
             place = (False, 0) if gathered else self._stage(gather, size)
         assert place is not None
