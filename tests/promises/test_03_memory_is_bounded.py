@@ -13,6 +13,7 @@ import shardstore
 from tests import launch
 from tests.stores import ids_of, numbered
 from tools import servers
+from tools.bench.stand_in import PromptLink, standing_in
 
 MIB = 1 << 20
 
@@ -91,6 +92,22 @@ def test_the_least_budget_holds(stores):
         assert risen <= least + 32 * MIB, case  # half of what the promise allows
         assert least <= 400 * 10**6, case  # or loading everything would pass
     assert results[-1][1] <= 1.05 * 120 * 10**6  # large samples need one batch and no more
+
+
+def rise_into_a_gpu(path, batch_size):
+    (link := PromptLink()).device = torch.device("meta")  # so that the device's memory is not the host's
+    store, options = shardstore.open(path), {"batch_size": batch_size, "shuffle": True, "device": "cuda"}
+    with standing_in(link):
+        list(shardstore.ShardDataset(store[:9], **options))  # "meta" imports much when it is first used
+        return rise_of(store, options)
+
+
+def test_the_least_budget_holds_on_the_way_to_a_gpu(stores):
+    """Most of these batches span two windows."""
+    script = f"import {__name__} as t; print(*t.rise_into_a_gpu({str(stores / 'rows')!r}, 10**6))"
+    risen, least = map(int, launch.python("-c", script).stdout.split())
+    assert risen <= least + 32 * MIB
+    assert least == least_for(stores / "rows", batch_size=10**6, shuffle=True)
 
 
 def rise_over_http(url, memory):
