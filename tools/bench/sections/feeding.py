@@ -52,8 +52,8 @@ class OneCore:
         on_device: list[float] = []
         cut = DeviceCut.run
 
-        def run(*arguments: Any) -> None:
-            timed(cut, on_device, *arguments)
+        def run(*arguments: Any) -> Any:
+            return timed(cut, on_device, *arguments)
 
         with mock.patch.object(DeviceCut, "run", run), timing_kernels() as kernels:
             started = time.process_time()
