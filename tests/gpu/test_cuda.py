@@ -63,6 +63,18 @@ def test_the_batches_are_those_of_the_cpu_however_the_gpu_lags(stores, case):
     assert_same([plain(on_cpu(batch)) for batch in batches], list(map(plain, expected)))
 
 
+@pytest.mark.parametrize("case", ["graphs", "pre-made batches"])
+def test_the_batches_stay_right_on_a_stream_that_changes_at_each(stores, case):
+    expected, streams, batches = list(dataset(stores, case)), [torch.cuda.Stream(), None], []
+    on_gpu = iter(dataset(stores, case, device="cuda"))
+    for step in range(len(expected)):
+        with torch.cuda.stream(streams[step % 2]):
+            torch.cuda._sleep(2_000_000)
+            batches.append(next(on_gpu))
+    torch.cuda.synchronize()
+    assert_same([plain(on_cpu(batch)) for batch in batches], list(map(plain, expected)))
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("case", ["riffled rows", "padding", "graphs", "a transform"])
 def test_no_operation_waits_for_the_gpu(stores, case):
