@@ -312,6 +312,14 @@ def test_a_batch_that_spans_windows_is_joined_where_it_is_sent_from(tmp_path, li
     assert [one.is_pinned for one in staging] == [True]
 
 
+def test_a_joined_batch_that_outgrows_its_buffer_is_whole(tmp_path, link):
+    """The widened values are staged behind the joined ones."""
+    store = write(tmp_path, ({"x": np.full(500, n, "i2" if n else "i8"), "y": np.full(9, n)} for n in range(3000)))
+    options = {"batch_size": 700, "shuffle": True, "shuffle_window": "300kB"}
+    on_cpu, on_device = (shardstore.ShardDataset(store, device=one, **options) for one in (None, "cuda"))
+    assert_same(list(on_device), list(on_cpu))
+
+
 def test_the_least_memory_unpins_nothing_within_a_pass(tmp_path, link):
     """That would wait for the GPU."""
     link.unpin, options = None, {"batch_size": 4, "shuffle": True, "shuffle_window": "1500kB", "memory": "2MiB"}
