@@ -95,9 +95,8 @@ def test_the_least_budget_holds(stores):
 
 
 def rise_into_a_gpu(path, batch_size):
-    (link := PromptLink()).device = torch.device("meta")  # so that the device's memory is not the host's
     store, options = shardstore.open(path), {"batch_size": batch_size, "shuffle": True, "device": "cuda"}
-    with standing_in(link):
+    with standing_in(PromptLink("meta")):  # so that the device's memory is not the host's
         list(shardstore.ShardDataset(store[:9], **options))  # "meta" imports much when it is first used
         return rise_of(store, options)
 

@@ -119,8 +119,8 @@ def test_the_batches_are_those_of_the_cpu(stores, link, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_tensor_is_left_on_the_host(stores, case):
-    (link := PromptLink()).device, devices = torch.device("meta"), set()
-    with standing_in(link):
+    devices = set()
+    with standing_in(PromptLink("meta")):
         for batch in islice(dataset(stores, case, device="cuda:0"), 30):
             batch = batch[1] if CASES[case][1].get("with_index") else batch
             map_movable(batch, lambda tensor: devices.add(tensor.device.type) or tensor, [Pair])
@@ -147,18 +147,18 @@ def test_each_tensor_has_memory_of_its_own(stores, link):
     assert not any(tensor._is_view() for tensor in tensors)  # or detach_() would raise
 
 
-class Moving:
+class Holding:
     def __init__(self, n):
         self.x, self.lengths = torch.ones(3) * n, np.array([n])
 
+
+class Moving(Holding):
     def to(self, device):
         self.x = self.x.to(device)
         return self
 
 
-class Restoring(Moving):
-    to = None
-
+class Restoring(Holding):
     def __setstate__(self, state):
         vars(self).update(state, total=torch.from_numpy(state["x"].numpy().cumsum()))
 
@@ -177,8 +177,7 @@ def test_a_classs_own_code_gets_its_tensors_on_the_host(tmp_path, batch_size, be
         assert all(batch[name].is_meta for name in beside)
         return batch["own"]
 
-    (link := PromptLink()).device = torch.device("meta")
-    with standing_in(link):
+    with standing_in(PromptLink("meta")):
         graph = found(MovingGraph, lambda n: MovingGraph(x=torch.ones(3), lengths=torch.tensor([n])))
         assert [(one.x.is_meta, one.lengths.is_cpu) for one in (found(Moving, Moving), graph)] == [(True, True)] * 2
         assert found(Restoring, Restoring).total.is_meta
@@ -277,8 +276,7 @@ class Held(TorchDispatchMode):
     ],
 )
 def test_the_device_holds_no_more_than_the_budget(stores, name, options, shuffle):
-    (link := PromptLink()).device = torch.device("meta")
-    with standing_in(link), Held() as held:
+    with standing_in(PromptLink("meta")), Held() as held:
         options = {"shuffle": shuffle, "shuffle_window": "400kB", "memory": "2MiB", "device": "cuda:0", **options}
         deque(shardstore.ShardDataset(stores[name], **options), maxlen=0)
     assert 0 < held.most <= 2 << 20

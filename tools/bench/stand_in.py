@@ -15,8 +15,8 @@ from shardstore.stream.device import pinned
 class PromptLink:
     """A `CudaLink` whose copies end at once. It is its own stream, and its own event."""
 
-    def __init__(self) -> None:
-        self.device, self.transfers = torch.device("cpu"), 0
+    def __init__(self, device: str = "cpu") -> None:
+        self.device, self.transfers = torch.device(device), 0
 
     def __call__(self, device: torch.device) -> "PromptLink":
         return self
