@@ -61,6 +61,7 @@ class MemoryBudget:
     memory: int
     batch_samples: int
     steps_per_load: int  # 0 where there are windows
+    first_steps: int  # those of the first load
     load_bytes: int
     loads_ahead: int
     steps_per_cut: int
@@ -295,4 +296,7 @@ def plan_budget(view: View, order: Order, window: int, demand: Demand, memory: i
     spare = max(0, spare - held)
     loads += min((_STEPS_AHEAD if load.steps == 1 else _LOADS_AHEAD) - loads, spare // each)
     room, is_uniform = load.nbytes + sizes.columns * KIB, sizes.uniform and not sizes.ragged
-    return MemoryBudget(memory, samples, load.steps, room, loads, steps, nbytes, cuts, is_uniform, requests + more)
+    first = math.ceil(load.steps / 8) if demand.on_device else load.steps  # a device's loads are large, and it waits
+    return MemoryBudget(
+        memory, samples, load.steps, first, room, loads, steps, nbytes, cuts, is_uniform, requests + more
+    )

@@ -59,10 +59,7 @@ class Line(NamedTuple):
                 return chunk, chunk.ends_load
 
         try:
-            at_first = -(
-                -budget.steps_per_load // (8 if feed else 1)
-            )  # a device's loads are large, and it waits for one
-            spans = enumerate(schedule_loads(schedule, steps, budget.steps_per_load, at_first))
+            spans = enumerate(schedule_loads(schedule, steps, budget))
             loads = threads.read_ahead(read, spans, budget.loads_ahead, budget.steps_per_load == 1 and not feed)
             chunks = in_chunks(loads, schedule, steps, budget, feed.staging if feed else None)
             cuts = threads.ahead(cut, chunks, budget.cuts_ahead)

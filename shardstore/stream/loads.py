@@ -48,16 +48,17 @@ class Chunk(NamedTuple):
             yield Chunk(self.steps[number : number + 1], [self.sizes[number]], _part(self.load, *bounds))
 
 
-def schedule_loads(schedule: Schedule, steps: range, together: int, at_first: int) -> Iterator[Span]:
-    """Yield what to read at once: a window of the shuffle, or else whole steps: `at_first`, and then `together`."""
+def schedule_loads(schedule: Schedule, steps: range, budget: MemoryBudget) -> Iterator[Span]:
+    """Yield what to read at once: a window of the shuffle, or where there are none, some whole steps."""
     stop = steps[-1] + 1
     if schedule.windowed:
         yield from schedule.spans(steps.start, stop)
         return
-    if together == 1:
+    if budget.steps_per_load == 1:
         bounds: Iterable[tuple[int, int]] = ((step, step + 1) for step in steps)
     else:
-        bounds = pairwise(chain([steps.start], range(steps.start + at_first, stop, together), [stop]))
+        later = range(steps.start + budget.first_steps, stop, budget.steps_per_load)
+        bounds = pairwise(chain([steps.start], later, [stop]))
     for first, last in bounds:
         yield _joined(list(schedule.spans(first, last)))
 

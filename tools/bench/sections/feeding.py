@@ -1,72 +1,60 @@
 """The host's share of feeding a GPU, for which the CPU stands in."""
 
-import os
-import time
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
 from ..calls import calls_per_batch
-from ..content import sample_bytes
 from ..figures import Column, table
-from ..roster import OURS
-from ..run import Contest, Results, Run
+from ..run import Results, Run
 from ..samples import BATCH_SIZES
-from ..system import warm
-from .unshared import WORKLOADS, timed, timing_kernels
+from . import unshared
 
-__all__ = ["WORKLOADS", "details", "measure"]
+WORKLOADS = unshared.WORKLOADS
 
 
-class OneCore:
-    """Runs in a process of its own."""
-
+class Feeding(unshared.OneCore):
     def __init__(self, workload: str, folder: str) -> None:
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        super().__init__(workload, folder)
         import torch
 
-        import shardstore
+        from ..stand_in import Operations
 
-        from ..stand_in import Operations, PromptLink, standing_in
-
-        self._folder, self._link = Path(folder), PromptLink()
-        self._standing_in = standing_in(self._link)
-        self._standing_in.__enter__()  # for as long as the process lasts, so that the buffers are kept
-        data = shardstore.ShardDataset(folder, batch_size=BATCH_SIZES[workload], shuffle=True, device="cuda:0")
-        self._data, self._bytes, self._link.transfers = data, sum(map(sample_bytes, data)), 0
+        link, steps, before = self._link, len(self._data), self._link.transfers
         with Operations() as operations:
             self._pass()
-        self._counts = {"transfers": self._link.transfers / len(data), "operations": operations.count / len(data)}
-        self._counts["calls"] = calls_per_batch(data)
-        self._link.device = torch.device("meta")  # which has no values, so that no time goes to copying or freeing them
+        self._counts = {"transfers": (link.transfers - before) / steps, "operations": operations.count / steps}
+        self._counts["calls"] = calls_per_batch(self._data)
+        link.device = torch.device("meta")  # which has no values, so that no time goes to copying or freeing them
         self._pass()
 
-    def _pass(self) -> None:
-        for _ in self._data:
-            pass
+    def _open(self, workload: str) -> Callable[[], Iterable[Any]]:
+        from shardstore import ShardDataset
 
-    def epoch(self) -> dict[str, float]:
+        from ..stand_in import PromptLink, standing_in
+
+        self._standing_in = standing_in(PromptLink())
+        self._link = self._standing_in.__enter__()  # for as long as the process lasts, so that the buffers are kept
+        self._data = ShardDataset(self._folder, batch_size=BATCH_SIZES[workload], shuffle=True, device="cuda:0")
+        return self._data.__iter__
+
+    def _cpu_seconds(self) -> float:
         from shardstore.stream.device.gathers import DeviceCut
 
-        warm(self._folder)
-        on_device: list[float] = []
-        cut = DeviceCut.run
+        cut, on_device = DeviceCut.run, list[float]()
 
         def run(*arguments: Any) -> Any:
-            return timed(cut, on_device, *arguments)
+            return unshared.timed(cut, on_device, *arguments)
 
-        with mock.patch.object(DeviceCut, "run", run), timing_kernels() as kernels:
-            started = time.process_time()
-            self._pass()
-            cpu = time.process_time() - started - sum(on_device)
-        rest = cpu - sum(map(sum, kernels.values()))
-        return self._counts | {"cpu": cpu, "unshared": rest, "limit": self._bytes / rest}
+        with mock.patch.object(DeviceCut, "run", run):
+            return super()._cpu_seconds() - sum(on_device)
+
+    def epoch(self) -> dict[str, float]:
+        return self._counts | super().epoch()
 
 
 def measure(run: Run, workload: str) -> Results:
-    with Contest(3 * run.rounds) as contest:
-        contest.enter(OURS.name, run.process("sections.feeding:OneCore", workload, run.folder(OURS, workload)))
-        return contest.take_turns(lambda _, process: process.call("epoch"))
+    return unshared.measure(run, workload, "sections.feeding:Feeding")
 
 
 def details(results: dict[str, Results]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,26 +46,38 @@ class OneCore:
 
     def __init__(self, workload: str, folder: str) -> None:
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-        self._folder, self._ours = Path(folder), load(f"contenders.{OURS.target}")(workload)
-        self._ours.preload(self._folder)
-        self._ours.open(self._folder, self._folder)
-        self._bytes = sum(map(sample_bytes, self._ours.epoch()))
+        self._folder = Path(folder)
+        self._batches = self._open(workload)
+        self._bytes = sum(map(sample_bytes, self._batches()))
+
+    def _open(self, workload: str) -> Callable[[], Iterable[Any]]:
+        """Return what gives an epoch's batches."""
+        ours = load(f"contenders.{OURS.target}")(workload)
+        ours.preload(self._folder)
+        ours.open(self._folder, self._folder)
+        return ours.epoch
+
+    def _pass(self) -> None:
+        for _ in self._batches():
+            pass
+
+    def _cpu_seconds(self) -> float:
+        started = time.process_time()
+        self._pass()
+        return time.process_time() - started
 
     def epoch(self) -> dict[str, float]:
         warm(self._folder)
         with timing_kernels() as calls:
-            started = time.process_time()
-            for _ in self._ours.epoch():
-                pass
-            cpu = time.process_time() - started
+            cpu = self._cpu_seconds()
         shared = {name: sum(seconds) for name, seconds in calls.items()}
         rest = cpu - sum(shared.values())
         return shared | {"cpu": cpu, "unshared": rest, "share": rest / cpu, "limit": self._bytes / rest}
 
 
-def measure(run: Run, workload: str) -> Results:
+def measure(run: Run, workload: str, player: str = "sections.unshared:OneCore") -> Results:
     with Contest(3 * run.rounds) as contest:
-        contest.enter(OURS.name, run.process("sections.unshared:OneCore", workload, run.folder(OURS, workload)))
+        contest.enter(OURS.name, run.process(player, workload, run.folder(OURS, workload)))
         return contest.take_turns(lambda _, process: process.call("epoch"))
 
 
